@@ -8,7 +8,7 @@ import time
 
 import fxmem
 from benchmarks import workloads
-from fxmem.training.patching import patch_of
+from fxmem.training.model_patch import patch_of
 
 STEPS, CALLS, ALLOWED = 2, 2000, 0.01
 

@@ -1,14 +1,14 @@
 """Predict, draw and reduce the memory of a PyTorch training step, with no GPU."""
 
 from fxmem import estimators
+from fxmem.analysis.live import live_tensors, release
 from fxmem.api import analyze, measure, plan, transform
 from fxmem.capture import Measurement
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
-from fxmem.fitting import Fit, fit
-from fxmem.live import live_tensors, release
 from fxmem.parallel import DDP, FSDP
+from fxmem.planning.batch_size.largest_batch import Fit, fit
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.training import accumulate, detach, handle_of, optimize, wrap

@@ -11,22 +11,23 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxmem.advising import Adviser
 from fxmem.analysis import predict
+from fxmem.analysis.mixed_batches import predict_batches
+from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
 from fxmem.capture import Measurement, StepOptions, measure_step
-from fxmem.capture.loop import check_model
-from fxmem.capture.provenance import naming_the_line
+from fxmem.capture.stack_trace import naming_the_line
+from fxmem.capture.train_loop import check_model
 from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import Card, names_a_card, resolve_device
 from fxmem.errors import InputError
-from fxmem.loops import find_waste, predict_batches
+from fxmem.planning.advice import Adviser
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.planning.progress import Progress
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.rewrite import apply
-from fxmem.rewrite.models import rewrite_of
+from fxmem.rewrite.graph_module import rewrite_of
 
 
 def analyze(

@@ -7,8 +7,8 @@ from enum import Enum
 
 import torch
 
+from fxmem._utils.units import parse_dtype
 from fxmem.errors import InputError
-from fxmem.units import parse_dtype
 
 
 class OptimizationMode(str, Enum):

@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem.capture.isolation import explained, isolated
-from fxmem.capture.loop import check_model
-from fxmem.capture.operators import tensors_in
-from fxmem.capture.sandbox import Role, Sandbox
+from fxmem._utils.units import MIB, parse_dtype
+from fxmem.capture.sandbox.process_state import explained, isolated
+from fxmem.capture.sandbox.swap import Role, Sandbox
+from fxmem.capture.tensors.op_schema import tensors_in
+from fxmem.capture.train_loop import check_model
 from fxmem.errors import CaptureError, InputError
-from fxmem.units import MIB, parse_dtype
 
 __all__ = [
     "estimate_activation_memory_non_transformer",

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from fxmem import display
+from fxmem._utils import display
+from fxmem._utils.files import read_json
+from fxmem._utils.units import format_bytes
 from fxmem.errors import PlanError
-from fxmem.reading import read_json
 from fxmem.recipes import Recipe, check_version
-from fxmem.units import format_bytes
 
 FORMAT, VERSION = "fxmem.plan", 1
 _CURVE_ROWS = 8

@@ -66,7 +66,7 @@ def make_wrapper(
 
 
 def add_call(graph: torch.fx.Graph, target: Any, name: str, args: Any, kwargs: Any) -> torch.fx.Node:
-    # Given the arguments, `create_node` searches them for symbols, which takes most of its time.
+    # Given the arguments, `create_node` searches them for proxies, which takes most of its time.
     node = graph.create_node("call_function", target, None, None, name)
     node._update_args_kwargs(args, kwargs)
     return node

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fxmem._utils.units import format_bytes
 from fxmem.analysis.timeline import Timeline
 from fxmem.graph import Category, Operation, Phase, Storage
-from fxmem.units import format_bytes
 
 MOVE_THE_LOSS = "pass the labels to the model and compute the cross-entropy in its forward"
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from fxmem._utils.units import GIB, format_bytes
 from fxmem.analysis.timeline import Timeline, simulate
 from fxmem.capture import StepOptions, record_all
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
-from fxmem.units import GIB, format_bytes
 
 # On the CPU, kernels wrap Python numbers in tensors of a few bytes, which no capture sees.
 _UNSEEN_CPU_BYTES = 512

@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import accumulate
 
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT, allocator_settings
-from fxmem.analysis.host import host_memory_bytes
+from fxmem._utils.units import format_bytes
+from fxmem.analysis.allocator_replay import Emptying, Replay, replay, requests
 from fxmem.analysis.liveness import Lifetime, Step, handover
-from fxmem.analysis.remainders import Demand, demands
-from fxmem.analysis.replay import Emptying, Replay, replay, requests
+from fxmem.analysis.unsplit_blocks import Demand, demands
 from fxmem.devices.allocator import (
     MIN_BLOCK,
     CachingAllocator,
@@ -20,8 +20,8 @@ from fxmem.devices.allocator import (
     round_up,
 )
 from fxmem.devices.catalogue import Card
+from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.graph import Category, Phase, Recording, Site, Storage
-from fxmem.units import format_bytes
 
 # Options of PYTORCH_CUDA_ALLOC_CONF that change which blocks the device's allocator hands out.
 _UNSIMULATED_SETTINGS = (

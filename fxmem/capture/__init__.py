@@ -1,19 +1,19 @@
 """From a model and a step to a step graph, or to a real measurement."""
 
-from fxmem.capture.guesses import Guesser
+from fxmem.capture.context import CaptureContext, capture_context
 from fxmem.capture.measurement import Measurement, measure_step
 from fxmem.capture.options import StepOptions
+from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recording import past_checks, record, record_all
-from fxmem.capture.rehearsal import Rehearsal, rehearse
 
 __all__ = [
+    "CaptureContext",
     "Guesser",
     "Measurement",
-    "Rehearsal",
     "StepOptions",
+    "capture_context",
     "measure_step",
     "past_checks",
     "record",
     "record_all",
-    "rehearse",
 ]

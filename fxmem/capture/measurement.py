@@ -14,13 +14,13 @@ from torch import nn
 from torch.autograd.profiler import profile, record_function
 
 from fxmem._torch import dispatch
-from fxmem.capture import guests
-from fxmem.capture.isolation import collect_cycles, explained, isolated
-from fxmem.capture.loop import Loop, check_model
+from fxmem._utils.units import format_bytes
 from fxmem.capture.options import StepOptions
-from fxmem.capture.sandbox import Role, Sandbox
+from fxmem.capture.sandbox import wrapped_models
+from fxmem.capture.sandbox.process_state import collect_cycles, explained, isolated
+from fxmem.capture.sandbox.swap import Role, Sandbox
+from fxmem.capture.train_loop import Loop, check_model
 from fxmem.errors import InputError
-from fxmem.units import format_bytes
 
 _MARK = "fxmem::measured_step"
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -44,7 +44,7 @@ def measure_step(
     model: nn.Module, example_input: Any, options: StepOptions, device: torch.device
 ) -> Measurement:
     check_model(model)
-    guests.announce(model, example_input, options)
+    wrapped_models.announce(model, example_input, options)
     gpus = [device] if device.type == "cuda" else []
 
     if not gpus and dispatch.is_profiling():

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from fxmem._utils.units import parse_dtype
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
-from fxmem.units import parse_dtype
 
 
 @dataclass(frozen=True, kw_only=True)

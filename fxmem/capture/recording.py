@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from fxmem.capture.guesses import Guesser, Scenario
-from fxmem.capture.isolation import EndlessStepError, collect_cycles
+from fxmem.capture.context import capture_context
 from fxmem.capture.options import StepOptions
-from fxmem.capture.rehearsal import rehearse
-from fxmem.capture.witness import Witness
+from fxmem.capture.recorder.autograd_info import AutogradInfo
+from fxmem.capture.recorder.data_dependent import Guesser, Scenario
+from fxmem.capture.sandbox.process_state import EndlessStepError, collect_cycles
 from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError
 from fxmem.graph import Recording
@@ -71,7 +71,7 @@ def _first_way(
 
 
 def past_checks(attempt: Callable[[Guesser], _T], example_input: Any, options: StepOptions) -> _T:
-    """Run a rehearsal. If it raises after a guessed branch, that was a check: take the other way."""
+    """Run a capture. If it raises after a guessed branch, that was a check: take the other way."""
     scenario, first_error = Scenario(), None
     while True:
         guesser = Guesser(scenario, options.real_values)
@@ -95,10 +95,10 @@ def past_checks(attempt: Callable[[Guesser], _T], example_input: Any, options: S
 def _record(
     model: nn.Module, example_input: Any, options: StepOptions, card: Card | None, guesser: Guesser
 ) -> Recording:
-    with rehearse(model, example_input, options, card, guesser) as run:
+    with capture_context(model, example_input, options, card, guesser) as run:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
-        recorder.witness = Witness(recorder.provenance) if options.step else None
+        recorder.autograd_info = AutogradInfo(recorder.call_stack) if options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         for build_graph in (False, True):
             recorder.start_step(build_graph=build_graph)
@@ -106,12 +106,12 @@ def _record(
             loop.step()
             run.name_optimizer_state()
             collect_cycles()
-        recorder.ledger.settle()
-        if recorder.witness is not None:
-            recorder.witness.finish(recorder.handle_of)
+        recorder.tracker.settle()
+        if recorder.autograd_info is not None:
+            recorder.autograd_info.finish(recorder.handle_of)
         assert recorder.builder is not None
         return Recording(
-            graph=recorder.builder.finish(recorder.ledger.alive),
+            graph=recorder.builder.finish(recorder.tracker.alive),
             warmup=warmup,
             modules={path: type(module).__name__ for path, module in model.named_modules()},
             loss=loop.loss_text,

@@ -15,19 +15,20 @@ from typing import Any
 
 import torch
 
-from fxmem import api, display
+from fxmem import api
+from fxmem._utils import display
+from fxmem._utils.units import format_bytes
 from fxmem.budgets import parse_budget
 from fxmem.capture import StepOptions
-from fxmem.cli import models
-from fxmem.cli.outcomes import Status, tell, writable
-from fxmem.cli.subjects import Sizes, Subject
+from fxmem.capture.models import resolve
+from fxmem.capture.models.example import Example, Sizes
+from fxmem.cli.exit_status import Status, tell, writable
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
-from fxmem.fitting import fit
 from fxmem.parallel import DDP, FSDP
+from fxmem.planning.batch_size.largest_batch import fit
 from fxmem.report import Report
-from fxmem.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,9 @@ def main(options: argparse.Namespace) -> Status:
     flags = _step_flags(options)
     files = _checked_early(options, flags)
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is no part of the result
-        subject = models.load(options.model, Sizes(options.batch, options.length, options.input_shape))
+        subject = resolve.load(options.model, Sizes(options.batch, options.length, options.input_shape))
         if options.inference and subject.inference_input is not None:
-            subject = Subject(subject.model, subject.inference_input, notes=subject.notes)
+            subject = Example(subject.model, subject.inference_input, notes=subject.notes)
         step = subject.step | flags
         for line in (_headline(subject, StepOptions.parse(**step)), *subject.notes):
             tell(line)
@@ -103,7 +104,7 @@ def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[P
     return files
 
 
-def _analyze(subject: Subject, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+def _analyze(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     report = api.analyze(subject.model, subject.example_input, **step)
     shortfall = _shortfall(report, options.budget, device_named="device" in step)
     return _Answer(report, shortfall, report.advice if options.advice else None)
@@ -118,12 +119,12 @@ def _shortfall(report: Report, budget: str | None, device_named: bool) -> str | 
     return None
 
 
-def _plan(subject: Subject, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+def _plan(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     keywords = {"budget": options.budget, "config": _config(options), **step}
     return _Answer(api.plan(subject.model, subject.example_input, **keywords))
 
 
-def _fit(subject: Subject, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+def _fit(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     config = _config(options)
     transforms = options.transform or options.mode or config != Config()
     keywords = {"budget": options.budget, "config": config if transforms else None, **step}
@@ -140,7 +141,7 @@ def _config(options: argparse.Namespace) -> Config:
     )
 
 
-def _headline(subject: Subject, options: StepOptions) -> str:
+def _headline(subject: Example, options: StepOptions) -> str:
     """Say what was built, since the defaults that went into it are not on the command line."""
     counts: Counter[torch.dtype] = Counter()
     for parameter in subject.model.parameters():

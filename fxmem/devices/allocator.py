@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Callable
 
-from fxmem.units import MIB
+from fxmem._utils.units import MIB
 
 MIN_BLOCK = 512
 LARGEST_SMALL_BLOCK = MIB

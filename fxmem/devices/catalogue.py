@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from fxmem._utils.units import MIB
 from fxmem.errors import InputError
-from fxmem.units import MIB
 
 _TERA, _GIGA = 1e12, 1e9
 _PCIE_3_BANDWIDTH = 16 * 8 * _GIGA * 128 / 130 / 8  # 16 lanes at 8 GT/s, 128 bits of data in each 130

@@ -9,11 +9,11 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fxmem.planning.probe import Call
+from fxmem.planning.saved_tensors import ModuleCall
 from fxmem.planning.simulator import Effect, Simulator, Span
 from fxmem.planning.solver import Option, Solution, solve
 from fxmem.recipes import Region
-from fxmem.rewrite import Survey
+from fxmem.rewrite import LegalRegions
 
 _MOST_WORK = 150_000  # operations to simulate for the ranges of one program; beyond it, long ones thin out
 _BLOCK_WAYS = 48  # solutions to look at when finding which of a repeated block's regions are ever of use
@@ -42,7 +42,7 @@ class Choice:
     effect: Effect
 
 
-def span_of(call: Call, region: Region) -> Span | None:
+def span_of(call: ModuleCall, region: Region) -> Span | None:
     """Return where a region lies in one call of its module, and what it reads."""
     if region.nodes is None:
         return call.start, call.stop, call.inputs
@@ -56,10 +56,10 @@ class Chain:
     """One pass as the solver sees it: positions where a region may start or stop, and options between."""
 
     def __init__(
-        self, simulator: Simulator, survey: Survey, calls: list[Call], turn: int, limits: Limits
+        self, simulator: Simulator, legal: LegalRegions, calls: list[ModuleCall], turn: int, limits: Limits
     ) -> None:
         """`turn` is the first operation of backward."""
-        self._simulator, self._survey, self._turn, self._limits = simulator, survey, turn, limits
+        self._simulator, self._legal, self._turn, self._limits = simulator, legal, turn, limits
         self._points = sorted({point for call in calls for point in (call.start, *call.cuts, call.stop)})
         self._position = {point: index for index, point in enumerate(self._points)}
         self._finished = self._backward_times()
@@ -76,7 +76,7 @@ class Chain:
                 self._options[before:] = self._ever_chosen(call, self._options[before:])
                 own = [option.choice.regions for option in self._options[before:] if option.choice]
                 useful[signature] = [_Kind(outer.nodes, bool(rest)) for outer, *rest in own]
-            if limits.host_bytes and call.path in survey.wholes:
+            if limits.host_bytes and call.path in legal.wholes:
                 kinds = [_Kind(None, nested, offload=True) for nested in (False, True)]
                 rationed = limits.offloads
                 self._offer(call, [k for k in kinds if rationed is None or (call.path, k.nested) in rationed])
@@ -89,7 +89,7 @@ class Chain:
 
     def _backward_times(self) -> list[int]:
         """Return, for each position, the operation at which backward is done with all that lies after it."""
-        saves, times = self._simulator.probe.saves, []
+        saves, times = self._simulator.saved.saves, []
         index = bisect_left(saves, self._turn + 1, key=lambda save: save.packed)
         time = self._turn
         for point in reversed(self._points):
@@ -105,18 +105,18 @@ class Chain:
         forward = self._points[start].time, self._points[stop].time
         return forward, (self._finished[stop], self._finished[start])
 
-    def _signature(self, call: Call) -> Hashable:
-        program = self._survey.programs.get(call.path)
-        operations = self._simulator.probe.operations[call.start.time : call.stop.time]
+    def _signature(self, call: ModuleCall) -> Hashable:
+        program = self._legal.programs.get(call.path)
+        operations = self._simulator.saved.operations[call.start.time : call.stop.time]
         work = tuple((id(op.target), *(s.nbytes for s in op.allocates)) for op in operations)
         allowed = (program.key, program.limits) if program else None
-        return allowed, call.path in self._survey.wholes, call.stop.saves - call.start.saves, work
+        return allowed, call.path in self._legal.wholes, call.stop.saves - call.start.saves, work
 
-    def _ranges(self, call: Call) -> Iterator[tuple[int, int] | None]:
+    def _ranges(self, call: ModuleCall) -> Iterator[tuple[int, int] | None]:
         """Yield the call's candidate regions, shorter ones first."""
-        program = self._survey.programs.get(call.path)
+        program = self._legal.programs.get(call.path)
         if program is not None and len(call.cuts) == len(program.nodes) + 1:
-            cuts, operations = call.cuts, self._simulator.probe.operations
+            cuts, operations = call.cuts, self._simulator.saved.operations
             nodes = range(len(program.nodes))
             # A region that starts at a view, or goes on past its last save, does no more than a shorter one.
             starts = [
@@ -128,14 +128,14 @@ class Chain:
                 if sum(cuts[stop].time - cuts[start].time for start, stop in ranges) <= _MOST_WORK:
                     break
             yield from sorted(ranges, key=lambda pair: pair[1] - pair[0])
-        if call.path in self._survey.wholes:
+        if call.path in self._legal.wholes:
             yield None
 
-    def _kinds(self, call: Call) -> Iterator[_Kind]:
+    def _kinds(self, call: ModuleCall) -> Iterator[_Kind]:
         for nodes in self._ranges(call):
             yield from (_Kind(nodes, nested, False) for nested in (False, True))
 
-    def _offer(self, call: Call, kinds: Iterable[_Kind]) -> None:
+    def _offer(self, call: ModuleCall, kinds: Iterable[_Kind]) -> None:
         known = len(self._options)
         while known and self._options[known - 1].start >= self._position[call.start]:
             known -= 1
@@ -171,7 +171,7 @@ class Chain:
         ]
         return self._solve(within, start, stop, 0, most=1)[0].choices() if within else []
 
-    def _ever_chosen(self, call: Call, own: list[Option[Choice]]) -> list[Option[Choice]]:
+    def _ever_chosen(self, call: ModuleCall, own: list[Option[Choice]]) -> list[Option[Choice]]:
         """Solve one block under light to heavy pressure from later ones, and return the options used."""
         start, stop = self._position[call.start], self._position[call.stop]
         options = [option for option in self._options if start <= option.start and option.stop <= stop]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from fxmem.planning.frontier import Estimate, Frontier
+from fxmem.planning.pareto import Estimate, ParetoFrontier
 from fxmem.recipes import ChunkedLoss
 
 # Each chunk reads the head's weight and updates its gradient, so few rows are slow. Past the upper figure
@@ -24,7 +24,9 @@ def smallest_chunks(loss: ChunkedLoss | None, rows: int) -> ChunkedLoss | None:
     return replace(loss, chunk_rows=size)
 
 
-def roomiest_chunks(loss: ChunkedLoss | None, frontier: Frontier, estimate: Estimate) -> ChunkedLoss | None:
+def roomiest_chunks(
+    loss: ChunkedLoss | None, frontier: ParetoFrontier, estimate: Estimate
+) -> ChunkedLoss | None:
     """Return the loss with the largest chunks that leave the estimate's peak as it is."""
     if loss is None:
         return None

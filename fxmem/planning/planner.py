@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxmem.analysis.host import host_memory_bytes
+from fxmem._utils.units import format_bytes
 from fxmem.analysis.logits import logits_hints
 from fxmem.budgets import Budget
 from fxmem.capture import StepOptions
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
+from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.errors import BudgetError, InputError
+from fxmem.planning.budget_errors import refusal
 from fxmem.planning.candidates import Limits
 from fxmem.planning.chunks import roomiest_chunks, smallest_chunks
-from fxmem.planning.frontier import Estimate, Frontier
-from fxmem.planning.probe import probe
-from fxmem.planning.proofs import Proof, prove
-from fxmem.planning.refusals import refusal
-from fxmem.planning.search import first_within
-from fxmem.planning.sharding import survey_for_step
+from fxmem.planning.parallel_boundaries import legal_regions_for_step
+from fxmem.planning.pareto import Estimate, ParetoFrontier
+from fxmem.planning.recapture import Proof, prove
+from fxmem.planning.saved_tensors import record_saved_tensors
 from fxmem.plans import CurvePoint, Plan, PlannedRegion, fingerprint_of
 from fxmem.recipes import Recipe, Region
-from fxmem.units import format_bytes
 
 _Choice = tuple[Estimate, Proof]
 
@@ -52,7 +51,7 @@ def unplanned_recipe(
     model: nn.Module, config: Config, options: StepOptions, card: Card | None, fit_card: bool
 ) -> tuple[Recipe, list[str]]:
     """Return the recipe, and warnings, for a model with no example input: its blocks, if the mode allows."""
-    found = survey_for_step(model, None, options, card, None, config.chunks_loss)
+    found = legal_regions_for_step(model, None, options, card, None, config.chunks_loss)
     wanted = options.training and config.mode is not OptimizationMode.CONSERVATIVE
     recipe = found.recipe(found.default_regions() if wanted else (), cast_dtype_of(config, card), found.loss)
     notes = [] if recipe.regions else ["No region was inserted."]
@@ -89,15 +88,15 @@ class Planner:
         progress("capturing the step")
         self._baseline = self._proofs[Recipe()] = prove(model, Recipe(), example_input, options, card)
         progress("tracing modules")
-        self._survey = survey_for_step(
+        self._legal = legal_regions_for_step(
             model, example_input, options, card, self._cast_dtype, config.chunks_loss
         )
-        self._loss = smallest_chunks(self._survey.loss, self._survey.loss_shape[0])
+        self._loss = smallest_chunks(self._legal.loss, self._legal.loss_shape[0])
         progress("finding what backward needs")
-        probed = probe(self._survey, example_input, options, card, self._cast_dtype, self._loss)
+        saved = record_saved_tensors(self._legal, example_input, options, card, self._cast_dtype, self._loss)
         progress("weighing regions")
-        self._frontier = Frontier(probed, self._survey, card)
-        self._default = self._frontier.estimate(self._survey.default_regions())
+        self._frontier = ParetoFrontier(saved, self._legal, card)
+        self._default = self._frontier.estimate(self._legal.default_regions())
         self._curve = self._frontier.curve(_limits(config, card), self._default)
         self._start = self._choice(self._curve[0])
 
@@ -183,7 +182,7 @@ class Planner:
 
     def _choice(self, estimate: Estimate) -> _Choice:
         loss = roomiest_chunks(self._loss, self._frontier, estimate)
-        recipe = self._survey.recipe(estimate.regions, self._cast_dtype, loss)
+        recipe = self._legal.recipe(estimate.regions, self._cast_dtype, loss)
         if recipe not in self._proofs:
             self._progress(f"proving a plan with {len(recipe.regions)} regions")
             self._proofs[recipe] = prove(self._model, recipe, self._input, self._options, self._card)
@@ -196,7 +195,7 @@ class Planner:
 
     def _refusal(self, wanted: str, passes: Callable[[Proof], bool]) -> BudgetError:
         self._progress("looking for a batch that fits")
-        hints = [*self._survey.warnings, *logits_hints(self._lowest[1].timeline)]
+        hints = [*self._legal.warnings, *logits_hints(self._lowest[1].timeline)]
         if self._mode is OptimizationMode.CONSERVATIVE:
             hints.append("CONSERVATIVE repeats no matrix product; BALANCED may go lower.")
         return refusal(
@@ -204,7 +203,7 @@ class Planner:
         )
 
     def _described(self, estimate: Estimate, proof: Proof, limit: int | None) -> Plan:
-        warnings = [*proof.warnings, *self._survey.warnings]
+        warnings = [*proof.warnings, *self._legal.warnings]
         if estimate is self._curve[-1]:
             warnings += [proof.what_holds_the_peak(), *logits_hints(proof.timeline)]
         if limit is not None and proof.upper_bound_bytes > limit:
@@ -236,9 +235,42 @@ class Planner:
     def _described_region(self, region: Region) -> PlannedRegion:
         text = "whole call"
         if region.nodes is not None:
-            nodes = self._survey.programs[region.module].nodes[slice(*region.nodes)]
+            nodes = self._legal.programs[region.module].nodes[slice(*region.nodes)]
             text = nodes[0].text if len(nodes) == 1 else f"{nodes[0].text} .. {nodes[-1].text}"
         saved, flops = self._frontier.worth(region)
         reason = "repeats products to reach the peak" if flops else "nearly free: repeats no product"
         reason = "parks what it saves on the host" if region.offload else reason
         return PlannedRegion(region.module, text, saved, flops, reason)
+
+
+_GUIDED_TRIALS = 3
+_FIRST_SPARE = 0.04  # of the limit. Each trial is a capture, and a finer step saves little time in training.
+
+
+def first_within(
+    estimates: Sequence[int], limit: int, offset: int, trial: Callable[[int], tuple[bool, int]]
+) -> int | None:
+    """Return the first index that passes, or None. Index 0 is known to fail, and estimates fall.
+
+    `trial(index)` says whether a point passes, and how many bytes it turned out to need. That exceeds its
+    estimate by about `offset`, which each trial corrects. A point may fail though it needs no more than
+    the limit, as fragmentation makes it; the search then asks for room to spare.
+    """
+    failed, passed, spare, trials = 0, len(estimates), 0, 0
+    while failed + 1 < passed:
+        index = next(
+            (i for i, peak in enumerate(estimates) if peak + offset + spare <= limit), len(estimates) - 1
+        )
+        if index >= passed:
+            break
+        if trials >= _GUIDED_TRIALS:
+            index = max(index, (failed + passed) // 2)
+        index = max(index, failed + 1)
+        passes, needed = trial(index)
+        offset, trials = needed - estimates[index], trials + 1
+        if passes:
+            passed = index
+        else:
+            failed = index
+            spare = max(2 * spare, int(_FIRST_SPARE * limit)) if needed <= limit else spare
+    return passed if passed < len(estimates) else None

@@ -1,4 +1,4 @@
-"""The memory and the extra work of a probed step under a set of regions, without another capture.
+"""The memory and the extra work of a step under a set of regions, without another capture.
 
 A region holds its inputs in place of what it saves. When backward first asks for one of those tensors,
 the region runs again up to its last save. An inner region's inputs count as saves of the outer one.
@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fxmem.analysis.costs import REGION_SECONDS
+from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.graph import Category, Operation, Phase, Storage
-from fxmem.planning.probe import Point, Probe, Save
+from fxmem.planning.saved_tensors import Point, Save, SavedTensorTrace
 from fxmem.recipes import Region
-from fxmem.runtime.offloading import SMALLEST_OFFLOAD
+from fxmem.rewrite.techniques.offload import SMALLEST_OFFLOAD
 
 Span = tuple[
     Point, Point, Sequence[Storage]
@@ -47,30 +47,30 @@ def _is_out_of_reach(storage: Storage, maker: Operation) -> bool:
 class Simulator:
     """Sizes are those that the step asks for; an allocator's rounding is left to the proof."""
 
-    def __init__(self, probe: Probe, link_bandwidth: float | None) -> None:
-        self.probe = probe
+    def __init__(self, saved: SavedTensorTrace, link_bandwidth: float | None) -> None:
+        self.saved = saved
         self._link_bandwidth = link_bandwidth
-        self.end = end = len(probe.operations)
-        self.flops = list(accumulate((cost.flops for cost in probe.costs), initial=0))
-        self.seconds = list(accumulate((cost.seconds for cost in probe.costs), initial=0.0))
-        made = [(time, op, s) for time, op in enumerate(probe.operations) for s in op.allocates if s.counted]
+        self.end = end = len(saved.operations)
+        self.flops = list(accumulate((cost.flops for cost in saved.costs), initial=0))
+        self.seconds = list(accumulate((cost.seconds for cost in saved.costs), initial=0.0))
+        made = [(time, op, s) for time, op in enumerate(saved.operations) for s in op.allocates if s.counted]
         fixed = {s: time for time, op, s in made if _is_out_of_reach(s, op)}
         self._made = [
-            [s for s in op.allocates if s.counted and s.nbytes and s not in fixed] for op in probe.operations
+            [s for s in op.allocates if s.counted and s.nbytes and s not in fixed] for op in saved.operations
         ]
         self._made_bytes = [sum(storage.nbytes for storage in made) for made in self._made]
-        self._scratch = [sum(op.scratch.blocks) for op in probe.operations]
+        self._scratch = [sum(op.scratch.blocks) for op in saved.operations]
         self.born = {storage: time for time, made in enumerate(self._made) for storage in made}
-        self._released = {s: time for time, op in enumerate(probe.operations) for s in op.releases}
+        self._released = {s: time for time, op in enumerate(saved.operations) for s in op.releases}
         self._savers: dict[Storage, list[int]] = defaultdict(list)
-        for index, save in enumerate(probe.saves):
+        for index, save in enumerate(saved.saves):
             if save.storage in self.born:
                 self._savers[save.storage].append(index)
 
         self._last: dict[Storage, int] = {}
         changes = [0] * (end + 1)
-        for storage in (*(s for s in probe.residents if s.counted), *fixed, *self.born):
-            drops = (probe.saves[index].dropped for index in self._savers.get(storage, ()))
+        for storage in (*(s for s in saved.residents if s.counted), *fixed, *self.born):
+            drops = (saved.saves[index].dropped for index in self._savers.get(storage, ()))
             self._last[storage] = max(self._released.get(storage, end - 1), max(drops, default=0))
             changes[self.born.get(storage, fixed.get(storage, 0))] += storage.nbytes
             changes[self._last[storage] + 1] -= storage.nbytes
@@ -139,12 +139,12 @@ class Simulator:
     def _saves(self, start: Point, stop: Point, inner: Sequence[Effect]) -> list[Save]:
         saves, position = [], start.saves
         for region in inner:
-            saves += self.probe.saves[position : region.start.saves]
+            saves += self.saved.saves[position : region.start.saves]
             saves += [
                 Save(s, region.start.time, region.repeated_at, region.held_until) for s in region.inputs
             ]
             position = region.stop.saves
-        saves += self.probe.saves[position : stop.saves]
+        saves += self.saved.saves[position : stop.saves]
         return saves
 
     def _repetition_peak(self, first: int, last: int, kept: dict[Storage, int]) -> int:
@@ -152,14 +152,14 @@ class Simulator:
         for time in range(first, last):
             level += self._made_bytes[time]
             peak = max(peak, level + self._scratch[time])
-            for storage in self.probe.operations[time].releases:
+            for storage in self.saved.operations[time].releases:
                 if storage not in kept and self.born.get(storage, -1) >= first:
                     level -= storage.nbytes
         return peak
 
     def changes(self, effects: Sequence[Effect]) -> dict[int, int]:
         """Return by how many bytes disjoint regions change the level, from each operation on."""
-        saves = self.probe.saves
+        saves = self.saved.saves
         inside = {index for effect in effects for index in range(effect.start.saves, effect.stop.saves)}
         last: dict[Storage, int] = {saves[index].storage: 0 for index in inside}
         changes: dict[int, int] = defaultdict(int)

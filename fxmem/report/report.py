@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from fxmem import display
-from fxmem.advising import Advice
+from fxmem._utils import display
 from fxmem.analysis import Prediction
+from fxmem.analysis.waste import Waste
 from fxmem.errors import FxmemError, InputError
-from fxmem.loops import Waste
-from fxmem.report.modules import ModuleTree
-from fxmem.report.overview import default_depth, overview
-from fxmem.report.page import page
-from fxmem.report.summary import bound_reasons, guesses, summarize
+from fxmem.planning.advice import Advice
+from fxmem.report.heatmap.overview import default_depth, overview
+from fxmem.report.heatmap.zoom import zoom
+from fxmem.report.html import page
+from fxmem.report.json_data import bound_reasons, guesses, summarize
+from fxmem.report.memory_snapshot import snapshot
+from fxmem.report.module_tree import ModuleTree
 from fxmem.report.tables import sections
-from fxmem.report.trace import snapshot
-from fxmem.report.zoom import zoom
 
 if TYPE_CHECKING:
     import graphviz
 
-    from fxmem.report.chart import Chart
+    from fxmem.report.timeline_plot import Chart
 
 _PLAIN = (".json", ".txt", ".pickle")
 _DRAWN = (".html", ".svg", ".png", ".pdf", ".dot")
@@ -146,7 +146,7 @@ class Report:
         if depth is not None and (type(depth) is not int or depth < 0):
             raise InputError(f"depth={depth!r} must be a whole number of levels, 0 or more, or None.")
         with _needing("graphviz", "The heatmap"):
-            from fxmem.report.heatmap import Panel, heatmap
+            from fxmem.report.heatmap.draw import Panel, heatmap
         panels = []
         for report in self._with(before):
             if module is None:
@@ -163,7 +163,7 @@ class Report:
         `before` is another report, which is drawn above on the same scale.
         """
         with _needing("matplotlib", "The timeline"):
-            from fxmem.report.chart import chart
+            from fxmem.report.timeline_plot import chart
         return chart([(report._timeline, report._summary()) for report in self._with(before)])
 
     def _with(self, before: Report | None) -> list[Report]:

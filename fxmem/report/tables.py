@@ -6,8 +6,8 @@ import os
 import re
 from typing import Any
 
-from fxmem.display import Bar, Notes, Section, Table
-from fxmem.units import GIB, KIB, MIB, format_bytes
+from fxmem._utils.display import Bar, Notes, Section, Table
+from fxmem._utils.units import GIB, KIB, MIB, format_bytes
 
 _MODULE_ROWS = 24
 _SMALLEST_SHARE = 0.01

@@ -1,7 +1,7 @@
 """Find what can be rewritten in a model, and rewrite it as a recipe says. Nothing here chooses regions."""
 
-from fxmem.rewrite.models import RewrittenModel, apply
-from fxmem.rewrite.programs import Node, Program
-from fxmem.rewrite.surveys import Survey, survey
+from fxmem.rewrite.graph_module import RewrittenModel, apply
+from fxmem.rewrite.legality.legal_regions import LegalRegions, find_legal_regions
+from fxmem.rewrite.legality.trace_check import Node, Program
 
-__all__ = ["Node", "Program", "RewrittenModel", "Survey", "apply", "survey"]
+__all__ = ["LegalRegions", "Node", "Program", "RewrittenModel", "apply", "find_legal_regions"]

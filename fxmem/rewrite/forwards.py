@@ -19,18 +19,18 @@ from fxmem._torch import rewrite as private
 from fxmem._torch.compiler import Compilation, ask
 from fxmem.errors import RewriteError
 from fxmem.recipes import Recipe
-from fxmem.rewrite.generating import Generated
-from fxmem.rewrite.huggingface import CacheSwitch
-from fxmem.rewrite.tape import Fragility
-from fxmem.rewrite.tracing import Traced
-from fxmem.runtime.expectations import Unexpected
-from fxmem.runtime.hooks import has_global_hooks
-from fxmem.runtime.loss_scopes import LossSite, run_head
-from fxmem.runtime.nests import layout_of
-from fxmem.runtime.offloading import offload
-from fxmem.runtime.regions import Site, checkpoint, rewinder
-from fxmem.runtime.settings import Settings
-from fxmem.runtime.snapshots import Snapshot
+from fxmem.rewrite.checkpoint.regions import Site, checkpoint, rewinder
+from fxmem.rewrite.codegen import Generated
+from fxmem.rewrite.state.arg_spec import layout_of
+from fxmem.rewrite.state.hooks import has_global_hooks
+from fxmem.rewrite.state.kernel_flags import Settings
+from fxmem.rewrite.state.snapshots import Snapshot
+from fxmem.rewrite.techniques.chunked_loss.heads import LossSite, run_head
+from fxmem.rewrite.techniques.kv_cache import CacheSwitch
+from fxmem.rewrite.techniques.offload import offload
+from fxmem.rewrite.tracer.graph_builder import Fragility
+from fxmem.rewrite.tracer.runtime_asserts import Unexpected
+from fxmem.rewrite.tracer.trace import Traced
 
 logger = logging.getLogger("fxmem")
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from fxmem.recipes import Recipe
-from fxmem.rewrite.installing import install
-from fxmem.rewrite.models import apply, rewritten_class
+from fxmem.rewrite.graph_module import apply, rewritten_class
+from fxmem.rewrite.install import install
 
 
 def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:

@@ -14,12 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from fxmem.capture.loop import as_call, check_model
-from fxmem.capture.provenance import naming_the_line
+from fxmem._utils.units import parse_dtype
+from fxmem.capture.batch import Batch, map_batch, named_tensors
+from fxmem.capture.loss_reduction import LossWatcher, Term
+from fxmem.capture.stack_trace import naming_the_line
+from fxmem.capture.train_loop import as_call, check_model
 from fxmem.errors import InputError
-from fxmem.planning.loss_terms import LossWatcher, Term
-from fxmem.planning.resizing import Batch, map_batch, named_tensors
-from fxmem.units import parse_dtype
 
 _Part = tuple[Any, Any]  # a micro-batch's input and target
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

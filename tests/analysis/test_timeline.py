@@ -2,10 +2,10 @@ import random
 
 import pytest
 
+from fxmem._utils.units import MIB
 from fxmem.analysis import lifetimes, simulate
 from fxmem.devices.catalogue import CARDS, Card
 from fxmem.graph import Category, Phase, Scratch
-from fxmem.units import MIB
 from tests.recordings import op, random_recording, recording, storage
 
 T4, H100 = CARDS["T4"], CARDS["H100"]

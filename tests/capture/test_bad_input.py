@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxmem
-from fxmem.capture import limits
+from fxmem.capture.sandbox import watchdog
 from tests.truth import assert_exact
 
 X = torch.randn(4, 8)
@@ -140,8 +140,8 @@ def blocks(model, x, optimizer):
     ],
 )
 def test_a_step_that_never_ends(step, cause, limit, monkeypatch):
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 1)
-    monkeypatch.setattr(limits, "_STALLED_OPERATIONS", 1000 if cause == "while loop" else 20_000)
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "_STALLED_OPERATIONS", 1000 if cause == "while loop" else 20_000)
     model = linear()
     with pytest.raises(fxmem.FxmemError, match=f"does not end.*{cause}") as raised:
         fxmem.analyze(model, X, step=step, device="cpu", max_operations=limit)
@@ -157,7 +157,7 @@ def test_a_background_job_stops_a_blocked_step_and_still_ignores_ctrl_c(monkeypa
 
     before = signal.signal(signal.SIGINT, signal.SIG_IGN)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    monkeypatch.setattr(limits, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 1)
     assert fxmem.analyze(linear(), X, step=interrupted, device="cpu").peak_bytes
     with pytest.raises(fxmem.FxmemError, match="does not end"):
         fxmem.analyze(linear(), X, step=blocks, device="cpu")
@@ -165,13 +165,15 @@ def test_a_background_job_stops_a_blocked_step_and_still_ignores_ctrl_c(monkeypa
 
 
 def test_a_model_past_the_stated_size_is_refused_before_it_runs():
-    model = nn.ParameterList(nn.Parameter(X[0]) for _ in range(limits.MOST_PARAMETERS + 1))  # has no forward
+    model = nn.ParameterList(
+        nn.Parameter(X[0]) for _ in range(watchdog.MOST_PARAMETERS + 1)
+    )  # has no forward
     with pytest.raises(fxmem.InputError, match=r"20,001 parameter tensors.*max_operations"):
         fxmem.analyze(model, X, device="cpu")
 
 
 def test_long_steps_that_end_are_not_stopped(monkeypatch):
-    monkeypatch.setattr(limits, "_STALLED_OPERATIONS", 500)
+    monkeypatch.setattr(watchdog, "_STALLED_OPERATIONS", 500)
 
     def settles(x, turns):
         while turns:

@@ -67,7 +67,7 @@ class Finding:
         return text
 
 
-class Probe(TorchDispatchMode):
+class SavedTensorTrace(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.kernels = cpu_kernels()
@@ -116,7 +116,7 @@ class Probe(TorchDispatchMode):
 
 def probe(run):
     """Call `run`, and return a finding for each distinct operation in it."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as prof, Probe() as mode:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as prof, SavedTensorTrace() as mode:
         run()
     events = prof.profiler.kineto_results.events()
     memory = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import pytest
 
+from fxmem._utils.units import MIB
 from fxmem.devices.allocator import (
     CachingAllocator,
     ExpandableAllocator,
@@ -12,7 +13,6 @@ from fxmem.devices.allocator import (
     round_up,
     size_of,
 )
-from fxmem.units import MIB
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 import torch
 
+from fxmem._utils.units import GIB, MIB
 from fxmem.devices.catalogue import CARDS, DEFAULT_CARD, Card, resolve_device
 from fxmem.errors import InputError
-from fxmem.units import GIB, MIB
 
 
 @pytest.mark.parametrize(

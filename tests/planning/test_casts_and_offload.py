@@ -8,7 +8,7 @@ import fxmem
 from fxmem import Config
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
-from fxmem.runtime import offloading
+from fxmem.rewrite.techniques import offload
 from tests.planning.models import stack
 from tests.random_models import assert_trains_alike, random_model
 
@@ -68,8 +68,8 @@ def device(request, monkeypatch):
     """On the CPU, the same copies are made between two places on the host."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(offloading, "SMALLEST_OFFLOAD", 1)
-    monkeypatch.setattr(offloading, "is_on_device", lambda tensor: True)
+    monkeypatch.setattr(offload, "SMALLEST_OFFLOAD", 1)
+    monkeypatch.setattr(offload, "is_on_device", lambda tensor: True)
     return request.param
 
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from fxmem.planning.search import first_within
+from fxmem.planning.planner import first_within
 from fxmem.planning.solver import Option, solve
 
 

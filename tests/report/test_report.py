@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import fxmem
+from fxmem._utils.units import MIB, format_bytes
 from fxmem.devices.catalogue import CARDS, DEFAULT_CARD, Card
 from fxmem.graph import Category, Scratch
-from fxmem.units import MIB, format_bytes
 from tests.recordings import op, recording, report_of, storage
 
 

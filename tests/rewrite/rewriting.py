@@ -10,12 +10,12 @@ from torch.utils._pytree import tree_leaves
 
 from fxmem.capture import StepOptions
 from fxmem.recipes import Region
-from fxmem.rewrite import apply, survey
+from fxmem.rewrite import apply, find_legal_regions
 from tests.random_models import assert_trains_alike, call, loss_of
 
 
 def look(model, example=None, cast_dtype=None, **step):
-    return survey(model, example, StepOptions.parse(device="cpu", **step), None, cast_dtype)
+    return find_legal_regions(model, example, StepOptions.parse(device="cpu", **step), None, cast_dtype)
 
 
 def blockwise(model, example=None, cast_dtype=None):

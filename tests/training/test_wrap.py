@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fxmem
 from benchmarks.meter import true_peak
-from fxmem.training import batches, scopes
-from fxmem.training.coverage import Coverage, is_within
+from fxmem.training import example_inputs, managed_model
+from fxmem.training.replan import Coverage, is_within
 from tests.training.loops import IN_BACKWARD, adamw, batch, holding_step, mlp, turn
 from tests.truth import SCALARS
 
@@ -43,13 +43,13 @@ def assert_same_gradients(model, plain, loss_of):
 @pytest.fixture
 def plannings(monkeypatch):
     """The shapes of each batch that is planned for or proven."""
-    seen, arrange = [], scopes.arrange
+    seen, arrange = [], managed_model.arrange
 
     def noting(model, example, *rest):
-        seen.append(batches.shapes_of(example))
+        seen.append(example_inputs.shapes_of(example))
         return arrange(model, example, *rest)
 
-    monkeypatch.setattr(scopes, "arrange", noting)
+    monkeypatch.setattr(managed_model, "arrange", noting)
     return seen
 
 

@@ -9,10 +9,10 @@ import torch
 
 from fxmem._torch import dispatch
 from fxmem.capture.cuda.autocast import cuda_autocast
-from fxmem.capture.cuda.placement import cuda_placement
+from fxmem.capture.cuda.device_names import cuda_placement
 from fxmem.capture.cuda.routes import cuda_routes
-from fxmem.capture.cuda.runtime import cuda_runtime
-from fxmem.capture.recorder import Recorder
+from fxmem.capture.cuda.torch_cuda import cuda_runtime
+from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.devices.catalogue import Card
 
 

@@ -17,11 +17,11 @@ from torch import Tensor
 
 from fxmem._torch import cuda as private
 from fxmem._torch import dispatch
-from fxmem.capture.cuda.placement import on_gpu
+from fxmem.capture.cuda.device_names import on_gpu
 from fxmem.capture.cuda.routes import Kernel, Resume
-from fxmem.capture.operators import map_tensors, tensors_in
-from fxmem.capture.patches import for_this_thread
-from fxmem.capture.recorder import Recorder
+from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.tensors.op_schema import map_tensors, tensors_in
 
 aten = torch.ops.aten
 

@@ -16,9 +16,9 @@ from torch.nn.functional import pad
 
 from fxmem._torch import cuda as private
 from fxmem._torch.dispatch import untraced
-from fxmem.capture.cuda.placement import on_gpu
-from fxmem.capture.recorder import Recorder
-from fxmem.capture.standin import GPU
+from fxmem.capture.cuda.device_names import on_gpu
+from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.tensors.standin import GPU
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, Attention, choose_attention
 from fxmem.devices.cuda.recurrent import MODES

@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import nn
 
 from fxmem.capture.options import StepOptions
+from fxmem.capture.parallel.ddp import ReplicatedRank
+from fxmem.capture.parallel.fsdp import ShardedRank
 from fxmem.capture.parallel.rank import Rank
-from fxmem.capture.parallel.replicated import ReplicatedRank
-from fxmem.capture.parallel.sharded import ShardedRank
-from fxmem.capture.standin import StandIn
+from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
 from fxmem.parallel import DDP
 

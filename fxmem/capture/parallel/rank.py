@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxmem.capture.standin import HOST
+from fxmem.capture.tensors.standin import HOST
 from fxmem.graph import Category, Site, Storage
 
 

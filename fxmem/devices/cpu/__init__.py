@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fxmem._torch.cpu import is_mutating, name_of
-from fxmem.devices.cpu import (  # noqa: F401  (imported for the rules that they enter)
+from fxmem.devices.cpu import (  # noqa: F401 - importing them fills the tables
     attention,
     composite,
     convolution,
@@ -18,8 +18,8 @@ from fxmem.devices.cpu import (  # noqa: F401  (imported for the rules that they
     indexing,
     layers,
     losses,
+    matmul,
     norms,
-    products,
     recurrent,
     reductions,
 )

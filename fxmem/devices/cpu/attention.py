@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fxmem.devices.cpu.products import with_emulated_sums, with_products
+from fxmem.devices.cpu.matmul import with_emulated_sums, with_products
 from fxmem.devices.cpu.rules import (
     REDUCED,
     Call,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fxmem._torch.cpu import is_composite, name_of, run_composite
-from fxmem.devices.cpu.rules import Ledger, tensors_in
+from fxmem.devices.cpu.rules import Allocations, tensors_in
 from fxmem.devices.kernels import Kernels
 from fxmem.graph import Scratch
 
@@ -51,7 +51,7 @@ def temporaries(kernels: Kernels, op: Any, args: tuple[Any, ...], kwargs: Mappin
         return 0
     if torch.Tag.inplace_view in op.tags:
         return 0  # it has already reshaped its argument, and would do so again
-    ledger = Ledger()
+    allocations = Allocations()
     sizes = {
         id(t.untyped_storage()): t.untyped_storage().nbytes() for t in tensors_in([args, *kwargs.values()])
     }
@@ -59,7 +59,7 @@ def temporaries(kernels: Kernels, op: Any, args: tuple[Any, ...], kwargs: Mappin
     reasons: list[str] = []
 
     def release(key: int) -> None:
-        ledger.free(sizes.pop(key))
+        allocations.free(sizes.pop(key))
 
     def handle(inner: Any, inner_args: tuple[Any, ...], inner_kwargs: Mapping[str, Any]) -> Any:
         result = kernels.outputs(inner, inner_args, inner_kwargs)
@@ -68,10 +68,10 @@ def temporaries(kernels: Kernels, op: Any, args: tuple[Any, ...], kwargs: Mappin
             key = id(storage)
             if key not in sizes:
                 watchers.append(weakref.ref(storage, lambda _, key=key: release(key)))  # type: ignore[misc]
-            ledger.keep(storage.nbytes() - sizes.get(key, 0))  # an `out=` call may have resized it
+            allocations.keep(storage.nbytes() - sizes.get(key, 0))  # an `out=` call may have resized it
             sizes[key] = storage.nbytes()
         scratch = kernels.scratch(inner, inner_args, inner_kwargs, result)
-        ledger.borrow(*scratch.blocks, unknown=scratch.unknown)
+        allocations.borrow(*scratch.blocks, unknown=scratch.unknown)
         reasons.extend([scratch.reason] * bool(scratch.unknown))
         return result
 
@@ -81,6 +81,10 @@ def temporaries(kernels: Kernels, op: Any, args: tuple[Any, ...], kwargs: Mappin
         # The kernel reads a value. Such kernels work on copies of their arguments, if on anything.
         unknown = sum(t.numel() * t.itemsize for t in tensors_in([args, *kwargs.values()]))
         return Scratch(unknown=unknown, reason=f"what {op} allocates inside depends on its arguments' values")
-    extra = ledger.peak - ledger.live
+    extra = allocations.peak - allocations.live
     del result  # it had to outlive the line above
-    return Scratch((extra,), ledger.bound - ledger.peak, reasons[0]) if ledger.bound > ledger.peak else extra
+    return (
+        Scratch((extra,), allocations.bound - allocations.peak, reasons[0])
+        if allocations.bound > allocations.peak
+        else extra
+    )

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmem.devices.cpu import onednn
-from fxmem.devices.cpu.geometry import Geometry
-from fxmem.devices.cpu.onednn import Primitive
+from fxmem.devices.cpu.onednn import kernels
+from fxmem.devices.cpu.onednn.geometry import Geometry
+from fxmem.devices.cpu.onednn.kernels import Primitive
+from fxmem.devices.cpu.onednn.scratchpads import PAGE, brgemm_strided
 from fxmem.devices.cpu.reductions import widened_for_sum
 from fxmem.devices.cpu.rules import (
+    Allocations,
     Call,
-    Ledger,
     channels_last,
     copied,
     empty,
@@ -24,7 +25,6 @@ from fxmem.devices.cpu.rules import (
     scratch_of,
     suggested_layout,
 )
-from fxmem.devices.cpu.scratchpads import PAGE, brgemm_strided
 from fxmem.graph import Scratch
 
 _CONTIGUOUS = torch.contiguous_format
@@ -104,13 +104,13 @@ class _Convolution:
         made = empty(shape, self.input.dtype, self.layout)
         return made.squeeze(2) if self.lifted else made
 
-    def opening(self) -> Ledger:
-        ledger = Ledger()
-        ledger.keep(self.early_copy, copied(self.input, layout=self.layout))
+    def opening(self) -> Allocations:
+        allocations = Allocations()
+        allocations.keep(self.early_copy, copied(self.input, layout=self.layout))
         if self.lifted and copied(self.input, layout=self.layout):
-            ledger.free(self.early_copy)
-        ledger.keep(copied(self.weight, layout=self.layout))
-        return ledger
+            allocations.free(self.early_copy)
+        allocations.keep(copied(self.weight, layout=self.layout))
+        return allocations
 
 
 def _check(call: Call) -> None:
@@ -160,24 +160,38 @@ def _forward(call: Call) -> int | Scratch:
     if call.result.numel() == 0 or call.input.numel() == 0:
         return 0
     conv = _Convolution(call)
-    ledger = conv.opening()
+    allocations = conv.opening()
     if not conv.onednn:
-        _unfolded_forward(conv, ledger, call.bias is not None)
-        return call.beyond_result(ledger.peak)
+        _unfolded_forward(conv, allocations, call.bias is not None)
+        return call.beyond_result(allocations.peak)
     g, size = conv.geometry, nbytes(call.result)
     if conv.transposed:
-        p = onednn.transposed(conv.machine, g, call.bias is not None)
+        p = kernels.transposed(conv.machine, g, call.bias is not None)
         if call.bias is not None and not p.adds_bias:
             p = replace(p, scratchpad=p.scratchpad + (p.source or size) * 4 // g.itemsize)
         _run(
-            ledger, g, p, reads=p.target, writes=p.source, size=size, channels=conv.shape[1], spatial=g.source
+            allocations,
+            g,
+            p,
+            reads=p.target,
+            writes=p.source,
+            size=size,
+            channels=conv.shape[1],
+            spatial=g.source,
         )
     else:
-        p = onednn.forward(conv.machine, g, call.bias is not None)
+        p = kernels.forward(conv.machine, g, call.bias is not None)
         _run(
-            ledger, g, p, reads=p.source, writes=p.target, size=size, channels=conv.shape[1], spatial=g.target
+            allocations,
+            g,
+            p,
+            reads=p.source,
+            writes=p.target,
+            size=size,
+            channels=conv.shape[1],
+            spatial=g.target,
         )
-    return _with_doubt(call, conv, ledger)
+    return _with_doubt(call, conv, allocations)
 
 
 @scratch_of("convolution_backward")
@@ -185,32 +199,36 @@ def _backward(call: Call) -> int | Scratch:
     if call.grad_output.numel() == 0 or call.input.numel() == 0:
         return 0
     conv = _Convolution(call)
-    ledger = conv.opening()
+    allocations = conv.opening()
     for_input, for_weight, for_bias = call.output_mask
     if not conv.onednn:
-        _unfolded_backward(conv, ledger, for_input, for_weight, for_bias)
-        return call.beyond_result(ledger.peak)
+        _unfolded_backward(conv, allocations, for_input, for_weight, for_bias)
+        return call.beyond_result(allocations.peak)
     g, size, channels = conv.geometry, nbytes(conv.input), conv.input.size(1)
-    ledger.keep(copied(conv.grad, layout=conv.layout))
+    allocations.keep(copied(conv.grad, layout=conv.layout))
     if for_input and conv.transposed:
-        p = onednn.forward(conv.machine, g, bias=False)
-        _run(ledger, g, p, reads=p.source, writes=p.target, size=size, channels=channels, spatial=g.target)
+        p = kernels.forward(conv.machine, g, bias=False)
+        _run(
+            allocations, g, p, reads=p.source, writes=p.target, size=size, channels=channels, spatial=g.target
+        )
     elif for_input:
-        p = onednn.backward_data(conv.machine, g)
-        _run(ledger, g, p, reads=p.target, writes=p.source, size=size, channels=channels, spatial=g.source)
+        p = kernels.backward_data(conv.machine, g)
+        _run(
+            allocations, g, p, reads=p.target, writes=p.source, size=size, channels=channels, spatial=g.source
+        )
     if for_weight or for_bias:
-        p = onednn.backward_weights(conv.machine, g, for_bias and not conv.transposed)
+        p = kernels.backward_weights(conv.machine, g, for_bias and not conv.transposed)
         weights, bias = nbytes(conv.weight), for_bias * conv.shape[1] * g.itemsize
-        ledger.keep(p.weights or weights, bias)
-        ledger.borrow(p.source, p.target, p.scratchpad, unknown=p.unknown)
-        ledger.keep(bias, weights)
+        allocations.keep(p.weights or weights, bias)
+        allocations.borrow(p.source, p.target, p.scratchpad, unknown=p.unknown)
+        allocations.keep(bias, weights)
         if g.channels_last:
-            ledger.borrow(weights)  # the gradient comes out contiguous, and is converted
-    return _with_doubt(call, conv, ledger)
+            allocations.borrow(weights)  # the gradient comes out contiguous, and is converted
+    return _with_doubt(call, conv, allocations)
 
 
 def _run(
-    ledger: Ledger,
+    allocations: Allocations,
     g: Geometry,
     p: Primitive,
     *,
@@ -222,22 +240,22 @@ def _run(
 ) -> None:
     """One primitive that makes an activation or its gradient, of `size` bytes, and leave that alive."""
     if g.channels_last:
-        ledger.keep(size)
-        ledger.borrow(reads, writes, p.weights, p.scratchpad, unknown=p.unknown)
+        allocations.keep(size)
+        allocations.borrow(reads, writes, p.weights, p.scratchpad, unknown=p.unknown)
         return
     own = writes or size
-    ledger.keep(own)
-    ledger.borrow(reads, p.weights, p.scratchpad, unknown=p.unknown)
-    ledger.keep(size)
+    allocations.keep(own)
+    allocations.borrow(reads, p.weights, p.scratchpad, unknown=p.unknown)
+    allocations.keep(size)
     if p.channels_last and not g.layouts_agree(channels, spatial):
-        ledger.borrow(size)  # `mkldnn_to_dense` keeps a plain layout, and then makes it contiguous
-    ledger.free(own)
+        allocations.borrow(size)  # `mkldnn_to_dense` keeps a plain layout, and then makes it contiguous
+    allocations.free(own)
 
 
-def _with_doubt(call: Call, conv: _Convolution, ledger: Ledger) -> int | Scratch:
-    extra, unknown = call.beyond_result(ledger.peak), ledger.bound - ledger.peak
+def _with_doubt(call: Call, conv: _Convolution, allocations: Allocations) -> int | Scratch:
+    extra, unknown = call.beyond_result(allocations.peak), allocations.bound - allocations.peak
     reason = "oneDNN's cost models size some buffers of a convolution"
-    if not onednn.is_described(conv.machine, conv.geometry):
+    if not kernels.is_described(conv.machine, conv.geometry):
         # At most, each thread has its own weight gradient, an unfolded image, and fp32 copies of its images.
         g = conv.geometry
         images = (g.source_bytes(16) + g.target_bytes(16)) * 4 // g.itemsize
@@ -251,7 +269,7 @@ def _with_doubt(call: Call, conv: _Convolution, ledger: Ledger) -> int | Scratch
     return Scratch((extra,), unknown, reason) if unknown else extra
 
 
-def _unfolded_forward(conv: _Convolution, ledger: Ledger, bias: bool) -> None:
+def _unfolded_forward(conv: _Convolution, allocations: Allocations, bias: bool) -> None:
     """ATen's own kernels unfold the input and multiply (ConvolutionMM2d.cpp and its kin)."""
     g = conv.geometry
     size = results = prod(conv.shape) * g.itemsize
@@ -261,14 +279,14 @@ def _unfolded_forward(conv: _Convolution, ledger: Ledger, bias: bool) -> None:
         results = max(size, nbytes(conv.input))
     elif conv.transposed or not g.dilated:
         columns *= g.batch * (conv.transposed or conv.unfolds)
-    ledger.keep(results)
-    ledger.borrow(columns, _group_copy(conv, conv.input))
+    allocations.keep(results)
+    allocations.borrow(columns, _group_copy(conv, conv.input))
     if conv.calls > 1:
-        ledger.borrow(size)  # the groups' results are concatenated
+        allocations.borrow(size)  # the groups' results are concatenated
 
 
 def _unfolded_backward(
-    conv: _Convolution, ledger: Ledger, for_input: bool, for_weight: bool, for_bias: bool
+    conv: _Convolution, allocations: Allocations, for_input: bool, for_weight: bool, for_bias: bool
 ) -> None:
     g = conv.geometry
     assert conv.grad is not None
@@ -279,21 +297,21 @@ def _unfolded_backward(
         # In 2-D the input's gradient is folded from a buffer that is not the allocator's.
         columns *= g.batch * ((for_weight and conv.unfolds) or (for_input and len(g.kernel) == 3))
     copies = _group_copy(conv, conv.grad) + _group_copy(conv, conv.input)
-    ledger.keep(for_input * nbytes(conv.input), copies)
+    allocations.keep(for_input * nbytes(conv.input), copies)
     summed = conv.grad
     if conv.calls > 1:
         summed = empty((g.batch, conv.shape[1] // conv.calls, *conv.shape[2:]), summed.dtype, conv.layout)
     widened = for_bias * widened_for_sum(summed, [0, *range(2, summed.dim())])
     bias_comes_last = conv.transposed and len(g.kernel) == 3
     if not bias_comes_last and (conv.transposed or not g.dilated):
-        ledger.borrow(widened)
-    ledger.keep(for_weight * nbytes(conv.weight))
-    ledger.borrow(
+        allocations.borrow(widened)
+    allocations.keep(for_weight * nbytes(conv.weight))
+    allocations.borrow(
         columns, bias_comes_last * widened, (conv.calls == 1) * copied(conv.grad, layout=conv.layout)
     )
-    ledger.free(copies)
+    allocations.free(copies)
     if conv.calls > 1:
-        ledger.borrow(ledger.live - conv.opening().live)  # the groups' gradients are concatenated
+        allocations.borrow(allocations.live - conv.opening().live)  # the groups' gradients are concatenated
 
 
 def _group_copy(conv: _Convolution, tensor: Tensor) -> int:

@@ -1,10 +1,14 @@
-"""What about this machine decides how its kernels allocate."""
+"""This machine: how much memory it has, and what decides how its kernels allocate."""
 
 from __future__ import annotations
 
+import ctypes
 import os
 import platform
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -47,3 +51,19 @@ class Machine:
             and limit not in ("SSE41", "AVX")
             and platform.machine().lower() in ("x86_64", "amd64"),
         )
+
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def host_memory_bytes() -> int:
+    """Return the physical memory, or the container's limit where that is lower."""
+    if sys.platform == "win32":
+        kib = ctypes.c_ulonglong()
+        ctypes.windll.kernel32.GetPhysicallyInstalledSystemMemory(ctypes.byref(kib))
+        return kib.value * 1024
+    sizes = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            sizes.append(int(Path(path).read_text()))
+    return min(sizes)

@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fxmem.devices.cpu.onednn.scratchpads import PAGE, booked
 from fxmem.devices.cpu.rules import Call, copied, empty, nbytes, outputs_of, round_up, scratch_of
-from fxmem.devices.cpu.scratchpads import PAGE, booked
 from fxmem.graph import Scratch
 
 _GATES = 4

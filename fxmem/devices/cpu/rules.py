@@ -74,7 +74,7 @@ def scratch_of(*names: str) -> Callable[[Rule], Rule]:
     return _entering(SCRATCH, names)
 
 
-class Ledger:
+class Allocations:
     """Follows a kernel's allocations in their order."""
 
     def __init__(self) -> None:

@@ -12,10 +12,10 @@ from fxmem.devices.cuda import (
     convolution,
     indexing,
     layers,
-    products,
+    matmul,
+    optimizers,
     recurrent,
     reductions,
-    updates,
 )
 from fxmem.devices.cuda.composed import composed_scratch
 from fxmem.devices.kernels import Kernels
@@ -23,7 +23,7 @@ from fxmem.graph import NO_SCRATCH, Scratch
 
 __all__ = ["cuda_kernels"]
 
-_FAMILIES = (attention, convolution, indexing, layers, products, recurrent, reductions, updates)
+_FAMILIES = (attention, convolution, indexing, layers, matmul, recurrent, reductions, optimizers)
 _OUTPUTS = {name: rule for family in _FAMILIES for name, rule in family.OUTPUTS.items()}
 _SCRATCH = {name: rule for family in _FAMILIES for name, rule in family.SCRATCH.items()}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from fxmem._utils.units import MIB
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.rules import Call, OutputRule, ScratchRule, copy_of, empty, like, scratch, size_of
 from fxmem.graph import Scratch
-from fxmem.units import MIB
 
 MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}  # cudnnRNNMode_t
 

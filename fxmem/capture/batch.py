@@ -1,0 +1,238 @@
+"""A batch in other sizes: some of its samples, more of them, or longer ones."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from fxmem._utils.units import MIB
+from fxmem.errors import InputError
+
+_LARGEST_REAL = 64 * MIB  # a resized tensor above this has a shape and no data
+
+
+def map_batch(
+    function: Callable[[Any, str], Any],
+    item: Any,
+    name: str,
+    is_leaf: Callable[[Any], bool] = lambda item: False,
+) -> Any:
+    """Return a copy of a nest with `function(leaf, its name)` in place of each leaf."""
+
+    def visit(entry: Any, key: Any) -> Any:
+        return map_batch(function, entry, f"{name}[{key!r}]", is_leaf)
+
+    if is_leaf(item) or isinstance(item, PackedSequence):
+        return function(item, name)
+    if isinstance(item, Mapping):
+        return {key: visit(entry, key) for key, entry in item.items()}
+    if isinstance(item, (list, tuple)):
+        entries = [visit(entry, index) for index, entry in enumerate(item)]
+        return getattr(item, "_make", type(item))(entries)
+    if dataclasses.is_dataclass(item) and not isinstance(item, type):
+        result = copy.copy(item)
+        for field in dataclasses.fields(item):
+            entry = map_batch(function, getattr(item, field.name), f"{name}.{field.name}", is_leaf)
+            object.__setattr__(result, field.name, entry)
+        return result
+    return function(item, name)
+
+
+def named_tensors(item: Any, name: str) -> dict[str, torch.Tensor]:
+    leaves: dict[str, Any] = {}
+    map_batch(lambda leaf, path: leaves.update({path: leaf}), item, name)
+    return {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+
+
+@dataclass(frozen=True, slots=True)
+class _Axis:
+    """The dimension that runs over a tensor's samples, flattened with others outside and inside them."""
+
+    dim: int
+    outer: int = 1
+    inner: int = 1
+
+
+class Batch:
+    """An example input and its target. The first tensor says how many samples there are.
+
+    >>> batch = Batch({"ids": torch.ones(4, 9), "positions": torch.arange(9)}, torch.ones(36))
+    >>> inputs, target = batch.resized(6)
+    >>> tuple(inputs["ids"].shape), len(inputs["positions"]), len(target)
+    ((6, 9), 9, 54)
+    """
+
+    def __init__(self, inputs: Any, target: Any = None, dim: int = 0) -> None:
+        if type(dim) is not int or dim < 0:
+            raise InputError(f"batch_dim={dim!r} must be a whole number, 0 or more.")
+        self._inputs, self._target, self._dim = inputs, target, dim
+        self._map(_refuse_opaque, lambda item: False)
+        tensors = named_tensors(inputs, "inputs")
+        shaped = [tensor for tensor in tensors.values() if tensor.dim() > dim]
+        if not shaped:
+            raise InputError(f"The batch holds no tensor with a dimension {dim} to count its samples by.")
+        # A tensor with one row, such as position ids, is broadcast over the others of its kind.
+        first = shaped[0]
+        kind = _without(first.shape, dim), first.dtype
+        alike = [tensor for tensor in shaped if (_without(tensor.shape, dim), tensor.dtype) == kind]
+        lead = max(alike, key=lambda tensor: tensor.shape[dim]) if first.shape[dim] == 1 else first
+        count = self._listed_samples(first)
+        self._is_listed = count is not None
+        self.size = lead.shape[dim] if count is None else count
+        self.length = None if self._is_listed else next(iter(_without(lead.shape, dim)), None)
+        if not self.size:
+            raise InputError("The batch is empty.")
+
+    @property
+    def unchanged(self) -> list[str]:
+        """The names of the tensors that all samples share."""
+        names: list[str] = []
+
+        def note(item: Any, name: str) -> None:
+            if isinstance(item, torch.Tensor) and item.dim() and self._axis(item, name) is None:
+                names.append(name)
+
+        self._map(note, self._is_samples)
+        return names
+
+    def part(self, start: int, stop: int) -> tuple[Any, Any]:
+        """Return some samples' input and target, as views where that can be."""
+        return self._mapped(
+            lambda samples: samples[start:stop],
+            lambda tensor, axis: self._along(tensor, axis, lambda t, dim: t.narrow(dim, start, stop - start)),
+        )
+
+    def resized(self, size: int) -> tuple[Any, Any]:
+        """Return an input and a target of `size` samples, which repeat the example's, to analyse."""
+
+        def repeated(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+            return _picked(tensor, dim, size, lambda: torch.arange(size) % self.size)
+
+        def copies(samples: list[Any]) -> list[Any]:
+            def fresh(leaf: Any, _: str) -> Any:
+                return _like(leaf.detach().clone(), leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+            return [map_batch(fresh, samples[index % self.size], "") for index in range(size)]
+
+        return self._mapped(copies, lambda t, axis: _like(self._along(t.detach(), axis, repeated), t))
+
+    def lengthened(self, length: int) -> tuple[Any, Any]:
+        """Return the samples stretched to `length`, so that padding stays at its end, to analyse."""
+        old = self.length
+        if not old:
+            raise InputError("The batch's first tensor has no dimension beside the batch's to be its length.")
+
+        def stretched(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+            result = _picked(tensor, dim, length, lambda: torch.linspace(0, old - 1, length).round().long())
+            if not result.is_meta and _counts_up(tensor, dim):
+                positions = torch.arange(length, device=result.device)
+                result.movedim(dim, -1).copy_(tensor.movedim(dim, -1)[..., :1] + positions)
+            return result
+
+        def change(tensor: torch.Tensor, axis: _Axis | None, name: str) -> torch.Tensor:
+            result = tensor.detach()
+            if axis is not None and axis.outer * axis.inner == old > 1:
+                result = self._along(result, axis, stretched, side=1 if axis.inner > 1 else -1)
+            else:
+                dims = [d for d, n in enumerate(tensor.shape) if n == old and (axis is None or d != axis.dim)]
+                is_mask = axis is None or tensor.dtype is torch.bool or "mask" in name or tensor.dim() > 3
+                for dim in dims if is_mask else dims[:1]:
+                    result = stretched(result, dim)
+            return _like(result, tensor)
+
+        return self._each_tensor(lambda samples: samples, change)
+
+    def _listed_samples(self, first: torch.Tensor) -> int | None:
+        """Count a batch that is a list of tensors beside a list of mappings, as a detector's is."""
+        lists: list[Any] = []
+        self._map(lambda item, _: lists.append(item), lambda item: type(item) is list)
+        lists = [item for item in lists if type(item) is list and item]
+        records = {len(item) for item in lists if isinstance(item[0], Mapping)}
+        return next((len(item) for item in lists if item[0] is first and len(item) in records), None)
+
+    def _is_samples(self, item: Any) -> bool:
+        if type(item) is not list or len(item) != self.size:
+            return False
+        return self._is_listed or not any(isinstance(entry, torch.Tensor) for entry in item)
+
+    def _axis(self, tensor: torch.Tensor, name: str) -> _Axis | None:
+        if self._is_listed or not tensor.dim():
+            return None
+        for dim in (self._dim, 0):
+            if tensor.dim() > dim and tensor.shape[dim] == self.size:
+                return _Axis(dim)
+        each, rest = divmod(len(tensor), self.size)
+        # Targets are often flattened. In an input that is sure only for labels, since a tensor of the
+        # sequence's length may be a multiple of the batch by chance.
+        is_label = name.startswith("target") or "label" in name
+        if rest or not each or not (is_label or (self.size > 1 and each == self.length)):
+            return None
+        return _Axis(0, outer=each) if self._dim else _Axis(0, inner=each)
+
+    def _along(
+        self, tensor: torch.Tensor, axis: _Axis, change: Callable[[Any, int], Any], side: int = 0
+    ) -> torch.Tensor:
+        """Change a tensor along its samples, or along the dimension flattened in on one side of them."""
+        if axis.outer == axis.inner == 1:
+            return change(tensor, axis.dim)
+        return change(tensor.unflatten(0, (axis.outer, self.size, axis.inner)), 1 + side).flatten(0, 2)
+
+    def _mapped(self, samples: Callable[[Any], Any], batched: Callable[[Any, _Axis], Any]) -> tuple[Any, Any]:
+        return self._each_tensor(samples, lambda t, axis, _: t if axis is None else batched(t, axis))
+
+    def _each_tensor(self, samples: Callable[[Any], Any], change: Callable[..., Any]) -> tuple[Any, Any]:
+        done: dict[tuple[int, _Axis | None], torch.Tensor] = {}  # labels that are the ids stay one tensor
+
+        def visit(item: Any, name: str) -> Any:
+            if not isinstance(item, torch.Tensor):
+                return samples(item) if self._is_samples(item) else item
+            key = id(item), self._axis(item, name)
+            if key not in done:
+                done[key] = change(item, key[1], name)
+            return done[key]
+
+        return self._map(visit, self._is_samples)
+
+    def _map(self, function: Callable[[Any, str], Any], is_leaf: Callable[[Any], bool]) -> tuple[Any, Any]:
+        inputs = map_batch(function, self._inputs, "inputs", is_leaf)
+        return inputs, map_batch(function, self._target, "target", is_leaf)
+
+
+def _refuse_opaque(item: Any, name: str) -> None:
+    if isinstance(item, torch.Tensor):
+        if item.is_nested or item.layout is not torch.strided:
+            raise InputError(f"{name} is a sparse or nested tensor, which fxmem cannot cut into samples.")
+    elif not callable(item) and (
+        isinstance(item, PackedSequence) or named_tensors(getattr(item, "__dict__", None), name)
+    ):
+        raise InputError(f"{name} is a {type(item).__name__}, which fxmem cannot cut into samples.")
+
+
+def _without(shape: torch.Size, dim: int) -> tuple[int, ...]:
+    return (*shape[:dim], *shape[dim + 1 :])
+
+
+def _picked(tensor: torch.Tensor, dim: int, count: int, indices: Callable[[], torch.Tensor]) -> torch.Tensor:
+    shape = (*tensor.shape[:dim], count, *tensor.shape[dim + 1 :])
+    if tensor.is_meta or math.prod(shape) * tensor.element_size() > _LARGEST_REAL:
+        return torch.empty(shape, dtype=tensor.dtype, device="meta")
+    return tensor.index_select(dim, indices().to(tensor.device))
+
+
+def _counts_up(tensor: torch.Tensor, dim: int) -> bool:
+    """Are these positions, which libraries read to find where packed sequences start?"""
+    return tensor.dtype in (torch.int32, torch.int64) and bool((tensor.diff(dim=dim) == 1).all())
+
+
+def _like(result: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    for layout in (torch.channels_last, torch.channels_last_3d):
+        if not tensor.is_contiguous() and tensor.is_contiguous(memory_format=layout):
+            result = result.contiguous(memory_format=layout)
+    return result.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,126 @@
+"""Run a model on stand-ins: the setting in which every capture takes place."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._torch import dispatch
+from fxmem.capture.cuda import as_cuda
+from fxmem.capture.options import StepOptions
+from fxmem.capture.recorder import composites
+from fxmem.capture.recorder.data_dependent import Guesser, Scenario
+from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.sandbox import rng, wrapped_models
+from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.sandbox.process_state import explained, isolated
+from fxmem.capture.sandbox.swap import Role, Sandbox
+from fxmem.capture.sandbox.watchdog import Endless, Limits
+from fxmem.capture.stack_trace import is_users
+from fxmem.capture.tensors import subclasses
+from fxmem.capture.train_loop import Loop, as_call, check_model
+from fxmem.devices.catalogue import Card
+from fxmem.devices.cpu import cpu_kernels
+from fxmem.devices.cuda import cuda_kernels
+from fxmem.graph import Category, Operation, Site, Storage
+
+_COMPILED = "Compiled code was analysed as eager code; torch.compile changes its memory."
+
+
+class CaptureContext:
+    """A model whose tensors are stand-ins, and the record of what has run on them."""
+
+    def __init__(self, recorder: Recorder, sandbox: Sandbox, loop: Loop) -> None:
+        self.recorder = recorder
+        self.loop = loop
+        self.args, self.kwargs = as_call(loop.example_input)
+        self.operations: list[Operation] = recorder.tracker.operations
+        self.guesses = recorder.guesser.guesses
+        self._sandbox = sandbox
+
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
+        self.recorder.tracker.settle()
+        return self.recorder.handle_of(tensor).allocation.storage
+
+    def forward(self, model: nn.Module | None = None) -> Any:
+        """Call the model, or another one made of its tensors, as the step does."""
+        with torch.set_grad_enabled(self.loop.options.training), self.loop.autocast():
+            return self.loop.forward(model)
+
+    def name_optimizer_state(self) -> None:
+        """Label what the optimizers hold now with the parameter that it belongs to."""
+        for optimizer in (*self._sandbox.optimizers, self.loop.optimizer):
+            for parameter, entry in getattr(optimizer, "state", {}).items():
+                role = self._sandbox.roles.get(id(parameter), Role(Category.PARAMETERS, "a parameter"))
+                for key, item in entry.items() if isinstance(entry, dict) else ():
+                    entries = item if isinstance(item, list) else [item]
+                    for tensor in (inner for entry in entries for inner in subclasses.inner_tensors(entry)):
+                        if isinstance(tensor, torch.Tensor):
+                            self._name_state(tensor, f"{type(optimizer).__name__} {key}", role)
+
+    def _name_state(self, tensor: torch.Tensor, name: str, owner: Role) -> None:
+        storage = self.storage_of(tensor)
+        if storage.category is not Category.PARAMETERS:
+            storage.category, storage.name = Category.OPTIMIZER, f"{name} of {owner.name}"
+            storage.site = Site(owner.module)
+
+
+@contextlib.contextmanager
+def capture_context(
+    model: nn.Module,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+    guesser: Guesser | None = None,
+) -> Iterator[CaptureContext]:
+    """Put stand-ins in the model and record this thread's operations; undo all of it on exit."""
+    check_model(model)
+    wrapped_models.announce(model, example_input, options)
+    dynamo_switch = dispatch.dynamo_switch()
+    limits = Limits(options.max_operations, sum(1 for _ in model.parameters()))
+    kernels = cpu_kernels() if card is None else cuda_kernels(card)
+    guesser = guesser or Guesser(Scenario(), options.real_values)
+    with contextlib.ExitStack() as stack:
+        interrupts = stack.enter_context(isolated())
+        recorder = Recorder(kernels, guesser, limits, interrupts, on_gpu=card is not None)
+        loader = recorder.loader
+
+        def stay_eager(original: Any, callback: Any) -> None:
+            if callback:
+                recorder.warnings.append(_COMPILED)
+
+        def saved_state(state: torch.Tensor) -> torch.Tensor:
+            return loader.count(rng.advanced(state, recorder.draws))
+
+        def progress() -> int | None:
+            return None if recorder.busy else len(recorder.tracker.operations)
+
+        sandbox = Sandbox(
+            lambda tensor, role: loader.load(tensor, role, options.dtype if role.takes_dtype else None),
+            lambda generator: rng.counted_copy(generator, saved_state),
+        )
+        stack.enter_context(explained(recorder.call_stack.module_of))
+        stack.callback(setattr, recorder, "active", False)
+        stack.callback(sandbox.restore)
+        stack.callback(loader.close)
+        loop = Loop(sandbox, model, example_input, options, "cpu" if card is None else "cuda")
+        for path, module in model.named_modules():
+            if vars(module).get(dispatch.CALL_OVERRIDE) is not None:  # by `module.compile()`
+                recorder.warnings.append(_COMPILED)
+            vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)
+        stack.enter_context(for_this_thread(*dynamo_switch, stay_eager))
+        for counter in dispatch.compiled_frame_counters():
+            stack.enter_context(for_this_thread(*counter, lambda *_: 1))
+        stack.enter_context(rng.global_generator(saved_state))
+        stack.enter_context(dispatch.routing())
+        stack.enter_context(dispatch.routes(composites.KERNELS))
+        if card is not None:
+            stack.enter_context(as_cuda(recorder, card))
+        stack.enter_context(limits.watching(progress, lambda: interrupts.throw(Endless)))
+        # In torch's own code a Ctrl-C could leave a mode or a guard on; it waits for the next operation.
+        with recorder, interrupts.allowed(is_users):
+            yield CaptureContext(recorder, sandbox, loop)

@@ -1,0 +1,73 @@
+"""Which storages are alive, and the operation after which each was released."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxmem._torch.dispatch import untraced
+from fxmem.capture.tensors.standin import Allocation, Handle
+from fxmem.graph import Operation, Phase, Site, Storage
+
+
+class _Watch(weakref.ref):
+    __slots__ = ("storage",)
+    storage: Storage
+
+
+class Reuse(NamedTuple):
+    """A call that is in place in a real run, provided that its operand dies at once."""
+
+    operand: Storage
+    result: Handle
+    target: Any
+    node: fx.Node | None
+
+
+class StorageTracker:
+    """The recorded operations, in order."""
+
+    def __init__(self) -> None:
+        self.loading = Operation(None, Phase.FORWARD, Site())  # allocates what exists before any step
+        self.operations = [self.loading]
+        self.last = self.loading
+        self.alive: dict[Storage, _Watch] = {}
+        self.reuse: Reuse | None = None
+        # The callback is a builtin. A Python one would swallow a Ctrl-C that arrived while it ran.
+        self._dead: list[_Watch] = []
+
+    def track(self, allocation: Allocation) -> None:
+        watch = _Watch(allocation, self._dead.append)
+        watch.storage = allocation.storage
+        self.alive[allocation.storage] = watch
+
+    def append(self, operation: Operation) -> None:
+        self.operations.append(operation)
+        self.last = operation
+
+    def settle(self) -> None:
+        """Charge the storages that have died to the last operation."""
+        reuse, self.reuse = self.reuse, None
+        if not self._dead:
+            return
+        dead = [watch.storage for watch in self._dead]
+        del self._dead[: len(dead)]
+        for storage in dead:
+            del self.alive[storage]
+        if reuse is not None and reuse.operand in dead:
+            dead.remove(reuse.operand)
+            self._merge(reuse)
+        self.last.releases += tuple(dead)
+
+    def _merge(self, reuse: Reuse) -> None:
+        """Make the last operation write into its operand, which the result stands for from now on."""
+        allocation, operation = reuse.result.allocation, self.last
+        watch = self.alive[reuse.operand] = self.alive.pop(allocation.storage)
+        allocation.storage = watch.storage = reuse.operand
+        operation.target, operation.allocates, operation.writes = reuse.target, (), (reuse.operand,)
+        if reuse.node is not None:
+            with untraced():
+                reuse.node.meta["val"] = reuse.result.layout.view_of(reuse.operand.value)
+            reuse.node.target = reuse.target

@@ -1,0 +1,186 @@
+"""The training loop that people write, over stand-ins or real tensors alike."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._utils.pytree import taking_gradients
+from fxmem.capture.options import StepOptions
+from fxmem.capture.parallel import Rank, rank_of
+from fxmem.capture.sandbox import wrapped_models
+from fxmem.capture.sandbox.swap import Sandbox
+from fxmem.errors import CaptureError, InputError
+
+# From the second micro-batch on, each meets what the one before it met. Under `no_sync` the last differs.
+_DISTINCT_MICRO_BATCHES = 2
+
+FXMEM_RUNS_THE_STEP = True  # marks the frames of this file: see `stack_trace.runs_the_step`
+
+
+def check_model(model: object) -> None:
+    if isinstance(model, type) and issubclass(model, nn.Module):
+        raise InputError(f"The model is the class {model.__name__}; pass an instance of it.")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+
+
+def as_call(example_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the positional and keyword arguments that an example input stands for."""
+    if isinstance(example_input, Mapping):
+        return (), dict(example_input)
+    if isinstance(example_input, tuple) and not isinstance(example_input, nn.utils.rnn.PackedSequence):
+        return tuple(example_input), {}
+    return (example_input,), {}
+
+
+class Loop:
+    """The user's model, batch and optimizer inside a sandbox, and one step over them."""
+
+    def __init__(
+        self, sandbox: Sandbox, model: nn.Module, example_input: Any, options: StepOptions, device_type: str
+    ) -> None:
+        self.model = model
+        self.options = options
+        self.warnings: list[str] = []
+        self.loss_text = "computed by your step" if options.step else "none"
+        self.optimizer: Any = None
+        self._device_type = device_type
+        self._sandbox = sandbox
+        self._output: Any = None
+        self._loss: torch.Tensor | None = None
+        self._rank: Rank | None = None
+
+        sandbox.take_module(model, is_model=True)
+        self.example_input = sandbox.take_data(example_input, "input")
+        self.target = sandbox.take_data(options.target, "target")
+        for function in (options.loss, options.step):
+            sandbox.take_function(function)
+        if not options.training:
+            model.eval()
+        elif not model.training:
+            model.train()
+            self.warnings.append(
+                "The model is in eval mode; the step is that of training mode. "
+                "Pass training=False for inference."
+            )
+        if options.target is not None and options.loss is None:
+            self.warnings.append("target= is unused, because no loss= was given.")
+
+    @property
+    def optimizer_text(self) -> str:
+        return "none" if self.optimizer is None else type(self.optimizer).__name__
+
+    def build_optimizer(self) -> None:
+        """Make the model a parallel one, if the step is, and then build its optimizer."""
+        options, given = self.options, self.options.optimizer
+        self._rank = rank_of(self.model, options, self.warnings)
+        if not options.training:
+            return
+        trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        if not trainable:
+            if options.step is None and (given is not None or not _floating(self.example_input)):
+                raise InputError(
+                    "The model has nothing trainable: no parameter requires a gradient. "
+                    "Pass training=False for inference."
+                )
+            if not isinstance(given, torch.optim.Optimizer):
+                return
+        if isinstance(given, torch.optim.Optimizer):
+            self._sandbox.take_optimizer(given)
+            held = {id(parameter) for group in given.param_groups for parameter in group["params"]}
+            if trainable and held.isdisjoint(map(id, trainable)):
+                raise InputError("The optimizer holds none of this model's trainable parameters.")
+            self.optimizer = given
+        elif given is not None:
+            self.optimizer = given(trainable)
+            if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
+                raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
+        for optimizer in self._sandbox.optimizers if options.step else [self.optimizer]:
+            if self._rank is not None and optimizer is not None:
+                self._rank.adopt(optimizer)
+            wrapped_models.lend(optimizer)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = self.options.autocast
+        return contextlib.nullcontext() if dtype is None else torch.autocast(self._device_type, dtype=dtype)
+
+    def forward(self, model: nn.Module | None = None) -> Any:
+        args, kwargs = as_call(self.example_input)
+        return (self.model if model is None else model)(*args, **kwargs)
+
+    def step(self) -> None:
+        options = self.options
+        with torch.set_grad_enabled(options.training):
+            if options.step is not None:
+                self._output = options.step(self.model, self.example_input, self.optimizer)
+            elif not options.training:
+                self._evaluate()
+            else:
+                for around in self._micro_batches():
+                    with around:
+                        self._evaluate()
+                        self._backward()
+                if self.optimizer is not None:
+                    self.optimizer.step()
+                (self.model if self.optimizer is None else self.optimizer).zero_grad()
+        if self._rank is not None:
+            self._rank.end_step()
+
+    def _micro_batches(self) -> list[contextlib.AbstractContextManager[None]]:
+        count, parallel = self.options.accumulation, self.options.parallel
+        if self._rank is None or parallel is None or not parallel.no_sync:
+            return [contextlib.nullcontext()] * min(count, _DISTINCT_MICRO_BATCHES)
+        unsynced = [self._rank.no_sync() for _ in range(min(count - 1, _DISTINCT_MICRO_BATCHES))]
+        return [*unsynced, contextlib.nullcontext()]
+
+    def _evaluate(self) -> None:
+        with self.autocast():
+            self._output = self.forward()
+            if self.options.training or self.options.loss is not None:
+                self._loss = self._loss_of(self._output)
+        if not self.options.keep_output:
+            self._output = None
+
+    def _backward(self) -> None:
+        loss, count = self._loss, self.options.accumulation
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = (
+                f"a tensor of shape {list(loss.shape)}"
+                if isinstance(loss, torch.Tensor)
+                else type(loss).__name__
+            )
+            raise CaptureError(f"The loss ({self.loss_text}) must be a tensor with one element, not {got}.")
+        if not loss.requires_grad:
+            raise CaptureError(f"The loss ({self.loss_text}) does not depend on any trainable parameter.")
+        (loss / count if count > 1 else loss).backward()
+
+    def _loss_of(self, output: Any) -> torch.Tensor:
+        function = self.options.loss
+        if function is not None:
+            self.loss_text = getattr(function, "__name__", type(function).__name__)
+            return function(output) if self.target is None else function(output, self.target)
+        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if isinstance(own, torch.Tensor):
+            self.loss_text = "the output's own loss"
+            return own if own.numel() == 1 else own.mean()
+        if isinstance(output, torch.Tensor) and output.numel() == 1:
+            self.loss_text = "the scalar output"
+            return output
+        self.loss_text = "the sum of the floating outputs"
+        sums = [tensor.sum() for tensor in _floating(output)]
+        if not sums:
+            raise CaptureError(
+                f"The model's output ({type(output).__name__}) holds no floating tensor that depends on a "
+                "trainable parameter. Pass loss=, or training=False for inference."
+            )
+        return sum(sums[1:], sums[0])
+
+
+def _floating(item: Any) -> list[torch.Tensor]:
+    """Return the tensors in an output, or a batch, that take a gradient."""
+    return [tensor.real if tensor.is_complex() else tensor for tensor in taking_gradients(item)]

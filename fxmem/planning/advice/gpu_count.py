@@ -1,0 +1,115 @@
+"""How many cards a step needs."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import re
+
+from fxmem.capture.parallel.fsdp_units import find_units
+from fxmem.errors import CaptureError, FxmemError, InputError
+from fxmem.parallel import DDP, FSDP
+from fxmem.planning.advice.remedies import every_block, rebuilt_optimizer, with_batch
+from fxmem.planning.advice.variants import Variant
+from fxmem.planning.batch_size.search import steps_of
+
+_COUNTS = (*range(2, 8), *range(8, 1025, 8))  # beyond one machine, whole machines of eight
+_START = (
+    "if not torch.distributed.is_initialized():",
+    "    torch.distributed.init_process_group()",
+    "if torch.cuda.is_available():",
+    '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+)
+
+
+def more_cards(base: Variant) -> Variant | None:
+    """Return the fewest cards that the batch fits when they share it, with checkpointing only if none do."""
+    if base.card is None or base.prediction.fits or not base.options.training:
+        return None
+    for lean in (False, True):
+        start = every_block(base) if lean else base
+        assert start is not None
+        given = base.options.parallel
+        best = None
+        for kind in dict.fromkeys((FSDP, type(given) if given else DDP)):
+            counts = [n for n in _COUNTS if best is None or n <= cards_of(best)]  # DDP wins a tie
+            best = _fewest(start, kind, counts) or best
+        if best is not None:
+            return best
+    raise InputError(f"Not even {_COUNTS[-1]} of them would do, with FSDP and every block checkpointed.")
+
+
+def cards_of(variant: Variant) -> int:
+    return variant.options.parallel.world_size if variant.options.parallel else 1
+
+
+def _fewest(base: Variant, kind: type[DDP | FSDP], counts: list[int]) -> Variant | None:
+    tried: dict[int, Variant | None] = {}
+
+    def fits(count: int) -> bool:
+        if count not in tried:
+            try:
+                variant = _spread(base, kind, count)
+                tried[count] = variant if variant.prediction.fits else None
+            except (CaptureError, InputError) as error:  # too few samples for a rank, or settings forbid it
+                tried[count], errors[count] = None, error
+        return tried[count] is not None
+
+    errors: dict[int, FxmemError] = {}
+    if not fits(counts[-1]) and not errors:
+        return None
+    # Few cards are the usual answer, so the range doubles before it is halved.
+    low, high = 0, 0
+    while not fits(counts[high]):
+        if high == len(counts) - 1:
+            if kind is FSDP and len(errors) == len(tried):
+                raise errors[counts[0]]
+            return None
+        low, high = high + 1, min(2 * high + 2, len(counts) - 1)
+    return tried[counts[bisect.bisect_left(counts, True, low, high, key=fits)]]
+
+
+def _spread(base: Variant, kind: type[DDP | FSDP], count: int) -> Variant:
+    given, card = base.options.parallel, base.card
+    assert card is not None
+    parallel = dataclasses.replace(given, world_size=count) if type(given) is kind else kind(count)  # type: ignore[type-var]
+    title = f"{count} x {card.name} with {kind.__name__}" + (f"; {base.title.lower()}" if base.title else "")
+    cost = f"{count} cards, and the traffic between them. The peak is each rank's. {base.cost}".strip()
+    variant = base
+    try:
+        samples = base.batch.size
+    except InputError:
+        cost += " Each rank has a batch like the example."
+    else:
+        total = samples * cards_of(base)
+        size = min(steps_of(total, count), samples)
+        cost += f" Each has a batch of {size}, {size * count} in all."
+        variant = (
+            with_batch(base, size, "", "", f"Set batch_size={size} and a DistributedSampler in")
+            if size < samples
+            else base
+        )
+    lines = [f"# Start {count} processes with torchrun."]
+    if type(given) is not kind:
+        lines += [*_START, *_wrapping(base, parallel)]
+    return variant.changed(title, cost, *lines, step={"parallel": parallel})
+
+
+def _wrapping(base: Variant, parallel: DDP | FSDP) -> list[str]:
+    if isinstance(parallel, DDP):
+        return [
+            "model.to(torch.accelerator.current_accelerator(True))",
+            "model = nn.parallel.DistributedDataParallel(model)",
+        ]
+    paths = list(find_units(base.model, parallel))
+    parents = list(dict.fromkeys(re.sub(r"\.?[^.]+$", "", path) for path in paths))
+    members = [
+        f"{p}.{name}".lstrip(".") for p in parents for name, _ in base.model.get_submodule(p).named_children()
+    ]
+    lines = [f"for path in {paths!r}:", "    fsdp.fully_shard(model.get_submodule(path))"] * bool(paths)
+    if len(parents) == 1 and members == paths:
+        lines = [
+            f"for block in model.get_submodule({parents[0]!r}).children():",
+            "    fsdp.fully_shard(block)",
+        ]
+    return [*lines, "fsdp.fully_shard(model)", *rebuilt_optimizer(base)]

@@ -1,0 +1,141 @@
+"""Find the largest size of a batch at which a step stays within a goal, in few analyses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from fxmem.analysis import Prediction
+from fxmem.budgets import Budget
+from fxmem.devices.catalogue import Card
+from fxmem.devices.cpu.machine import host_memory_bytes
+from fxmem.errors import CaptureError
+
+# The allocator makes the last per cent of a large batch a matter of chance, which only bisection settles.
+_EXACT_TRIALS, _TOLERANCE = 10, 0.01
+_APART = 1.1  # sizes closer than this ratio differ more by rounding than by their samples
+_BLIND_FACTOR = 4
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A budget for the peak, that the step fits its device, or both."""
+
+    limit: int | None = None
+    fit_device: bool = True
+
+    def passes(self, prediction: Prediction) -> bool:
+        within = self.limit is None or highest_peak(prediction) <= self.limit
+        return within and (not self.fit_device or prediction.fits)
+
+    def budget(self, card: Card | None) -> Budget | None:
+        """Return the goal as a planner takes it; None is to fit the card."""
+        if self.limit is None and card is not None:
+            return None
+        return Budget(nbytes=self.limit or host_memory_bytes())
+
+    def room(self, prediction: Prediction) -> float:
+        """Return the highest `peak_bytes` that should pass, judging by one prediction."""
+        timeline, shares = prediction.timeline, []
+        if self.limit is not None:
+            shares.append(self.limit / max(highest_peak(prediction), 1))
+        if self.fit_device:
+            free = timeline.capacity_bytes - (timeline.card.context_bytes if timeline.card else 0)
+            shares.append(free / max(prediction.upper_bound_bytes, 1))
+        return min(shares) * prediction.peak_bytes
+
+
+def highest_peak(prediction: Prediction) -> int:
+    """The peak under the worst routing and branches."""
+    return max(timeline.peak_bytes for timeline in (prediction.timeline, *prediction.alternatives))
+
+
+class SizeSearch:
+    """Analyses one step at several sizes, each at most once."""
+
+    def __init__(
+        self, analyse: Callable[[int], Prediction], goal: Goal, most: int, growth: int = 256
+    ) -> None:
+        self._analyse, self._goal, self._most, self._growth = analyse, goal, most, growth
+        self.predictions: dict[int, Prediction] = {}
+        self.errors: dict[int, CaptureError] = {}  # sizes at which the step itself fails
+
+    def passes(self, size: int) -> bool:
+        if size not in self.predictions and size not in self.errors:
+            try:
+                self.predictions[size] = self._analyse(size)
+            except CaptureError as error:
+                self.errors[size] = error
+        return size in self.predictions and self._goal.passes(self.predictions[size])
+
+    def largest(self, start: int) -> int | None:
+        """Return a size that passes while the next does not, or None. The step must run at `start`."""
+        low, high, found = 0, self._most + 1, None  # nothing above `low` is known to pass; `high` does not
+        size, trials, stalls = min(start, self._most), 0, 0
+        while True:
+            if self.passes(size):
+                low = found = size
+            elif size in self.errors and found is None and size < start:
+                low = size  # too small to run, as one sample is for BatchNorm
+            else:
+                high = size
+            trials += 1
+            is_close = found and trials >= _EXACT_TRIALS and high - low <= _TOLERANCE * low
+            if low + 1 >= high or (is_close and high in self.predictions):
+                return found
+            middle = (low + high) // 2
+            guess = self._guess(size)
+            step = max(4**stalls, size * stalls // 50)
+            if guess is None or (guess >= high and high in self.errors):
+                size = middle
+            elif guess >= high:
+                size = high - 1 if high > self._most else max(high - step, middle)
+                stalls += high <= self._most
+            elif guess <= low:
+                size, stalls = min(low + step, middle), stalls + 1
+            else:
+                size = guess
+
+    def _guess(self, size: int) -> int | None:
+        """Extend each operation's bytes through two sizes to where the first of them leaves the room."""
+        if size not in self.predictions:
+            return None
+        near = self.predictions[size]
+        others = [other for other in self.predictions if other != size]
+        if not others:
+            return size * _BLIND_FACTOR if self._goal.passes(near) else max(size // _BLIND_FACTOR, 1)
+        ratios = {other: max(other / size, size / other) for other in others}
+        other = min(others, key=lambda other: (ratios[other] < _APART, abs(ratios[other] - _APART)))
+        here, there = _levels(near, self.predictions[other])
+        room, reach = self._goal.room(near), float(size * self._growth)
+        for level, far in zip(here, there, strict=True):
+            slope = (far - level) / (other - size)
+            if slope > 0:
+                reach = min(reach, size + (room - level) / slope)
+            elif level > room:
+                return 0
+        return int(reach)
+
+
+def _levels(first: Prediction, second: Prediction) -> tuple[Sequence[int], Sequence[int]]:
+    """Return bytes at moments that two steps have in common. Loops may run longer in one of them."""
+    one, two = first.timeline, second.timeline
+    if len(one.bytes_at) == len(two.bytes_at):
+        return one.bytes_at, two.bytes_at
+    phases = [phase for phase in one.phase_peaks if phase in two.phase_peaks]
+    return [one.phase_peaks[phase] for phase in phases], [two.phase_peaks[phase] for phase in phases]
+
+
+def split(total: int, largest: int) -> int:
+    """Return a micro-batch of at most `largest`: one that divides `total`, unless that doubles the steps.
+
+    >>> split(64, 23), split(97, 23)
+    (16, 20)
+    """
+    fewest = steps_of(total, largest)
+    even = next((steps for steps in range(fewest, 2 * fewest) if total % steps == 0), fewest)
+    return steps_of(total, even)
+
+
+def steps_of(total: int, size: int) -> int:
+    return -(-total // size)

@@ -1,0 +1,94 @@
+"""Say why a budget cannot be met, and what would meet it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from fxmem._utils.units import format_bytes
+from fxmem.capture import StepOptions
+from fxmem.capture.batch import Batch
+from fxmem.devices.catalogue import CARDS, Card
+from fxmem.errors import BudgetError, CaptureError, InputError
+from fxmem.planning.recapture import Proof, prove
+
+
+def refusal(
+    wanted: str,
+    lowest: Proof,
+    passes: Callable[[Proof], bool],
+    model: nn.Module,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+    hints: list[str],
+) -> BudgetError:
+    """Return the error for a target, described by `wanted`, that even the lowest plan misses."""
+    lines = [
+        f"{wanted} the lowest peak found, {format_bytes(lowest.peak_bytes)} (budget={lowest.safe_bytes}).",
+        lowest.what_holds_the_peak(),
+        *hints,
+        _smaller_batch(lowest, passes, model, example_input, options, card),
+    ]
+    if card is not None and not lowest.fits:
+        if not options.expandable_segments and lowest.fits_with_expandable_segments():
+            lines.append(
+                "It fits the card with less fragmentation: pass expandable_segments=True, and train with "
+                "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+            )
+        roomy = [
+            c for c in CARDS.values() if c.memory_bytes - c.context_bytes >= lowest.timeline.reserved_bytes
+        ]
+        larger = min(
+            (c for c in roomy if c.memory_bytes > card.memory_bytes),
+            key=lambda c: c.memory_bytes,
+            default=None,
+        )
+        lines.append(f"The {larger.name} is the smallest known card with room for it." if larger else "")
+    return BudgetError("\n  ".join(filter(None, lines)), lowest.safe_bytes)
+
+
+def _smaller_batch(
+    lowest: Proof,
+    passes: Callable[[Proof], bool],
+    model: nn.Module,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+) -> str:
+    """Find the fewest equal micro-batches that pass, taking the first dimension to be the batch."""
+    try:
+        samples = Batch(example_input, options.target)
+    except InputError:
+        return "A smaller batch may fit."
+    batch = samples.size
+
+    def attempt(size: int) -> Proof:
+        inputs, target = samples.resized(size)
+        steps = 1 if options.step else options.accumulation * batch // size
+        changed = dataclasses.replace(options, target=target, accumulation=steps)
+        return prove(model, lowest.recipe, inputs, changed, card)
+
+    sizes = [size for size in range(1, batch) if batch % size == 0]
+    low, high, found = -1, len(sizes), None  # sizes[low] passes, and sizes[high] does not
+    try:
+        while low + 1 < high:
+            middle = (low + high) // 2 if found else 0
+            proof = attempt(sizes[middle])
+            low, high, found = (middle, high, proof) if passes(proof) else (low, middle, found)
+    except CaptureError:
+        return "A smaller batch may fit."  # the first dimension was not the batch
+    if found is None:
+        return (
+            f"{'No smaller batch would fit' if sizes else 'The batch cannot be split'}: try smaller inputs, "
+            "16-bit weights, an optimizer with less state, or fewer trainable parameters."
+        )
+    fits = f"Batch {sizes[low]} would fit ({format_bytes(found.peak_bytes)})"
+    if options.step or not options.training:  # no accumulation was simulated
+        return f"{fits}."
+    return (
+        f"{fits}; {options.accumulation * batch // sizes[low]} accumulation steps keep the effective batch."
+    )

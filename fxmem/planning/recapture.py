@@ -1,0 +1,56 @@
+"""The proof of a plan: a capture of the model that it gives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fxmem._utils.units import format_bytes
+from fxmem.analysis import Prediction, predict
+from fxmem.capture import StepOptions
+from fxmem.devices.catalogue import Card
+from fxmem.graph import Phase
+from fxmem.recipes import Recipe
+from fxmem.rewrite import apply
+from fxmem.rewrite.graph_module import rewrite_of
+
+_PHASES = {
+    Phase.FORWARD: "in forward",
+    Phase.LOSS: "in the loss",
+    Phase.BACKWARD: "in backward",
+    Phase.OPTIMIZER: "in the optimizer's step",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proof(Prediction):
+    """What `analyze` would say of the rewritten model."""
+
+    recipe: Recipe
+    warnings: list[str]
+
+    def what_holds_the_peak(self) -> str:
+        timeline = self.timeline
+        operation = timeline.operations[timeline.peak_index]
+        in_optimizer = timeline.phase_peaks.get(Phase.OPTIMIZER.value, 0)
+        if operation.phase is not Phase.OPTIMIZER and in_optimizer > 0.99 * self.peak_bytes:
+            return f"The optimizer's step needs {format_bytes(in_optimizer)} whatever is recomputed."
+        module = f" ({operation.site.module})" if operation.site.module else ""
+        parts = sorted(timeline.breakdown.items(), key=lambda part: -part[1])
+        listed = ", ".join(
+            f"{key} {format_bytes(size)}" for key, size in parts if size > self.peak_bytes // 100
+        )
+        return (
+            f"The peak is {_PHASES[operation.phase]}{module}, where recomputation cannot lower it: {listed}."
+        )
+
+
+def prove(
+    model: nn.Module, recipe: Recipe, example_input: Any, options: StepOptions, card: Card | None
+) -> Proof:
+    rewritten = apply(model, recipe)
+    found = predict(rewritten, example_input, options, card)
+    warnings = [*rewrite_of(rewritten).warnings, *found.timeline.warnings]
+    return Proof(found.timeline, found.alternatives, found.parallel, recipe=recipe, warnings=warnings)

@@ -1,0 +1,268 @@
+"""The rewritten model: a GraphModule that is still an instance of the original's class."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxmem._torch import rewrite as private
+from fxmem.errors import InputError, RewriteError
+from fxmem.recipes import Recipe
+from fxmem.rewrite import root_graph
+from fxmem.rewrite.forwards import Forward
+from fxmem.rewrite.install import install
+from fxmem.rewrite.structural_copy import STATE, check_model, plain_class, structural_copy
+from fxmem.rewrite.techniques import kv_cache, mixed_precision
+from fxmem.rewrite.tracer.trace import Traced
+
+# A model's own attribute of one of these names wins, since its forward may read it.
+_YIELDING = ("graph", "code", "meta", "recipe", "warnings")
+
+
+@dataclass(slots=True)
+class Rewrite:
+    """All that a rewritten root holds beyond the original's attributes."""
+
+    cls: type[nn.Module]
+    recipe: Recipe
+    warnings: list[str]
+    forward: Forward
+    cache_casts: bool
+    graph: fx.Graph | None = None
+    code: str = ""
+    meta: dict[str, Any] | None = None
+
+
+class RewrittenModel(fx.GraphModule):
+    """Copies and pickles as the plain model plus its recipe. A stock GraphModule traces itself again on
+    loading, which loses regions, hooks and attributes."""
+
+    _lineno_map: Any = None  # the compiler reads it from every GraphModule
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Code that builds another of its own kind, as slicing a Sequential does, gets the plain class."""
+        return cls._fxmem_plain_class(*args, **kwargs)  # type: ignore[attr-defined]
+
+    @property
+    def recipe(self) -> Recipe:
+        return rewrite_of(self).recipe
+
+    @property
+    def warnings(self) -> list[str]:
+        return rewrite_of(self).warnings
+
+    @property
+    def meta(self) -> dict[str, Any]:  # type: ignore[override]
+        state = rewrite_of(self)
+        state.meta = {} if state.meta is None else state.meta
+        return state.meta
+
+    @property  # type: ignore[misc]
+    def graph(self) -> fx.Graph:
+        return _printed(self).graph  # type: ignore[return-value]
+
+    @property
+    def code(self) -> str:
+        return _printed(self).code
+
+    @property
+    def fxmem_model(self) -> RewrittenModel:
+        """An fx graph has no other way to name the module that owns it."""
+        return self
+
+    @property
+    def fxmem_forward(self) -> Forward:
+        return rewrite_of(self).forward
+
+    def recompile(self) -> Any:
+        state = _printed(self)
+        assert state.graph is not None
+        if root_graph.listing(self, state.forward, state.graph) != state.code:
+            raise RewriteError(
+                "The graph of a transformed model shows what it runs, and cannot be edited. Edit the "
+                "model first, then transform it."
+            )
+        return state.graph.python_code("self")
+
+    def print_readable(self, print_output: bool = True, *args: Any, **kwargs: Any) -> str:
+        code = _printed(self).code
+        if print_output:
+            print(code)
+        return code
+
+    def __str__(self) -> str:
+        return f"{self!r}\n\n{_printed(self).code}"
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        _carry_over(self, twin)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = object.__new__(type(self))
+        cls: Any = rewrite_of(self).cls
+        cls.__setstate__(twin, copy.deepcopy(_plain_state(self), memo))
+        _carry_over(self, twin)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__reduce__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from fxmem.rewrite import saving
+
+        state = rewrite_of(self)
+        rewrite = {"recipe": state.recipe.to_dict(), "warnings": state.warnings}
+        if issubclass(state.cls, fx.GraphModule):  # its class is made on the spot, and has no name to save
+            plain, _ = structural_copy(self)
+            return saving.load_graph_module, (plain, rewrite, vars(self).get("plan"))
+        return saving.load_model, (state.cls, _shadowed(self)), (_plain_state(self), rewrite)
+
+    def __setstate__(self, saved: Any) -> None:
+        attributes, rewrite = saved
+        cls: Any = self._fxmem_plain_class
+        cls.__setstate__(self, attributes)
+        rewrite_in_place(self, cls, Recipe.from_dict(rewrite["recipe"]), rewrite["warnings"], lenient=True)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise RewriteError(
+            "A transformed model does not support nn.DataParallel. Use DistributedDataParallel."
+        )
+
+
+def apply(
+    model: nn.Module,
+    recipe: Recipe,
+    *,
+    mark: Callable[..., None] | None = None,
+    known: Mapping[str, Traced] | None = None,
+    lenient: bool = False,
+) -> RewrittenModel:
+    """Return a structural copy of the model, rewritten as the recipe says.
+
+    >>> from fxmem.recipes import Region
+    >>> model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.GELU()), nn.Linear(4, 1))
+    >>> "checkpoint" in apply(model, Recipe((Region("0"),))).code
+    True
+    """
+    check_model(model)
+    if not isinstance(recipe, Recipe):
+        raise InputError(f"The recipe must be a Recipe, not a {type(recipe).__name__}.")
+    if STATE not in vars(model) and _has_own(model, "plan"):
+        raise RewriteError("The model has an attribute `plan`, where its transformed copy keeps its plan.")
+    cls: Any = plain_class(model)
+    shadowed = _shadowed(model)
+    result, warnings = structural_copy(model, rewritten_class(cls, shadowed))
+    warnings += [f"`.{name}` is still the model's own attribute of that name." for name in shadowed]
+    if recipe.cache_off:
+        warnings.append(kv_cache.WARNING)
+    if recipe.loss is not None:
+        warnings.append("The loss is chunked: a training call that computes it returns None for its logits.")
+    if recipe.cast_dtype is torch.float16:
+        warnings.append("float16 gradients can underflow: scale the loss with torch.amp.GradScaler.")
+    rewrite_in_place(result, cls, recipe, warnings, mark=mark, known=known, lenient=lenient)
+    return result
+
+
+def rewrite_in_place(
+    model: nn.Module,
+    cls: type[nn.Module],
+    recipe: Recipe,
+    warnings: list[str],
+    *,
+    mark: Callable[..., None] | None = None,
+    known: Mapping[str, Traced] | None = None,
+    lenient: bool = False,
+) -> None:
+    problems: list[str] | None = [] if lenient else None
+    forward = install(model, recipe, cls=cls, mark=mark, problems=problems, known=known)
+    # Autocast's cache would hold every cast weight until forward ends, which regions are there to avoid.
+    cache_casts = not recipe.regions and mark is None
+    vars(model)[STATE] = Rewrite(cls, recipe, [*warnings, *(problems or ())], forward, cache_casts)
+    for problem in problems or ():
+        logging.getLogger("fxmem").warning("%s", problem)
+
+
+def rewrite_of(model: nn.Module) -> Rewrite:
+    return model._fxmem  # type: ignore[return-value]
+
+
+@functools.lru_cache(maxsize=256)
+def rewritten_class(cls: Any, shadowed: tuple[str, ...]) -> type[RewrittenModel]:
+    """Return the subclass of both. It takes the original's name, by which libraries look things up."""
+
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = self._fxmem
+        dtype = state.recipe.cast_dtype
+        if dtype is None:
+            return state.forward(*args, **kwargs)
+        output = mixed_precision.run_with_casts(dtype, state.cache_casts, self, state.forward, args, kwargs)
+        return mixed_precision.cast_back(output, dtype, self)
+
+    # The compiler limits how often it compiles one code object, so each class gets its own.
+    forward.__code__ = forward.__code__.replace()
+    namespace: dict[str, Any] = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "__init__": cls.__init__,
+        "_fxmem_plain_class": cls,
+        "forward": functools.wraps(cls.forward)(forward),
+    }
+    for name in shadowed:
+        declared = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+        namespace[name] = _OwnAttribute(name) if declared is None else declared
+    return type(cls)(cls.__name__, (RewrittenModel, cls), namespace)  # type: ignore[misc]
+
+
+class _OwnAttribute:
+    """Hides one of GraphModule's properties, so that lookup goes on as it does in the plain class."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        raise AttributeError(self.name)
+
+
+def _has_own(model: nn.Module, name: str) -> bool:
+    attributes = vars(model)
+    tables = (
+        attributes,
+        *(attributes[key] for key in (private.PARAMETERS, private.BUFFERS, private.CHILDREN)),
+    )
+    return any(name in table for table in tables) or hasattr(plain_class(model), name)
+
+
+def _shadowed(model: nn.Module) -> tuple[str, ...]:
+    if issubclass(plain_class(model), fx.GraphModule):
+        return ()
+    return tuple(name for name in _YIELDING if _has_own(model, name))
+
+
+def _plain_state(model: nn.Module) -> Any:
+    cls: Any = rewrite_of(model).cls
+    state = cls.__getstate__(model)
+    return {key: value for key, value in state.items() if key != STATE} if isinstance(state, dict) else state
+
+
+def _carry_over(model: nn.Module, twin: nn.Module) -> None:
+    state = rewrite_of(model)
+    forward = state.forward.for_module(twin)
+    vars(twin)[STATE] = Rewrite(state.cls, state.recipe, list(state.warnings), forward, state.cache_casts)
+
+
+def _printed(model: RewrittenModel) -> Rewrite:
+    state = rewrite_of(model)
+    if state.graph is None:
+        state.graph = root_graph.root_graph(model, state.forward, state.recipe)
+        state.code = root_graph.listing(model, state.forward, state.graph)
+    return state

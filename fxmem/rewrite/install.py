@@ -1,0 +1,139 @@
+"""Set the forwards that a recipe asks for on a model's modules, in place."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+
+from fxmem.errors import PlanError
+from fxmem.recipes import Recipe, Region, Trace
+from fxmem.rewrite.codegen import Generated, Span, generate
+from fxmem.rewrite.forwards import PATCH, Forward, call_patch
+from fxmem.rewrite.techniques import kv_cache
+from fxmem.rewrite.techniques.chunked_loss.heads import LossSite
+from fxmem.rewrite.tracer.trace import Refusal, Traced, retrace
+
+
+def install(
+    model: nn.Module,
+    recipe: Recipe,
+    *,
+    cls: type | None = None,
+    mark: Callable[..., None] | None = None,
+    problems: list[str] | None = None,
+    known: Mapping[str, Traced] | None = None,
+) -> Forward:
+    """Rewrite the model's descendants, and return the forward for the model itself, of class `cls`.
+
+    With `mark`, every traced module runs as generated code. With `problems`, a module whose code is not
+    what was traced becomes one whole region and is listed there; otherwise it raises PlanError.
+    """
+    modules = dict(model.named_modules(remove_duplicate=False))
+    forwards: dict[int, Forward] = {}
+    ranges = recipe.ranges()
+
+    def class_of(module: nn.Module) -> Any:
+        return cls or type(model) if module is model else type(module)
+
+    def forward_of(path: str) -> Forward:
+        if path not in modules:
+            raise PlanError(f"The plan was made for another model: this one has no module {path!r}.")
+        module = modules[path]
+        if id(module) not in forwards:
+            patched = PATCH in vars(module) or _is_patch(vars(module).get("forward"))
+            own = call_patch if patched else class_of(module).forward
+            forwards[id(module)] = Forward(module, path, own, Recipe())
+        return forwards[id(module)]
+
+    root = forward_of("")
+    for region in recipe.regions:
+        forward = forward_of(region.module)
+        forward.offloads |= region.offload
+        forward.whole |= region.nodes is None and not region.offload
+    library = _Library(known or {})
+    for trace in recipe.traces:
+        for path in trace.modules:
+            if path not in ranges and mark is None:
+                continue
+            forward, module = forward_of(path), modules[path]
+            try:
+                if forward.own is call_patch:
+                    raise _differs(path, "it has a forward of its own")
+                traced = library.traced(path, module, class_of(module), trace)
+                forward.generated = library.generated(path, traced, ranges.get(path, ()), mark is not None)
+            except PlanError as error:
+                if problems is None:
+                    raise
+                problems.append(f"{error} It is one whole region instead.")
+                forward.whole = True
+                continue
+            forward.whole_fallback = trace.whole_fallback
+            forward.marker = mark and functools.partial(mark, path)
+            own_regions = tuple(Region("", span) for span in ranges.get(path, ()))
+            forward.recipe = Recipe(own_regions, (dataclasses.replace(trace, modules=("",)),))
+    for path, module in modules.items() if recipe.cache_off else ():
+        if switch := kv_cache.cache_switch(module, class_of(module)):
+            forward_of(path).cache = switch
+    if recipe.loss is not None:
+        root.loss = LossSite(recipe.loss)
+        for path in recipe.loss.heads:
+            forward_of(path).is_head = True
+
+    for forward in forwards.values():
+        regions = forward.recipe.regions + ((Region(""),) if forward.whole else ())
+        regions += (Region("", offload=True),) if forward.offloads else ()
+        loss = recipe.loss if forward is root else None
+        forward.recipe = Recipe(regions, forward.recipe.traces, None, forward.cache is not None, loss)
+        attributes = vars(forward.module())
+        if _is_patch(attributes.get("forward")):
+            attributes[PATCH] = attributes["forward"]
+        if forward is root:
+            attributes.pop("forward", None)
+        else:
+            attributes["forward"] = forward
+    return root
+
+
+def _is_patch(forward: Any) -> bool:
+    return forward is not None and not type(forward).__module__.startswith("fxmem.")
+
+
+def _differs(path: str, why: str) -> PlanError:
+    return PlanError(f"The plan was made for other code than {path or 'the model'} has: {why}.")
+
+
+class _Library:
+    """Traces and compiles identical modules once."""
+
+    def __init__(self, known: Mapping[str, Traced]) -> None:
+        self._known = known
+        self._traced: dict[int, list[Traced]] = {}
+        self._generated: dict[tuple[int, tuple[Span, ...]], Generated] = {}
+
+    def traced(self, path: str, module: nn.Module, cls: type, trace: Trace) -> Traced:
+        if path in self._known:
+            return self._known[path]
+        made = self._traced.setdefault(id(trace), [])
+        for traced in made:
+            if traced.fits(module):
+                return traced
+        try:
+            traced = retrace(module, trace.assumptions, cls)
+        except Refusal as refusal:
+            raise _differs(path, str(refusal)) from None
+        if traced.fingerprint != trace.fingerprint:
+            raise _differs(path, "its forward runs other operations")
+        made.append(traced)
+        return traced
+
+    def generated(self, path: str, traced: Traced, spans: tuple[Span, ...], marked: bool) -> Generated:
+        if any(stop > len(traced.texts) for _, stop in spans):
+            raise _differs(path, f"its program has only {len(traced.texts)} nodes")
+        key = (id(traced), spans)
+        if key not in self._generated:
+            self._generated[key] = generate(traced, spans, f"a {traced.cls.__name__}", marked)
+        return self._generated[key]

@@ -1,0 +1,210 @@
+"""Watch one forward pass on stand-ins: which modules are called, and what each call does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._torch import rewrite as private
+from fxmem._torch.dispatch import CALL_OVERRIDE, current_autograd_node
+from fxmem.capture.context import CaptureContext
+from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES, leaves, map_leaves
+from fxmem.rewrite.state.kernel_flags import Settings
+from fxmem.rewrite.state.snapshots import Snapshot
+from fxmem.rewrite.techniques.mixed_precision import cast_back, run_with_casts
+from fxmem.rewrite.tracer.proxy import Untraceable
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False, slots=True)
+class Event:
+    """One ATen operation, or one call of a module with the events inside it."""
+
+    target: Any
+    arguments: Any  # (args, kwargs)
+    start: int  # with `stop`, a range of the capture context's operations
+    stop: int = 0
+    result: Any = None
+    guesses: bool = False  # it reads a value that depends on weights
+    inside: list[Event] = field(default_factory=list)
+    settings: Settings | None = None  # None for an operation
+    body: Event | None = None  # of a module with hooks: the call of its `forward`
+    spoils_regions: bool = False  # it has a hook that changes values, or changes an object that it is given
+
+    def walk(self) -> Iterator[Event]:
+        """Yield the module calls below this one, outermost first."""
+        for event in self.inside:
+            if event.settings is not None:
+                yield event
+                yield from event.walk()
+
+
+class Observer(private.DispatchMode):
+    """Builds the tree of events."""
+
+    def __init__(self, run: CaptureContext) -> None:
+        super().__init__()
+        self.run = run
+        self.calls: dict[int, list[Event]] = {}  # of each module's `forward`, by the module's id
+        self.current = Event(None, (), 0)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        event = Event(func, (args, kwargs or {}), len(self.run.operations))
+        guesses = len(self.run.guesses)
+        event.result = func(*args, **(kwargs or {}))
+        event.stop, event.guesses = len(self.run.operations), len(self.run.guesses) > guesses
+        self.current.inside.append(event)
+        return event.result
+
+    def observe(self, model: nn.Module, cast_dtype: torch.dtype | None) -> None:
+        """Run the forward pass. The capture context takes the watchers off when it ends."""
+        patched = []
+        for module in model.modules():
+            attributes = vars(module)
+            attributes[CALL_OVERRIDE] = self._watch(module, attributes[CALL_OVERRIDE], is_body=False)
+            if private.has_hooks(module):
+                patched.append((attributes, attributes.get("forward")))
+                attributes["forward"] = self._watch(module, module.forward, is_body=True)
+        if cast_dtype is not None:
+            call = vars(model)[CALL_OVERRIDE]
+            vars(model)[CALL_OVERRIDE] = lambda *args, **kwargs: cast_back(
+                run_with_casts(cast_dtype, False, model, call, args, kwargs), cast_dtype, model
+            )
+        loop = self.run.loop
+        if loop.options.step is None:
+            with self:
+                self.run.forward()
+        else:  # only the user's step knows how to call the model
+            loop.build_optimizer()
+            with self:
+                loop.step()
+        for attributes, forward in patched:
+            attributes["forward"] = forward
+            if forward is None:
+                del attributes["forward"]
+
+    def _watch(self, module: nn.Module, call: Callable[..., Any], is_body: bool) -> Callable[..., Any]:
+        hooked = private.has_hooks(module)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if current_autograd_node() is not None:  # the model's own checkpoint repeats this call
+                return call(*args, **kwargs)
+            parent, guesses = self.current, len(self.run.guesses)
+            event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=Settings.now())
+            objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)]
+            snapshot = Snapshot(objects, copy_small=False) if objects else None
+            self.current = event
+            try:
+                result = call(*args, **kwargs)
+            finally:
+                self.current = parent
+                parent.inside.append(event)
+            event.result, event.stop = _frozen(result), len(self.run.operations)
+            event.guesses = len(self.run.guesses) > guesses
+            event.spoils_regions = snapshot is not None and snapshot.changed()
+            if is_body and parent.target is module:
+                parent.body = event
+            if is_body or not hooked:
+                self.calls.setdefault(id(module), []).append(event)
+            elif event.body is not None and any(vars(module)[key] for key in private.FORWARD_HOOKS):
+                outer, inner = (leaves((e.arguments, e.result)) for e in (event, event.body))
+                event.spoils_regions |= len(outer) != len(inner) or not all(map(is_, outer, inner))
+            return result
+
+        return watched
+
+
+class Follower:
+    """Gives a trace what the example's call got from each child, and notes what the trace runs."""
+
+    def __init__(self, observer: Observer, call: Event, tensors: list[torch.Tensor]) -> None:
+        self.tensors = tensors
+        self.result: Any = None
+        self.events: list[Event] = []
+        self.steps: list[tuple[int, list[torch.Tensor]]] = []  # where each ends, and the tensors it takes
+        self._calls = list(call.walk())
+        observer.current = Event(None, (), 0, inside=self.events)
+
+    def result_of(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        for position, call in enumerate(self._calls):
+            if call.target is module:
+                del self._calls[: position + 1 + sum(1 for _ in call.walk())]
+                # A child that handed back its argument hands back the trace's.
+                given = dict(zip(map(id, leaves(call.arguments)), leaves((args, kwargs)), strict=False))
+                result = map_leaves(partial(_counterpart, given), call.result)
+                self.events.append(Event(module, (args, kwargs), 0, 0, result, settings=call.settings))
+                return result
+        raise Untraceable("it calls a child that the example's call did not")
+
+    def end_step(self, reads: list[torch.Tensor]) -> None:
+        self.steps.append((len(self.events), reads))
+
+
+def flatten(call: Event, inlined: Collection[int]) -> list[Event]:
+    """Return a call's events, with those of the inlined modules in place of their calls."""
+    events: list[Event] = []
+    for event in call.inside:
+        events += flatten(event, inlined) if id(event.target) in inlined else [event]
+    return events
+
+
+class Transcript:
+    """A list of events with its tensors numbered, so that two runs of the same work are equal."""
+
+    def __init__(self, inputs: list[torch.Tensor], events: list[Event], result: Any, call: Event) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.numbers: dict[int, int] = {}
+        self.positions: list[int] = []  # of the events that have a line
+        self.lines: list[Any] = [self._write(inputs)]
+        self.outside = list(map(id, inputs))  # the tensors that no event made, and the modules called
+        assert call.settings is not None
+        autocast = any(enabled for enabled, _ in call.settings.autocast)
+        for position, event in enumerate(events):
+            target, (args, kwargs) = event.target, event.arguments
+            if target is aten.lift_fresh.default:
+                args = ()
+            known = len(self.tensors)
+            arguments = self._write((args, kwargs))
+            self.outside += map(id, self.tensors[known:])
+            if autocast and target is aten._to_copy.default and id(event.result) not in self.numbers:
+                self.numbers[id(event.result)] = self.numbers[id(args[0])]  # its cache may skip this one
+                continue
+            if event.settings is not None:
+                self.outside.append(id(target))
+                target = type(target)
+            self.positions.append(position)
+            self.lines.append((target, arguments, self._write(event.result)))
+        self.lines.append(self._write(result))
+
+    def _write(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            if id(item) not in self.numbers:
+                self.numbers[id(item)] = len(self.tensors)
+                self.tensors.append(item)
+                return (item.shape, item.dtype)
+            return self.numbers[id(item)]
+        if isinstance(item, (tuple, list)):
+            return [self._write(entry) for entry in item]
+        if isinstance(item, dict):
+            return {key: self._write(entry) for key, entry in item.items()}
+        return repr(item) if type(item) in CONSTANT_TYPES or isinstance(item, float) else type(item)
+
+
+def _counterpart(given: dict[int, Any], leaf: Any) -> Any:
+    return given.get(id(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+
+def _frozen(nest: Any) -> Any:
+    """Callers go on to change the lists that they pass."""
+    return map_leaves(lambda leaf: leaf, nest)
+
+
+def _is_data(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) or type(leaf) in CONSTANT_TYPES

@@ -1,0 +1,98 @@
+"""Which stretches of an observed forward pass can be repeated in backward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import nn
+
+from fxmem.analysis.logits import Projection
+from fxmem.capture.context import CaptureContext
+from fxmem.graph import Category, Phase, Storage
+from fxmem.rewrite.legality.call_tree import Event
+from fxmem.rewrite.state.arg_spec import tensors_in
+from fxmem.rewrite.state.snapshots import is_small
+
+Step = tuple[Sequence[Event], Iterable[torch.Tensor]]  # what one node runs, and the tensors that it takes
+
+
+class Hazards:
+    """A region cannot be repeated if something that it reads from before its start is overwritten in it or
+    after it. Small buffers are the exception: a region copies them."""
+
+    def __init__(self, run: CaptureContext, model: nn.Module, chunked: Sequence[Projection] = ()) -> None:
+        self._run, self._chunked = run, chunked
+        self._born: dict[Storage, int] = {}
+        self._last_write: dict[Storage, int] = {}
+        after_backward = False
+        for index, operation in enumerate(run.operations):
+            if operation.target is not None:
+                for storage in operation.allocates:
+                    self._born[storage] = index
+            after_backward |= operation.phase is Phase.BACKWARD
+            if operation.phase in (Phase.FORWARD, Phase.LOSS):
+                # A step that is itself a module's call, as Lightning's is, updates weights in "forward".
+                self._last_write.update(
+                    (storage, index)
+                    for storage in operation.writes
+                    if not (after_backward and storage.category is Category.PARAMETERS)
+                )
+        self._copied = {
+            run.storage_of(tensor)
+            for module in model.modules()
+            for tensor in (*module.buffers(recurse=False), *vars(module).values())
+            if isinstance(tensor, torch.Tensor) and not tensor.requires_grad and is_small(tensor)
+        }
+
+    def allows_call(self, call: Event) -> bool:
+        return self.limits(call.start, [([call], tensors_in(call.arguments))]) == [1]
+
+    def limits(self, position: int, steps: Sequence[Step]) -> list[int]:
+        """Return, for each step, the largest stop of a region that starts there."""
+        starts, spans = [], []
+        for events, tensors in steps:
+            starts.append(position)
+            stop = events[-1].stop if events else position
+            tensors = list(tensors)
+            spoiled = any(map(_spoils, events)) or self._touches_logits(position, stop, tensors)
+            spans.append(None if spoiled else self._overwritten(position, stop, tensors))
+            position = stop
+        limits = [len(steps)] * len(steps)
+        for index in reversed(range(len(steps))):
+            overwritten = spans[index]
+            if overwritten is None:
+                limits[: index + 1] = [index] * (index + 1)
+                continue
+            for born, written in overwritten:
+                for start in range(index, -1, -1):
+                    if starts[start] <= born:
+                        break
+                    if starts[start] <= written:
+                        limits[start] = index
+        return limits
+
+    def _touches_logits(self, start: int, stop: int, tensors: Sequence[torch.Tensor]) -> bool:
+        """A region anywhere between a head and its chunked loss would make all the logits."""
+        return any(
+            (start <= found.loss and stop > found.products[0])
+            or any(self._run.storage_of(tensor) in found.logits for tensor in tensors)
+            for found in self._chunked
+        )
+
+    def _overwritten(self, start: int, stop: int, tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+        """Return the birth and the last write of each storage that these operations read."""
+        last_write = self._last_write
+        if not last_write:
+            return []
+        read = {storage for operation in self._run.operations[start:stop] for storage in operation.reads}
+        read -= self._copied
+        # A copy stands in for a buffer only in its module's attributes, not as a region's input.
+        read.update(map(self._run.storage_of, tensors))
+        return [
+            (self._born.get(storage, -1), last_write[storage]) for storage in read if storage in last_write
+        ]
+
+
+def _spoils(event: Event) -> bool:
+    return event.guesses or event.spoils_regions or any(call.spoils_regions for call in event.walk())

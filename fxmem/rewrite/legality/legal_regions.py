@@ -1,0 +1,266 @@
+"""What can be rewritten in a model."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._torch import rewrite as private
+from fxmem.capture import Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture.blocks import find_blocks, is_layer
+from fxmem.devices.catalogue import Card
+from fxmem.errors import RewriteError
+from fxmem.graph import is_within
+from fxmem.recipes import ChunkedLoss, Recipe, Region, Trace
+from fxmem.rewrite.graph_module import apply
+from fxmem.rewrite.install import install
+from fxmem.rewrite.legality.call_tree import Observer
+from fxmem.rewrite.legality.hazards import Hazards
+from fxmem.rewrite.legality.loss_heads import (
+    NoChunkedLoss,
+    chunked_projections,
+    holds_a_head,
+    loss_by_structure,
+    loss_in_example,
+)
+from fxmem.rewrite.legality.trace_check import Program, Prover, program_of
+from fxmem.rewrite.state.arg_spec import layout_of
+from fxmem.rewrite.structural_copy import check_model, structural_copy
+from fxmem.rewrite.techniques import kv_cache
+from fxmem.rewrite.tracer.graph_builder import STEP
+from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
+
+_FEWEST_LAYERS = 3  # a shorter run saves little more than the input that a region must keep
+
+
+@dataclass
+class LegalRegions:
+    """The regions that a model allows. With no example input they follow from its structure alone."""
+
+    model: nn.Module = field(repr=False)
+    blocks: list[str]  # the outermost repeated blocks
+    wholes: set[str]  # the modules whose whole call may be a region; none of them is inlined
+    programs: dict[str, Program]
+    has_cache: bool  # training fills a key-value cache that nobody asked for; the analysis had it off
+    warnings: list[str]
+    loss: ChunkedLoss | None = None
+    loss_shape: tuple[int, int] = (0, 0)  # rows and classes of the example's logits; no example, no rows
+
+    def default_regions(self) -> list[Region]:
+        """Return every block, and the runs of plain layers that come before the last block."""
+        regions = [Region(path) for path in self.blocks if path in self.wholes]
+        order = {path: index for index, (path, _) in enumerate(self.model.named_modules())}
+        last = max((order[path] for path in self.blocks), default=len(order))
+        for path, program in self.programs.items():
+            if order[path] < last and not any(is_within(path, block) for block in self.blocks):
+                regions += [Region(path, span) for span in self._runs(program, order, last, not path)]
+        return regions
+
+    def recipe(
+        self,
+        regions: Iterable[Region],
+        cast_dtype: torch.dtype | None = None,
+        loss: ChunkedLoss | None = None,
+        *,
+        cache_off: bool | None = None,
+    ) -> Recipe:
+        """Return the recipe for these regions. By default a cache is off if there are any."""
+        regions = tuple(dict.fromkeys(regions))
+        for region in regions:
+            program = self.programs.get(region.module)
+            if not (
+                program and program.allows(*region.nodes) if region.nodes else region.module in self.wholes
+            ):
+                raise RewriteError(f"{region} is not one that this model allows.")
+        paths = dict.fromkeys(region.module for region in regions if region.nodes is not None)
+        off = self.has_cache and (bool(regions) if cache_off is None else cache_off)
+        return Recipe(regions, self._traces(paths), cast_dtype, off, loss)
+
+    def marked(
+        self,
+        mark: Callable[..., None],
+        cast_dtype: torch.dtype | None = None,
+        loss: ChunkedLoss | None = None,
+    ) -> nn.Module:
+        """Return a copy with no regions whose programs call `mark(path, index, tensors_read)` before each
+        node, and `mark(path, len(nodes), ())` after the last."""
+        recipe = Recipe((), self._traces(self.programs, fallback=False), cast_dtype, self.has_cache, loss)
+        known = {path: program.traced for path, program in self.programs.items()}
+        return apply(self.model, recipe, mark=mark, known=known)
+
+    def _traces(self, paths: Iterable[str], fallback: bool = True) -> tuple[Trace, ...]:
+        groups: dict[tuple[Any, ...], list[str]] = {}
+        for path in paths:
+            traced = self.programs[path].traced
+            whole = fallback and path in self.wholes and path in self.blocks
+            groups.setdefault((traced.assumptions, traced.fingerprint, whole), []).append(path)
+        return tuple(Trace(tuple(members), *key) for key, members in groups.items())
+
+    def _runs(
+        self, program: Program, order: dict[str, int], last: int, is_root: bool
+    ) -> Iterator[tuple[int, int]]:
+        """Yield regions over the stretches without blocks, each of about the square root of its length."""
+
+        def is_plain(index: int) -> bool:
+            path = program.nodes[index].module
+            if path is None:
+                return True
+            holds_regions = any(is_within(other, path) for other in (*self.blocks, *self.programs))
+            return order.get(path, 0) < last and not holds_regions
+
+        for plain, group in itertools.groupby(range(len(program.nodes)), is_plain):
+            indices = list(group)
+            layers = [index for index in indices if program.nodes[index].module is not None]
+            if not plain or len(layers) < _FEWEST_LAYERS:
+                continue
+            length = max(_FEWEST_LAYERS + 1, round(math.sqrt(2 * len(layers))))
+            starts = [0]
+            for position, index in enumerate(layers):
+                far_enough = position - starts[-1] >= length and len(layers) - position >= _FEWEST_LAYERS
+                if far_enough and self._has_matrix(program, index) and program.allows(index, index + 1):
+                    starts.append(position)
+            cuts = [*(layers[position] for position in starts), indices[-1] + 1]
+            if not self.blocks and cuts[-1] == len(program.nodes) and (is_root or len(cuts) > 2):
+                cuts.pop()  # backward starts there, so it would be repeated at once
+            yield from (span for span in itertools.pairwise(cuts) if program.allows(*span))
+
+    def _has_matrix(self, program: Program, index: int) -> bool:
+        """Such a layer keeps its input anyway, so a region that starts there holds nothing extra."""
+        module = self.model.get_submodule(program.nodes[index].module or "")
+        return any(parameter.dim() > 1 for parameter in module.parameters())
+
+
+def find_legal_regions(
+    model: nn.Module,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+    cast_dtype: torch.dtype | None = None,
+    chunk_loss: bool = False,
+) -> LegalRegions:
+    """Find what can be rewritten in a model, which stays as it is. `example_input` may be None.
+
+    Give the `cast_dtype` that the recipe will have, since code that branches on a dtype traces differently.
+    With `chunk_loss`, look for a loss to chunk, and allow only regions that go with it.
+    """
+    check_model(model)
+    subject, _ = structural_copy(model)
+    modules = dict(subject.named_modules())
+    has_cache = any(kv_cache.cache_switch(module, type(module)) for module in modules.values())
+    result = LegalRegions(model, find_blocks(subject), set(), {}, has_cache, [])
+    if example_input is None:
+        if chunk_loss:
+            with _noting_why_not(result):
+                result.loss = loss_by_structure(subject, result.blocks)
+                result.loss_shape = (0, result.loss.classes)
+        _from_structure(result, modules)
+    else:
+        if chunk_loss and options.training:
+            with _noting_why_not(result):
+                plain = Recipe(cast_dtype=cast_dtype, cache_off=has_cache)
+                result.loss, result.loss_shape = loss_in_example(model, plain, example_input, options, card)
+        root = install(subject, Recipe(cache_off=has_cache))
+        if root.cache is not None or root.own is not type(subject).forward:
+            subject.forward = root
+
+        def attempt(guesser: Guesser) -> None:
+            with capture_context(subject, example_input, options, card, guesser) as run:
+                observer = Observer(run)
+                observer.observe(subject, cast_dtype)
+                _from_example(result, modules, observer)
+
+        past_checks(attempt, example_input, options)
+    return result
+
+
+@contextmanager
+def _noting_why_not(result: LegalRegions) -> Iterator[None]:
+    try:
+        yield
+    except NoChunkedLoss as reason:
+        result.warnings.append(str(reason))
+
+
+def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer: Observer) -> None:
+    hazards = Hazards(observer.run, modules[""], chunked_projections(observer.run.operations, result.loss))
+    heads = result.loss.heads if result.loss else ()
+    prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *heads)])
+    inlined: set[int] = set()
+    for path, module in modules.items():
+        if id(module) in inlined:
+            continue
+        calls = [call for call in observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
+        if path and calls and all(map(hazards.allows_call, calls)):
+            result.wholes.add(path)
+        if program := prover.program(path, module):
+            result.programs[path] = program
+            inlined.update(id(module.get_submodule(inner)) for inner in program.traced.inlined)
+    for path, module in modules.items():
+        if id(module) in inlined:  # by a program that comes later, through another path
+            result.wholes.discard(path)
+            result.programs.pop(path, None)
+    called = [path for path in result.blocks if id(modules[path]) in observer.calls]
+    if refused := [
+        path for path in called if path not in result.wholes and not holds_a_head(path, result.loss)
+    ]:
+        result.warnings.append(
+            f"{len(refused)} of {len(called)} blocks, {refused[0]} first, cannot be whole regions: they run "
+            "without gradients, write to a cache or a weight, read values that depend on weights, have "
+            "a hook that changes values, or their input is overwritten."
+        )
+
+
+def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None:
+    """Trace only what needs no answers: calls of children, and operations that ask nothing of a tensor."""
+    blocks = {id(modules[path]) for path in result.blocks}
+    inlined: set[int] = set()
+    inside_blocks = {id(inner) for path in result.blocks for inner in modules[path].modules()}
+    for path, module in modules.items():
+        if id(module) in inlined or type(module).forward is nn.Module.forward:
+            continue
+        if path and not any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules()):
+            result.wholes.update(() if holds_a_head(path, result.loss) else (path,))
+        if id(module) in inside_blocks or is_layer(module) or "forward" in vars(module):
+            continue
+        if len(private.children(module)) < 2 - isinstance(module, nn.Sequential):
+            continue
+        try:
+            traced = trace(module, _required_arguments(module), blocks)
+        except Refusal:
+            continue
+        in_place = {
+            node.meta[STEP]
+            for node in traced.graph.nodes
+            if node.op == "call_module" and getattr(module.get_submodule(node.target), "inplace", False)
+        }
+        count = len(traced.texts)
+        end = _before_the_head(traced, path, result.loss)
+        limits = [start if start in in_place else max(start, end) for start in range(count)]
+        result.programs[path] = program_of(path, module, traced, limits)
+        inlined.update(id(module.get_submodule(inner)) for inner in traced.inlined)
+
+
+def _before_the_head(traced: Traced, path: str, loss: ChunkedLoss | None) -> int:
+    """Return how many of a program's nodes come before any that may be a head's projection."""
+    if loss is None or not holds_a_head(path, loss):
+        return len(traced.texts)
+    calls = traced.graph.find_nodes(op="call_module")
+    steps = [node.meta[STEP] for node in calls if holds_a_head(f"{path}.{node.target}".lstrip("."), loss)]
+    return min(steps, default=0)
+
+
+def _required_arguments(module: nn.Module) -> tuple[Any, ...]:
+    """Return the layout of a call with a tensor for each parameter that has no default."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    count = sum(
+        p.default is p.empty and p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in parameters
+    )
+    return ("tuple", ("tuple", *[("tensor",)] * count), layout_of({}, []))

@@ -1,0 +1,110 @@
+"""Mixed precision: matrix products in a 16-bit dtype, sensitive operations and outputs in the weights'."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fxmem._torch import rewrite as private
+from fxmem.rewrite.state.arg_spec import map_leaves
+
+# What CUDA's autocast runs in float32 and the CPU's does not. Source: the lists AT_FORALL_FP32,
+# AT_FORALL_FP32_SET_OPT_DTYPE and AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE in ATen/autocast_mode.h.
+_TAKE_A_DTYPE = frozenset({"softmax", "log_softmax", "sum", "cumsum", "prod", "cumprod"})
+_TAKE_FLOAT32 = frozenset(
+    {
+        *("layer_norm", "group_norm", "rms_norm", "norm", "normalize", "renorm", "cosine_similarity"),
+        *("exp", "expm1", "log", "log10", "log2", "log1p", "logsumexp", "softplus"),
+        *("pow", "__pow__", "rsqrt", "reciprocal", "acos", "asin", "cosh", "sinh", "tan", "erfinv"),
+        *("dist", "pdist", "linalg_vector_norm", "linalg_matrix_norm", "linalg_norm"),
+    }
+)
+_HALVES = (torch.bfloat16, torch.float16)
+
+
+def run_with_casts(
+    dtype: torch.dtype,
+    cache_casts: bool,
+    model: nn.Module,
+    forward: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+) -> Any:
+    """Call `forward` with the inputs of its matrix products, convolutions and attention cast to `dtype`."""
+    weight = _first_weight(model)
+    if weight is None or weight.device.type == "meta":
+        return forward(*args, **kwargs)
+    with torch.autocast(weight.device.type, dtype=dtype, cache_enabled=cache_casts):
+        if weight.device.type != "cpu":
+            return forward(*args, **kwargs)
+        with _SensitiveInFloat32():
+            return forward(*args, **kwargs)
+
+
+def cast_back(output: Any, dtype: torch.dtype, model: nn.Module) -> Any:
+    """Return `output` with tensors of `dtype` in the weights' dtype, unless under the caller's autocast."""
+    weight = _first_weight(model)
+    if weight is None or weight.device.type == "meta" or torch.is_autocast_enabled(weight.device.type):
+        return output
+    done: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.dtype != dtype:
+                return value
+            for before, after in done:
+                if before is value:
+                    return after
+            done.append((value, value.to(weight.dtype)))
+            return done[-1][1]
+        if isinstance(value, dict):
+            for key in list(value):
+                value[key] = map_leaves(restore, value[key])
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = copy.copy(value)
+            for field in dataclasses.fields(value):
+                object.__setattr__(value, field.name, map_leaves(restore, getattr(value, field.name)))
+        return value
+
+    return map_leaves(restore, output)
+
+
+def _first_weight(model: nn.Module) -> torch.Tensor | None:
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            return parameter
+    return None
+
+
+class _SensitiveInFloat32(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if (name in _TAKE_A_DTYPE or name in _TAKE_FLOAT32) and args and _may_widen(args, kwargs):
+            if name in _TAKE_FLOAT32:
+                args = [_widen(value) for value in args]
+            elif isinstance(args[0], torch.Tensor) and args[0].dtype in _HALVES:
+                kwargs = {**kwargs, "dtype": torch.float32}
+        return func(*args, **kwargs)
+
+
+def _may_widen(args: Any, kwargs: Any) -> bool:
+    if not torch.is_autocast_enabled("cpu") or kwargs.get("out") is not None:
+        return False
+    if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+        return False
+    if torch.compiler.is_compiling():
+        return True
+    # The model's own checkpoints repeat their code without this mode, so it must not act inside them.
+    hooks = private.saved_tensor_hooks()
+    return hooks is None or getattr(hooks[0], "__module__", "") != "torch.utils.checkpoint"
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in _HALVES else value

@@ -1,1 +1,0 @@
-"""The little that a rewritten model calls while it trains."""

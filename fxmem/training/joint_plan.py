@@ -1,0 +1,122 @@
+"""Plan a model together with the way that its optimizer steps."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem.budgets import Budget
+from fxmem.capture import StepOptions
+from fxmem.config import Config
+from fxmem.devices.catalogue import Card
+from fxmem.planning.planner import Planner
+from fxmem.planning.progress import Progress
+from fxmem.planning.recapture import Proof, prove
+from fxmem.plans import Plan
+from fxmem.recipes import Recipe
+from fxmem.training.example_inputs import AssumedLoss, MixedCall, with_own_step
+from fxmem.training.optimizer.patch import Policy
+
+_PLAIN = {"in_pieces": False, "in_backward": False, "scaled": False}
+_ASSUMED_LOSS = (
+    "fxmem cannot see the loop's loss, and assumed cross-entropy on the model's output unless that holds a "
+    "scalar. Pass loss= and target= for an exact figure."
+)
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A plan, and whether the optimizer steps in pieces under it."""
+
+    plan: Plan
+    in_pieces: bool
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan has to reach."""
+
+    config: Config
+    budget: Budget | None
+    fit_card: bool
+    may_split_step: bool
+
+
+def arrange(
+    model: nn.Module,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+    target: Target,
+    policy: Policy,
+    present: Arrangement | None,
+) -> Arrangement:
+    """Return the present arrangement if it reaches the target on this batch too, and else a new one."""
+    assumed = AssumedLoss()
+    is_assumed = options.loss is None and options.step is None
+    if is_assumed:
+        options = dataclasses.replace(options, loss=assumed, target=None)
+    if isinstance(example_input, MixedCall):
+        example_input, options = tuple(example_input), with_own_step(example_input, options)
+
+    def proof_of(recipe: Recipe, **changes: bool) -> Proof:
+        with _changed(policy, **changes):
+            return prove(model, recipe, example_input, options, card)
+
+    with contextlib.closing(Progress(None)) as progress:
+        progress("capturing the step as it is")
+        baseline = proof_of(Recipe(), **_PLAIN)
+        if is_assumed and options.step is None and not assumed.was_needed:
+            options = dataclasses.replace(options, loss=None)
+        elif is_assumed and options.step is None and assumed.labels is not None:
+            options = dataclasses.replace(options, target=torch.zeros(assumed.labels, dtype=torch.long))
+            baseline = proof_of(Recipe(), **_PLAIN)
+        budget = target.budget
+        if budget is not None and budget.share is not None:
+            budget = Budget(nbytes=budget.limit(baseline.peak_bytes))
+
+        found = None
+        if present is not None:
+            proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
+            if proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes:
+                found = Arrangement(_with_figures(present.plan, proof), present.in_pieces)
+        if found is None:
+            with _changed(policy, in_pieces=target.may_split_step):
+                planner = Planner(
+                    model, example_input, target.config, options, card, progress, scaled_loss=True
+                )
+                found = Arrangement(planner.plan(budget, target.fit_card), target.may_split_step)
+            if found.in_pieces and not policy.in_backward:
+                plan = found.plan
+                whole = baseline if plan.recipe == Recipe() else proof_of(plan.recipe, in_pieces=False)
+                if whole.upper_bound_bytes <= plan.upper_bound_bytes and whole.peak_bytes <= plan.peak_bytes:
+                    is_as_good = whole.fits or not target.fit_card
+                    found = Arrangement(_with_figures(plan, whole), False) if is_as_good else found
+
+    warnings = (*found.plan.warnings, *[_ASSUMED_LOSS] * assumed.was_needed)
+    plan = dataclasses.replace(
+        found.plan, baseline_peak_bytes=baseline.peak_bytes, warnings=tuple(dict.fromkeys(warnings))
+    )
+    return Arrangement(plan, found.in_pieces)
+
+
+def _with_figures(plan: Plan, proof: Proof) -> Plan:
+    return dataclasses.replace(plan, peak_bytes=proof.peak_bytes, upper_bound_bytes=proof.upper_bound_bytes)
+
+
+@contextlib.contextmanager
+def _changed(policy: Policy, **changes: bool) -> Iterator[None]:
+    before = {name: getattr(policy, name) for name in changes}
+    try:
+        for name, value in changes.items():
+            setattr(policy, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(policy, name, value)

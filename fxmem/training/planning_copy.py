@@ -1,0 +1,140 @@
+"""What is planned in place of a model that is in training: a plain twin, and the step that the call shows."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._torch import autograd, distributed
+from fxmem._torch.autograd import outside_autocast_blocks
+from fxmem._torch.rewrite import FORWARD_HOOKS
+from fxmem.capture import StepOptions
+from fxmem.errors import CaptureError
+from fxmem.parallel import DDP, FSDP
+from fxmem.rewrite.forwards import PATCH
+from fxmem.rewrite.state.snapshots import Snapshot
+from fxmem.rewrite.structural_copy import structural_copy
+from fxmem.training import example_inputs
+from fxmem.training.adapters import lightning
+from fxmem.training.model_patch import patch_of
+
+_ACCELERATE_MARK = "_original_forward"  # set when it puts autocast around a forward
+
+
+@dataclass(frozen=True)
+class PlanningCopy:
+    """A model, an example and a step to plan for. `entry` is the real model's method that they stand for."""
+
+    model: nn.Module
+    example: Any
+    options: StepOptions
+    entry: str = "forward"
+    is_sharded: bool = False
+
+
+def as_it_runs(model: nn.Module, options: StepOptions) -> StepOptions:
+    """Fill in what a call shows of the step: the autocast around it, and DDP or FSDP."""
+    device, parallel = device_of(model).type, options.parallel or _parallel_of(model)
+    if options.step is not None:
+        return dataclasses.replace(
+            options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)
+        )
+    if options.autocast is None and device != "meta" and torch.is_autocast_enabled(device):
+        options = dataclasses.replace(options, autocast=torch.get_autocast_dtype(device))
+    accumulation = max(options.accumulation, 2 if parallel and parallel.no_sync else 1)
+    return dataclasses.replace(options, parallel=parallel, accumulation=accumulation)
+
+
+def of_sample(model: nn.Module, sample_input: Any, options: StepOptions) -> PlanningCopy:
+    """A LightningModule with no forward takes the sample as the batch of its `training_step`."""
+    if lightning.has_only_a_step(model) and options.step is None:
+        return _of_step(model, lightning.first_call(model, sample_input), options)
+    return of_example(model, sample_input, options)
+
+
+def of_call(model: nn.Module, entry: str, args: Any, kwargs: Any, options: StepOptions) -> PlanningCopy:
+    options = as_it_runs(model, dataclasses.replace(options, step=None))
+    if entry == lightning.STEP:
+        return _of_step(model, (args, kwargs), options)
+    subject = of_example(model, None, options)
+    vars(subject.model)[FORWARD_HOOKS[0]].clear()  # the arguments have been through the pre-hooks
+    return dataclasses.replace(
+        subject, example=example_inputs.as_example(subject.model.forward, args, kwargs)
+    )
+
+
+def of_example(model: nn.Module, example: Any, options: StepOptions) -> PlanningCopy:
+    """The twin is a plain copy around the same tensors, without what was put around the model since."""
+    twin, _ = structural_copy(model)
+    patch = patch_of(model)
+    if patch is not None and patch.is_wrapped_by_others():
+        if PATCH not in vars(model):
+            vars(twin).pop("forward", None)
+        if _ACCELERATE_MARK in vars(model) and (utils := sys.modules.get("accelerate.utils")):
+            twin.register_forward_hook(lambda _, __, output: utils.convert_to_fp32(output), prepend=True)
+    lightning.silence(twin)
+    is_sharded = distributed.unshard(twin, model)
+    if is_sharded:
+        optimizer = _another_like(options.optimizer)
+        options = dataclasses.replace(
+            options, optimizer=optimizer, parallel=options.parallel or _parallel_of(model)
+        )
+    return PlanningCopy(twin, example, options, is_sharded=is_sharded)
+
+
+@contextlib.contextmanager
+def unnoticed(subject: PlanningCopy) -> Iterator[None]:
+    """Keep planning apart from the call around it, and undo what the user's hooks and forwards note of it."""
+    owners = (*subject.model.modules(), subject.options.optimizer)
+    state = Snapshot([subject.model, *autograd.hooks_of(owners)], copy_small=False)
+    try:
+        with outside_autocast_blocks(), autograd.outside_saved_tensor_hooks():
+            yield
+    finally:
+        state.restore()
+
+
+def refuse_iterators(args: Any, kwargs: Any) -> None:
+    if any(isinstance(value, Iterator) for value in (*args, *kwargs.values())):
+        raise CaptureError("The call takes an iterator, whose batches a capture would use up.")
+
+
+def device_of(model: nn.Module, batch: Any = None) -> torch.device:
+    """A batch on the host may still be on its way to a model on a GPU."""
+    devices = [tensor.device for tensor in (*example_inputs.tensors_of(batch), *model.parameters())]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _of_step(model: nn.Module, call: Any, options: StepOptions) -> PlanningCopy:
+    subject = of_example(model, call, lightning.loop_of(model, options))
+    parallel = subject.options.parallel
+    if isinstance(parallel, FSDP) and parallel.units is not None:
+        parallel = dataclasses.replace(parallel, units=lightning.below_the_step(parallel.units, model))
+    options = dataclasses.replace(
+        subject.options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)
+    )
+    root = lightning.TrainingStep(subject.model)
+    return dataclasses.replace(subject, model=root, options=options, entry=lightning.STEP)
+
+
+def _parallel_of(model: nn.Module) -> DDP | FSDP | None:
+    if settings := distributed.fsdp_settings(model):
+        return FSDP(**settings)
+    return DDP(**settings) if (settings := distributed.ddp_settings()) else None
+
+
+def _another_like(optimizer: Any) -> Any:
+    """Return a function that makes such an optimizer for other parameters."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return optimizer
+    names = inspect.signature(type(optimizer)).parameters
+    return functools.partial(type(optimizer), **{k: v for k, v in optimizer.defaults.items() if k in names})
