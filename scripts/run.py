@@ -1,7 +1,7 @@
 """Install fxmem in a virtual environment inside this checkout, then run one job there.
 
 python scripts/run.py quickstart          analyse, draw, transform and train a MobileNetV2
-python scripts/run.py tests [ARGUMENT]    run the tests; arguments go to pytest
+python scripts/run.py tests [ARGUMENT]    run the tests, then the CUDA lane; arguments go to pytest
 python scripts/run.py torch-2.13          run those that need no optional library, on an older torch
 python scripts/run.py torch-2.11
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadfile"]
+NO_TESTS = 5  # pytest's exit status
 
 # The environment, what pip installs in it, and what Python then runs.
 JOBS = {
@@ -60,6 +61,31 @@ def install(job):
     stamp.write_text(wanted.hexdigest())
 
 
+def run(job, arguments):
+    environment, _, command = JOBS[job]
+    return subprocess.run([python_of(ROOT / environment), *command, *arguments], cwd=ROOT).returncode
+
+
+def run_both_lanes(arguments):
+    """Run the tests as this machine is, then those of CUDA on devices backed by host memory."""
+    statuses = [run("tests", arguments)]
+    ask = [
+        python_of(ROOT / JOBS["tests"][0]),
+        "-c",
+        "from tests import host_cuda; print(host_cuda.obstacle() or '')",
+    ]
+    obstacle = subprocess.check_output(ask, cwd=ROOT, text=True).strip()
+    if not obstacle:
+        statuses.append(run("tests", ["--host-cuda", *arguments]))
+    elif os.environ.get("CI") == "true":
+        return obstacle
+    else:
+        print(f"Skipped: {obstacle}")
+    # The arguments may select tests of one lane alone.
+    ran = [status for status in statuses if status != NO_TESTS]
+    return max(ran, key=abs, default=NO_TESTS)
+
+
 def main(arguments):
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
@@ -71,8 +97,7 @@ def main(arguments):
     job, *rest = arguments
     try:
         install(job)
-        environment, _, command = JOBS[job]
-        return subprocess.run([python_of(ROOT / environment), *command, *rest], cwd=ROOT).returncode
+        return run_both_lanes(rest) if job == "tests" else run(job, rest)
     except (subprocess.CalledProcessError, OSError) as error:
         return f"The set-up failed: {error}"
     except KeyboardInterrupt:

@@ -1,11 +1,50 @@
+"""torch is imported inside the functions here, because `--host-cuda` has to come before it."""
+
 import gc
 import os
 
 import pytest
-import torch
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, so more threads would only wait
-    torch.set_num_threads(1)
+from tests import host_cuda
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--host-cuda", action="store_true", help="run the CUDA tests alone, on devices backed by host memory"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--host-cuda"):
+        if obstacle := host_cuda.obstacle():
+            raise pytest.UsageError(obstacle)
+        host_cuda.install()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, so more threads would only wait
+        import torch
+
+        torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep the tests whose devices this process has. With `--host-cuda`, keep only those that use CUDA."""
+    import torch
+
+    on_host, present = config.getoption("--host-cuda"), torch.cuda.device_count()
+
+    def runs(item):
+        if item.get_closest_marker("host_cuda"):
+            return on_host
+        counts = [mark.args[0] for mark in item.iter_markers("gpus")]
+        needed = max(counts, default=1 if item.get_closest_marker("cuda") else 0)
+        return needed <= present if needed else not on_host
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
 
 
 @pytest.hookimpl(wrapper=True)
@@ -21,6 +60,8 @@ def pytest_runtest_call():
 
 @pytest.fixture(autouse=True)
 def seeded():
+    import torch
+
     torch.manual_seed(0)
 
 

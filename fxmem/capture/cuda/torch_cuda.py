@@ -43,6 +43,9 @@ class _Idle:
     def record_event(self, event: Any = None) -> _Idle:
         return self
 
+    def is_capturing(self) -> bool:
+        return False
+
     def query(self) -> bool:
         return True
 
