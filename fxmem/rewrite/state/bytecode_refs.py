@@ -2,55 +2,18 @@
 
 from __future__ import annotations
 
-import dis
-import importlib.util
 import inspect
 import sys
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
+from fxmem._utils.bytecode import MISSING, Mentions, Variable, imported_by, mentions
 from fxmem.rewrite.state.arg_spec import is_constant
 
 _MOST_FUNCTIONS = 100  # followed from one forward, nearest first
 _OF_INSTANCES = (types.FunctionType, property)
-MISSING: Any = object()
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Variable:
-    """A global, a variable of a closure, an attribute of a class, or a slot."""
-
-    owner: Any  # a dictionary, a cell, a class or an object
-    name: str
-
-    def get(self) -> Any:
-        owner = self.owner
-        if type(owner) is dict:
-            return owner.get(self.name, MISSING)
-        if isinstance(owner, type):
-            return vars(owner).get(self.name, MISSING)
-        if type(owner) is not types.CellType:
-            return getattr(owner, self.name, MISSING)
-        try:
-            return owner.cell_contents
-        except ValueError:
-            return MISSING
-
-    def set(self, value: Any) -> None:
-        owner = self.owner
-        name = "cell_contents" if isinstance(owner, types.CellType) else self.name
-        if type(owner) is dict:
-            if value is MISSING:
-                del owner[name]
-            else:
-                owner[name] = value
-        elif value is MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
 
 
 @dataclass(eq=False, slots=True)
@@ -71,17 +34,6 @@ class References:
         self.names |= said.attributes | said.globals
         self.tests_identity |= said.tests_identity
         self.tests_dtype_identity |= said.tests_dtype_identity
-
-
-class Mentions(NamedTuple):
-    """What one piece of bytecode names, with the functions defined inside it."""
-
-    attributes: set[str]
-    globals: set[str]
-    stored: set[str]  # of either kind
-    imports: set[str]  # a relative one keeps its dots
-    tests_identity: bool
-    tests_dtype_identity: bool
 
 
 def is_library(module_name: str | None) -> bool:
@@ -145,18 +97,6 @@ def _attributes(namespace: Any, names: set[str] | None = None) -> list[Variable]
 
 def is_data(value: Any) -> bool:
     return not (isinstance(value, (type, types.ModuleType)) or inspect.isroutine(value))
-
-
-def imported_by(function: types.FunctionType) -> Iterator[types.ModuleType]:
-    """Yield the loaded modules that `import` statements inside a function name."""
-    for name in sorted(mentions(function.__code__).imports):
-        try:
-            name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
-        except ImportError:
-            continue
-        for part in dict.fromkeys((name.partition(".")[0], name)):
-            if isinstance(module := sys.modules.get(part), types.ModuleType):
-                yield module
 
 
 def _defaults_of(function: types.FunctionType) -> list[Any]:
@@ -223,35 +163,3 @@ def _references(own: list[type], queue: list[Any]) -> References:
             for variable in _attributes(namespace, said.attributes):
                 follow(variable.owner, variable.name, may_be_missing=True)
     return result
-
-
-@lru_cache(maxsize=4096)
-def mentions(code: types.CodeType) -> Mentions:
-    attributes, global_names, stored, imports = set(), set(), set(), set()
-    identity = dtype_identity = False
-    recent: list[Any] = []
-    for instruction in (entry for part in codes_in(code) for entry in dis.get_instructions(part)):
-        name = instruction.opname
-        if name.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")) and isinstance(instruction.argval, str):
-            attributes.add(instruction.argval)
-        elif name.endswith("_GLOBAL"):
-            global_names.add(instruction.argval)
-        elif name == "IMPORT_NAME":
-            imports.add("." * recent[-2] + instruction.argval)
-        elif name == "IS_OP" or name.endswith("_NONE"):
-            identity = True
-            if name == "IS_OP" and recent[-1] is not None:
-                dtype_identity |= any("dtype" in str(value) for value in recent[-4:])
-        if name in ("STORE_ATTR", "STORE_GLOBAL"):
-            stored.add(instruction.argval)
-        if name != "EXTENDED_ARG":
-            recent.append(instruction.argval)
-    return Mentions(attributes, global_names, stored, imports, identity, dtype_identity)
-
-
-def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield a function's code, and that of the functions and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_in(constant)

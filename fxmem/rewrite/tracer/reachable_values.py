@@ -16,12 +16,12 @@ from typing import Any
 
 from torch import nn
 
+from fxmem._utils.bytecode import codes_in
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.bytecode_refs import (
     MISSING,
     References,
     Variable,
-    codes_in,
     home_of,
     imported_by,
     is_data,
