@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
 from fxmem.capture import Measurement, StepOptions, measure_step
+from fxmem.capture.options import gpus_of
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import check_model
 from fxmem.config import Config, checked_config
@@ -45,7 +45,7 @@ def analyze(
     4004000
     """
     with naming_the_line():
-        options = StepOptions.parse(**step)
+        options = StepOptions.parse(**step).placed(model, example_input)
         card = resolve_device("cuda" if options.device is None else options.device)
         if batches is None:
             found = predict(model, example_input, options, card)
@@ -65,13 +65,15 @@ def measure(model: nn.Module, example_input: Any, **step: Any) -> Measurement:
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step)
+        options = StepOptions.parse(**step).placed(model, example_input)
         if options.parallel is not None:
             raise InputError(
                 "measure runs the step in this one process, so it takes no parallel=. Use analyze for the "
                 "figures of a rank, or read torch.cuda.max_memory_allocated() in the real run."
             )
-        return measure_step(model, example_input, options, _present_device(options.device))
+        return measure_step(
+            model, example_input, options, _present_device(options, gpus_of(model, example_input))
+        )
 
 
 def plan(
@@ -94,7 +96,7 @@ def plan(
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step)
+        options = StepOptions.parse(**step).placed(model, example_input)
         card = resolve_device("cuda" if options.device is None else options.device)
         return _planned(model, example_input, budget, checked_config(config), options, card, progress)
 
@@ -120,7 +122,7 @@ def transform(
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step)
+        options = StepOptions.parse(**step).placed(model, example_input)
         check_model(model)
         card = resolve_device(_here() if options.device is None else options.device)
         if plan is not None:
@@ -168,15 +170,15 @@ def _here() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _present_device(device: Any) -> torch.device:
-    if device is None:
-        return torch.device(_here())
+def _present_device(options: StepOptions, own: list[torch.device]) -> torch.device:
+    """Return where `measure` runs. Of several cards of the name asked for, those in `own` come first."""
+    device = _here() if options.device is None else options.device
     card = resolve_device(device)
     if card is None:
         return torch.device("cpu")
-    if re.fullmatch(r"cuda(:\d+)?", str(device)) and torch.cuda.is_available():
-        return torch.device(device)
-    for index in range(torch.cuda.device_count()):
+    if not names_a_card(device) and torch.cuda.is_available():
+        return options.gpu()
+    for index in (*(gpu.index for gpu in own), *range(torch.cuda.device_count())):
         present = resolve_device(f"cuda:{index}")
         if present is not None and card.name in (present.name, torch.cuda.get_device_name(index)):
             return torch.device("cuda", index)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -23,13 +24,32 @@ def workspaces(library: str, capability: tuple[int, int]) -> dict[str, int]:
     """
     if library not in ("cublas", "cublaslt"):
         raise KeyError(library)
-    default = ":4096:8" if 9 <= capability[0] <= 12 else ":4096:2:16:8"
-    chunks = _CHUNK.findall(os.environ.get("CUBLAS_WORKSPACE_CONFIG", "")) or _CHUNK.findall(default)
-    sizes = {"cublas": sum(int(kib) * 1024 * int(count) for kib, count in chunks)}
+    sizes = {"cublas": _chosen("cublas_workspace_size", _cublas_default, capability)}
     if library == "cublaslt" and os.environ.get("TORCH_CUBLASLT_UNIFIED_WORKSPACE") == "0":
-        kib = os.environ.get("CUBLASLT_WORKSPACE_SIZE", "")
-        sizes["cublaslt"] = 1024 * (int(kib) if kib.isdecimal() else 1024)
+        sizes["cublaslt"] = _chosen("cublaslt_workspace_size", _cublaslt_default, capability)
     return {owner: size for owner, size in sizes.items() if size}
+
+
+def _cublas_default(capability: tuple[int, int], environment: Mapping[str, str]) -> int:
+    default = ":4096:8" if 9 <= capability[0] <= 12 else ":4096:2:16:8"
+    chunks = _CHUNK.findall(environment.get("CUBLAS_WORKSPACE_CONFIG", "")) or _CHUNK.findall(default)
+    return sum(int(kib) * 1024 * int(count) for kib, count in chunks)
+
+
+def _cublaslt_default(capability: tuple[int, int], environment: Mapping[str, str]) -> int:
+    kib = environment.get("CUBLASLT_WORKSPACE_SIZE", "")
+    return 1024 * (int(kib) if kib.isdecimal() else 1024)
+
+
+def _chosen(function: str, default: Callable[..., int], capability: tuple[int, int]) -> int:
+    """Return the size that was set through this function of `torch.backends.cuda`, else the default."""
+    try:
+        size = getattr(torch.backends.cuda, function)()
+    except (AttributeError, RuntimeError):  # a torch without it, or none was set and there is no GPU to ask
+        return default(capability, os.environ)
+    # With none set, torch answers for a card of this machine, which need not be the one analysed.
+    present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return default(capability, os.environ) if size in {default(each, {}) for each in present} else size
 
 
 def allocator_settings() -> dict[str, str]:

@@ -26,11 +26,14 @@ _AUTOCAST = _C.DispatchKeySet(_KEYS.AutocastCUDA)
 MAKE_WRAPPER = torch.Tensor, "_make_wrapper_subclass"  # no function mode sees its device
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 DEVICE_SWITCHES = (torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")
+MEMORY_HISTORY = "_record_memory_history", "_dump_snapshot"  # of torch.cuda.memory; torch documents both
 # Checkpointing compares what this says of a tensor inside an operation with what it says outside one.
 CHECKPOINT_CHECK = torch.utils.checkpoint._default_meta_extractor.__code__
 PARSE_TO = _C._nn._parse_to  # reads the arguments of `Module.to`
 below_autograd = _C._AutoDispatchBelowAutograd
 no_function_modes = _C.DisableTorchFunction
+TensorBase = _C.TensorBase
+CUDA_DEVICE_TYPE = int(_C._autograd.DeviceType.CUDA)
 
 TORCH_VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -86,6 +89,18 @@ class Intercept(TorchDispatchMode):
 def attention_priority() -> list[str]:
     """Return the order in which attention kernels are tried, by the names of `SDPBackend`."""
     return [_C._SDPBackend(index).name for index in _C._get_sdp_priority_order()]
+
+
+def has_context() -> bool:
+    """Whether this process holds a CUDA context, and with it some hundred MiB, on any GPU."""
+    return torch.cuda.is_initialized() and any(
+        map(_C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    )
+
+
+def property_names() -> list[str]:
+    """Return what `torch.cuda.get_device_properties` tells of a card. A build for the CPU lists nothing."""
+    return [name for name in dir(torch.cuda._CudaDeviceProperties) if not name.startswith("_")]
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:

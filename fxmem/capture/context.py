@@ -11,7 +11,7 @@ from torch import nn
 
 from fxmem._torch import dispatch
 from fxmem.capture.cuda import as_cuda
-from fxmem.capture.options import StepOptions
+from fxmem.capture.options import StepOptions, gpus_of
 from fxmem.capture.recorder import composites
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.recorder.dispatch_mode import Recorder
@@ -84,6 +84,8 @@ def capture_context(
     limits = Limits(options.max_operations, sum(1 for _ in model.parameters()))
     kernels = cpu_kernels() if card is None else cuda_kernels(card)
     guesser = guesser or Guesser(Scenario(), options.real_values)
+    gpus = gpus_of(model, example_input)
+    device = gpus[0] if gpus else options.gpu()
     with contextlib.ExitStack() as stack:
         interrupts = stack.enter_context(isolated())
         recorder = Recorder(kernels, guesser, limits, interrupts, on_gpu=card is not None)
@@ -118,8 +120,12 @@ def capture_context(
         stack.enter_context(rng.global_generator(saved_state))
         stack.enter_context(dispatch.routing())
         stack.enter_context(dispatch.routes(composites.KERNELS))
+        if len(gpus) > 1:
+            recorder.warnings.append(
+                f"The tensors are on {', '.join(map(str, gpus))}; all were counted on one."
+            )
         if card is not None:
-            stack.enter_context(as_cuda(recorder, card))
+            stack.enter_context(as_cuda(recorder, card, device))
         stack.enter_context(limits.watching(progress, lambda: interrupts.throw(Endless)))
         # In torch's own code a Ctrl-C could leave a mode or a guard on; it waits for the next operation.
         with recorder, interrupts.allowed(is_users):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from fxmem._torch.cuda import tensors_in
 from fxmem._utils.units import parse_dtype
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
@@ -50,6 +52,18 @@ class StepOptions:
         options._check()
         return options
 
+    def placed(self, model: Any, example_input: Any) -> StepOptions:
+        """Return the options with the GPU that the step is on as `device`, unless that names another one."""
+        gpus = gpus_of(model, example_input)
+        is_open = self.device is None or str(self.device).strip().lower() in ("cuda", "gpu")
+        return dataclasses.replace(self, device=gpus[0]) if gpus and is_open else self
+
+    def gpu(self) -> torch.device:
+        """Return the GPU that `device` names by its index, else the current one."""
+        named = re.fullmatch(r"(?:cuda|gpu):(\d+)", str(self.device).strip().lower())
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return torch.device("cuda", int(named[1]) if named else current)
+
     def _check(self) -> None:
         for name in ("training", "keep_output", "expandable_segments", "real_values"):
             if not isinstance(getattr(self, name), bool):
@@ -88,6 +102,16 @@ class StepOptions:
                         f"{name}= describes the built-in loop, which step= replaces. "
                         "Do it inside your step, and pass its tensors in example_input."
                     )
+
+
+def gpus_of(model: Any, example_input: Any) -> list[torch.device]:
+    """Return the GPUs that hold the model, and then those that hold the batch."""
+    if not torch.cuda.is_initialized() or not isinstance(model, torch.nn.Module):
+        return []
+    devices = (
+        tensor.device for tensor in (*model.parameters(), *model.buffers(), *tensors_in(example_input))
+    )
+    return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
 
 
 def _parse_optimizer(optimizer: Any) -> Any:

@@ -95,13 +95,21 @@ def _innermost(frame: FrameType | None, in_file: Callable[[str], bool]) -> Frame
     return frame
 
 
-def user_frame(frame: FrameType | None) -> FrameType | None:
-    return _innermost(frame, is_users)
+def _backward_caller() -> FrameType | None:
+    """On one of autograd's device threads, return the user's frame that waits for the backward pass."""
+    waiting = []
+    for frame in sys._current_frames().values() if dispatch.current_autograd_node() else ():
+        inner: FrameType | None = frame
+        while inner is not None and inner.f_code is not dispatch.ENGINE_CODE:
+            inner = inner.f_back
+        waiting += filter(None, [_innermost(inner, is_users)])
+    lines = {(frame.f_code, frame.f_lineno) for frame in waiting}
+    return waiting[0] if len(lines) == 1 else None  # nothing tells whose pass it is among several
 
 
 def user_line(frame: FrameType | None = None) -> str:
     """Return "file:line" of the innermost user code at or above `frame`, by default the caller's."""
-    found = user_frame(frame or sys._getframe())
+    found = _innermost(frame or sys._getframe(), is_users) or _backward_caller()
     return f"{found.f_code.co_filename}:{found.f_lineno}" if found else "an unknown line"
 
 

@@ -341,7 +341,7 @@ class Scope:
             self._optimizer_patch.scale(self.policy.scaled)
 
     def _card(self, batch: Any) -> Card | None:
-        device = self._options.device
+        device = self._options.placed(self.model, batch).device
         device = planning_copy.device_of(self.model, batch) if device is None else device
         return resolve_device("cuda" if str(device) == "meta" else device)
 

@@ -17,13 +17,14 @@ from fxmem.devices.catalogue import Card
 
 
 @contextlib.contextmanager
-def as_cuda(recorder: Recorder, card: Card) -> Iterator[None]:
-    """Give this thread `card` as its GPU: CUDA's operations, its autocast, its devices and `torch.cuda`."""
+def as_cuda(recorder: Recorder, card: Card, device: torch.device) -> Iterator[None]:
+    """Give this thread `card` as its GPU `device`: CUDA's operations, autocast, devices and `torch.cuda`."""
     recorder.fused.add(torch.ops.aten._fused_rms_norm.default)
+    has_real = torch.cuda.is_initialized()
     with (
         cuda_autocast(recorder, cuda_routes(recorder, card)) as kernels,
         dispatch.routes(kernels),
-        cuda_runtime(recorder, card),
-        cuda_placement(recorder),
+        cuda_runtime(recorder, card, device),
+        cuda_placement(recorder, device, has_real),
     ):
         yield

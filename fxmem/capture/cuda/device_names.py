@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import cuda as private
+from fxmem.capture.cuda.real_tensors import RealTensors
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.standin import GPU, HOST, StandIn
 
-CUDA = torch.device("cuda", 0)
-
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 _Tensor: Any = Tensor  # for its descriptors
+_DEVICE = _Tensor.device.__get__
 _DTYPES = {
     "Float": torch.float32,
     "Double": torch.float64,
@@ -55,15 +55,17 @@ class Placement(TorchFunctionMode):
     A mode is off inside the calls that it handles. Code there sees `GPU` and passes it on, which C++ accepts.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, device: torch.device, real: RealTensors | None) -> None:
         super().__init__()
         self._recorder = recorder
+        self._cuda_device = device
+        self._real = real
         self._handlers: dict[Any, _Handler] = {
-            _Tensor.device.__get__: self._device,
+            _DEVICE: _answering(device),
             _Tensor.is_cuda.__get__: _answering(True),
             _Tensor.is_cpu.__get__: _answering(False),
-            Tensor.get_device: _answering(0),
-            torch.get_device: _answering(0),
+            Tensor.get_device: _answering(device.index),
+            torch.get_device: _answering(device.index),
             Tensor.to: self._to,
             Tensor.cuda: self._cuda,
             Tensor.type: self._type,
@@ -78,9 +80,17 @@ class Placement(TorchFunctionMode):
             self._handlers[torch.nn.functional.linear_cross_entropy] = self._from_inside
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Checkpointing must get the answer that it gets inside an operation, where this mode is off.
+        if func == _DEVICE and sys._getframe(1).f_code is private.CHECKPOINT_CHECK:
+            return func(*args)
+        if self._real is None:
+            return self._call(func, args, kwargs or {})
+        return self._real.call(self._call, func, args, kwargs or {})
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self._handlers.get(func)
         if handler is not None:
-            return handler(func, args, kwargs or {})
+            return handler(func, args, kwargs)
         if not kwargs:
             return func(*args, device=GPU) if names_cuda(private.default_device(func)) else func(*args)
         device = kwargs.get("device")
@@ -91,21 +101,16 @@ class Placement(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _wants_gpu(self, device: Any) -> bool:
-        if device is not CUDA and names_cuda(device):
+        if device is not self._cuda_device and names_cuda(device):
             index = device if type(device) is int else torch.device(device).index
-            if index:
+            if index not in (None, self._cuda_device.index):
                 self._recorder.warn(f"uses cuda:{index}; everything was counted on one GPU.")
             return True
-        return device is CUDA or device == GPU
+        return device is self._cuda_device or device == GPU
 
     def _from_inside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self:
             return torch.overrides.redispatch_function(function, (), args, kwargs)
-
-    def _device(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if on_gpu(args[0]) and sys._getframe(2).f_code is not private.CHECKPOINT_CHECK:
-            return CUDA
-        return function(*args)
 
     def _to(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor, *rest = args
@@ -154,9 +159,13 @@ class Placement(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def cuda_placement(recorder: Recorder) -> Iterator[None]:
-    """Turn the translation on for this thread, and let optimizers and clipping take stand-ins as lists."""
-    mode = Placement(recorder)
+def cuda_placement(recorder: Recorder, device: torch.device, has_real: bool) -> Iterator[None]:
+    """Turn the translation on for this thread, and let optimizers and clipping take stand-ins as lists.
+
+    `has_real` says that the process may hold tensors on a real GPU.
+    """
+    real = RealTensors(recorder.loader) if has_real else None
+    mode = Placement(recorder, device, real)
 
     def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         # `backward` is itself a call that the mode handles, and hooks and recomputation run inside it.
@@ -179,5 +188,7 @@ def cuda_placement(recorder: Recorder) -> Iterator[None]:
                 stack.callback(classes.remove, StandIn)
         stack.enter_context(for_this_thread(*private.RUN_BACKWARD, run_backward))
         stack.enter_context(for_this_thread(*private.MAKE_WRAPPER, make_wrapper))
+        if real is not None:
+            stack.enter_context(real.in_custom_functions())
         stack.enter_context(mode)
         yield

@@ -15,42 +15,27 @@ from typing import Any
 import torch
 
 from fxmem._torch import cuda as private
-from fxmem.capture.cuda.device_names import CUDA, names_cuda
+from fxmem.capture.cuda.streams import host_generators, idle_streams
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.storage_tracker import StorageTracker
 from fxmem.capture.sandbox.patches import for_this_thread
-from fxmem.capture.stack_trace import PACKAGE, is_installed, is_users
+from fxmem.capture.stack_trace import PACKAGE, is_installed, is_users, user_line
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.reductions import resident_threads
+from fxmem.errors import CaptureError
 
 _AMP = os.path.dirname(torch.amp.__file__) + os.sep
 _CAPTURE = os.path.join(PACKAGE, "capture", "")
-
-
-class _Idle:
-    """A stream or an event. Nothing runs, so there is never anything to wait for."""
-
-    device, cuda_stream = CUDA, 0
-
-    def _nothing(self, *args: Any, **kwargs: Any) -> None:
-        return None
-
-    synchronize = wait = wait_event = wait_stream = record = __exit__ = _nothing
-
-    def __enter__(self) -> _Idle:
-        return self
-
-    def record_event(self, event: Any = None) -> _Idle:
-        return self
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: Any) -> float:
-        return 1.0  # not 0: code divides by it
+_COUNTED = ("allocated", "active", "requested", "reserved")
+# Those of them that this torch has.
+_MODULES = [
+    sys.modules[name]
+    for package in ("torch.cuda", "torch.accelerator")
+    for name in (package, f"{package}.memory", f"{package}.random")
+    if name in sys.modules
+]
+_GRAPHS = [cls for cls in (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None)) if cls]
+_MARKERS = ("range_push", "range_pop", "range_start", "range_end", "mark")
 
 
 class _Counters:
@@ -81,34 +66,49 @@ class _Counters:
 
     def statistics(self) -> dict[str, int]:
         found = collections.defaultdict[str, int](int)
-        for kind in ("allocated", "active", "requested", "reserved"):
+        for kind in _COUNTED:
             found.update({f"{kind}_bytes.all.current": self.now(), f"{kind}_bytes.all.peak": self.peak()})
         return found
+
+    def nested_statistics(self) -> dict[str, Any]:
+        levels = {"all": {"current": self.now(), "peak": self.peak()}}
+        return {f"{kind}_bytes": levels for kind in _COUNTED}
 
     def empty_cache(self) -> None:
         self._tracker.settle()
         self._tracker.last.empties_cache = True
 
 
-def _actions(card: Card, counters: _Counters) -> dict[str, Callable[[], Any]]:
+def _actions(card: Card, index: int, counters: _Counters) -> dict[str, Callable[[], Any]]:
     """Return what the functions that act on the GPU do instead, whoever calls them and with whatever."""
-    nothing = """synchronize init set_device set_stream ipc_collect seed seed_all set_rng_state_all
-        reset_accumulated_memory_stats set_sync_debug_mode set_device_index"""
+    nothing = """synchronize init set_device set_device_index set_device_idx set_stream ipc_collect
+        seed seed_all manual_seed manual_seed_all set_rng_state set_rng_state_all set_sync_debug_mode
+        reset_accumulated_memory_stats reset_accumulated_host_memory_stats reset_peak_host_memory_stats
+        empty_host_cache set_per_process_memory_fraction caching_allocator_enable change_current_allocator"""
+    zero = "get_sync_debug_mode utilization memory_usage temperature power_draw clock_rate"
     return {
         **dict.fromkeys(nothing.split(), lambda: None),
-        **dict.fromkeys(("memory_allocated", "memory_reserved"), counters.now),
+        **dict.fromkeys(zero.split(), lambda: 0),
+        **dict.fromkeys(("memory_allocated", "memory_reserved", "device_memory_used"), counters.now),
         **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), counters.peak),
-        **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated"), counters.reset),
-        **dict.fromkeys(("current_stream", "default_stream", "stream"), _Idle),
-        **dict.fromkeys(("current_device", "current_device_index"), lambda: 0),
+        **dict.fromkeys(("current_device", "current_device_index", "current_device_idx"), lambda: index),
         **dict.fromkeys(
             ("mem_get_info", "get_memory_info"),
             lambda: (max(0, card.memory_bytes - card.context_bytes - counters.now()), card.memory_bytes),
         ),
+        **dict.fromkeys(
+            ("memory_summary", "list_gpu_processes"),
+            lambda: f"{counters.now():,} bytes of tensors on a simulated {card.name}",
+        ),
+        **dict.fromkeys(("is_current_stream_capturing", "can_device_access_peer"), lambda: False),
+        "reset_peak_memory_stats": counters.reset,
         "empty_cache": counters.empty_cache,
         "memory_stats": counters.statistics,
-        "memory_summary": lambda: f"{counters.now():,} bytes of tensors on a simulated {card.name}",
-        "is_current_stream_capturing": lambda: False,
+        "memory_stats_as_nested_dict": counters.nested_statistics,
+        "host_memory_stats": lambda: collections.defaultdict(int),
+        "memory_snapshot": list,
+        "get_per_process_memory_fraction": lambda: 1.0,
+        "initial_seed": torch.initial_seed,
         "get_rng_state": torch.get_rng_state,
         "get_rng_state_all": lambda: [torch.get_rng_state()],
     }
@@ -116,26 +116,29 @@ def _actions(card: Card, counters: _Counters) -> dict[str, Callable[[], Any]]:
 
 def _properties(card: Card) -> dict[str, Any]:
     major, minor = card.capability
-    properties = types.SimpleNamespace(
-        name=card.name,
-        major=major,
-        minor=minor,
-        total_memory=card.memory_bytes,
-        multi_processor_count=card.multiprocessors,
-        max_threads_per_multi_processor=resident_threads(card),
+    known = {
+        "name": card.name,
+        "major": major,
+        "minor": minor,
+        "total_memory": card.memory_bytes,
+        "multi_processor_count": card.multiprocessors,
+        "max_threads_per_multi_processor": resident_threads(card),
         # Libraries multiply these two into the bandwidth: bits, and kHz with two transfers a cycle.
-        memory_bus_width=4096,
-        memory_clock_rate=round(card.bandwidth * 8 / 4096 / 2 / 1000),
-        shared_memory_per_block=48 * 1024,
-        warp_size=32,
-        is_integrated=0,
-        is_multi_gpu_board=0,
-        gcnArchName=card.name,
-    )
+        "memory_bus_width": 4096,
+        "memory_clock_rate": round(card.bandwidth * 8 / 4096 / 2 / 1000),
+        # Every card has at least these.
+        **{f"shared_memory_per_{unit}": 48 * 1024 for unit in ("block", "block_optin", "multiprocessor")},
+        "max_threads_per_block": 1024,
+        "regs_per_multiprocessor": 65536,
+        "warp_size": 32,
+        "is_integrated": 0,
+        "is_multi_gpu_board": 0,
+        "gcnArchName": card.name,
+    }
     return {
         "get_device_name": card.name,
         "get_device_capability": card.capability,
-        "get_device_properties": properties,
+        "get_device_properties": types.SimpleNamespace(**dict.fromkeys(private.property_names(), 0) | known),
     }
 
 
@@ -174,19 +177,16 @@ def _may_be_told(depth_at_start: int) -> bool:
     return own and not any(name.startswith("<frozen importlib") for name in names)
 
 
-@contextlib.contextmanager
-def _idle_instances(cls: type) -> Iterator[None]:
-    constructor = vars(cls)["__new__"]
-    try:
-        with for_this_thread(cls, "__new__", lambda *_, **__: _Idle()):
-            yield
-    finally:
-        cls.__new__ = constructor  # type: ignore[method-assign]
+def _refuse_graph(*_: Any, **__: Any) -> None:
+    raise CaptureError(
+        f"The step uses a CUDA graph at {user_line()}. Its kernels are out of fxmem's sight, and would "
+        "really run. Analyse the step without it."
+    )
 
 
 @contextlib.contextmanager
-def cuda_runtime(recorder: Recorder, card: Card) -> Iterator[None]:
-    """Answer this thread's calls of `torch.cuda` and `torch.accelerator` for `card`."""
+def cuda_runtime(recorder: Recorder, card: Card, device: torch.device) -> Iterator[None]:
+    """Answer this thread's calls of `torch.cuda` and `torch.accelerator` for `card`, which is `device`."""
     has_gpu = torch.cuda.is_available()
     # The step's frames all lie below the innermost frame that is the user's now.
     outer = itertools.dropwhile(
@@ -215,55 +215,36 @@ def cuda_runtime(recorder: Recorder, card: Card) -> Iterator[None]:
 
     replacements: dict[str, Callable[..., Any]] = {
         "is_available": told(True),
-        "device_count": told(1),
+        "is_initialized": told(True),
+        "device_count": told(device.index + 1),
         "current_accelerator": told(torch.device("cuda")),
         "is_bf16_supported": has_bf16,
         "is_tf32_supported": told(card.capability >= (8, 0)),
         **{name: describing(answer) for name, answer in _properties(card).items()},
         **{
             name: lambda *_, action=action, **__: action()
-            for name, action in _actions(card, _Counters(recorder.tracker)).items()
+            for name, action in _actions(card, device.index, _Counters(recorder.tracker)).items()
         },
     }
     with contextlib.ExitStack() as stack:
         stack.callback(_forget, memoized)
-        for owner in (torch.cuda, torch.cuda.memory, torch.accelerator):
+        stack.enter_context(idle_streams(device))  # first: it asks about the real GPU
+        stack.enter_context(host_generators())
+        for owner in _MODULES:
             for name in replacements.keys() & vars(owner).keys():
-                stack.enter_context(for_this_thread(owner, name, replacements[name]))
+                if (owner, name) != (torch.accelerator, "get_device_capability"):  # that one lists dtypes
+                    stack.enter_context(for_this_thread(owner, name, replacements[name]))
+        for cls, name in itertools.product(_GRAPHS, ("capture_begin", "replay")):
+            stack.enter_context(for_this_thread(cls, name, _refuse_graph))
         for holder, name, answer in (
             (torch.cuda.amp.common, "amp_definitely_not_available", False),
             (torch.Tensor, "record_stream", None),
             (torch.nn.RNNBase, "flatten_parameters", None),
-            *((torch.cuda.nvtx, name, 0) for name in ("range_push", "range_pop", "mark")),
-            *((*switch, 0) for switch in private.DEVICE_SWITCHES),
+            *((torch.cuda.nvtx, name, 0) for name in _MARKERS),
+            *((torch.cuda.profiler, name, None) for name in ("start", "stop")),
+            *((torch.accelerator.device_index, name, None) for name in ("__enter__", "__exit__")),
+            *((*switch, device.index) for switch in private.DEVICE_SWITCHES),
+            *((torch.cuda.memory, name, None) for name in private.MEMORY_HISTORY),
         ):
             stack.enter_context(for_this_thread(holder, name, lambda *_, answer=answer, **__: answer))
-        stack.enter_context(_idle_instances(torch.cuda.Stream))
-        stack.enter_context(_idle_instances(torch.cuda.Event))
-        stack.enter_context(_host_generators())
         yield
-
-
-@contextlib.contextmanager
-def _host_generators() -> Iterator[None]:
-    """Let `torch.Generator("cuda")` give a host generator. The class is C's, so its name is rebound."""
-    real = torch.Generator
-
-    def make(original: Any, device: Any = "cpu") -> torch.Generator:
-        return original("cpu" if names_cuda(device) else device)
-
-    factory = types.SimpleNamespace(make=real)
-
-    class Alias(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> torch.Generator:
-            return factory.make(*args, **kwargs)
-
-        def __instancecheck__(cls, item: Any) -> bool:
-            return isinstance(item, real)
-
-    try:
-        with for_this_thread(factory, "make", make):
-            torch.Generator = Alias("Generator", (), {"__module__": real.__module__})  # type: ignore
-            yield
-    finally:
-        torch.Generator = real  # type: ignore[misc]

@@ -15,6 +15,7 @@ from fxmem.devices.cuda.rules import HALVES
 FLASH, EFFICIENT, CUDNN, MATH = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"
 
 _DEFAULT_ORDER = [FLASH, EFFICIENT, MATH, CUDNN]
+_CUDNN_FIRST = [CUDNN, FLASH, EFFICIENT, MATH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +50,15 @@ def choose_attention(card: Card, call: Attention) -> str | None:
 
 def _order(card: Card) -> list[str]:
     order = [name for name in attention_priority() if name in _DEFAULT_ORDER]
-    # A process that has a GPU moves cuDNN to the front by itself, for its own card and not for this one.
-    if order == [CUDNN, FLASH, EFFICIENT, MATH] and torch.cuda.is_initialized():
+    present = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    # Torch moves cuDNN to the front by itself, for a card of this process and not for the one analysed.
+    if order == _CUDNN_FIRST and any(_prefers_cudnn(torch.cuda.get_device_capability(i)) for i in present):
         order = _DEFAULT_ORDER
-    opted_out = os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") == "1"
-    if order == _DEFAULT_ORDER and card.capability[0] in (9, 10) and not opted_out:
-        return [CUDNN, FLASH, EFFICIENT, MATH]
-    return order
+    return _CUDNN_FIRST if order == _DEFAULT_ORDER and _prefers_cudnn(card.capability) else order
+
+
+def _prefers_cudnn(capability: tuple[int, int]) -> bool:
+    return capability[0] in (9, 10) and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1"
 
 
 def _is_fusable(call: Attention) -> bool:

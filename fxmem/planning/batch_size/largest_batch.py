@@ -66,7 +66,7 @@ def fit(
     (512, 4)
     """
     with naming_the_line():
-        options = StepOptions.parse(**step)
+        options = StepOptions.parse(**step).placed(model, example_input)
         card = resolve_device("cuda" if options.device is None else options.device)
         settings = checked_config(config)
         cast_dtype_of(settings, card)
