@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxmem._utils.privacy import Redactor
 from fxmem.analysis import predict
 from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.waste import find_waste
@@ -55,6 +56,7 @@ def analyze(
             found,
             advise=Adviser(model, example_input, options, card, found, loader),
             find_waste=functools.partial(find_waste, found),
+            redactor=Redactor((example_input, options.target), (model, options.loss, options.step)),
         )
 
 

@@ -17,6 +17,7 @@ from torch import nn
 
 from fxmem._utils import display
 from fxmem._utils.files import read_json
+from fxmem._utils.privacy import without_folders
 from fxmem._utils.units import format_bytes
 from fxmem.errors import PlanError
 from fxmem.recipes import Recipe, check_version
@@ -64,6 +65,9 @@ class Plan:
     curve: tuple[CurvePoint, ...]
     warnings: tuple[str, ...]
     recipe: Recipe
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "warnings", tuple(map(without_folders, self.warnings)))
 
     def check_model(self, model: nn.Module) -> None:
         """Raise PlanError unless the plan was made for a model like this one."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
@@ -11,7 +13,9 @@ import torch
 
 from fxmem.errors import PlanError
 
-VERSION = 1
+VERSION = 2  # adds guards on text; a recipe that has none is written as version 1
+_GUARDS = ("text", "keyed", "literal")
+_HINT = re.compile(r"<text \d+ (\w*)>")
 _CAST_DTYPES: dict[str, Any] = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -54,6 +58,88 @@ class Assumptions:
     answers: tuple[tuple[int, Any], ...]  # to the trace's questions, by their number; defaults are left out
     opaque: tuple[str, ...]  # descendants that are called, not inlined
 
+    def _arguments(self) -> tuple[Any, ...]:
+        return (*self.layout[1][1:], *self.layout[2][2:])
+
+    def _texts(self) -> list[str]:
+        """Return the example's strings that the layout holds as they were, as only version 1 does."""
+        found: list[str] = []
+        for argument in self._arguments():
+            _map_text(lambda text: found.append(text) or text, argument)  # type: ignore[func-returns-value]
+        return list(dict.fromkeys(found))
+
+    def _renamed(self, names: Mapping[str, str]) -> Assumptions:
+        def visit(layout: Any) -> Any:
+            return _map_text(lambda text: names.get(text, text), layout)
+
+        _, args, (tag, keywords, *values) = self.layout
+        layout = ("tuple", visit(args), (tag, keywords, *map(visit, values)))
+        return replace(self, layout=layout, answers=tuple((n, visit(answer)) for n, answer in self.answers))
+
+    @property
+    def has_guards(self) -> bool:
+        return self.has_hints or any(map(_has_guard, self._arguments()))
+
+    @property
+    def has_hints(self) -> bool:
+        return any(map(_HINT.fullmatch, self._texts()))
+
+    def hinted(self) -> Assumptions:
+        """Return these with hints for the strings of version 1.
+
+        With no model at hand nothing tells which of them its code reads. A word leaves 16 bits of a checksum:
+        enough to find it among a model's own words, and shared by one in 65,536 of all others.
+        """
+        texts = [text for text in self._texts() if not _HINT.fullmatch(text)]
+        return self._renamed({text: f"<text {number} {_hint(text)}>" for number, text in enumerate(texts)})
+
+    def resolved(self, words: Iterable[str]) -> Assumptions:
+        """Return these with each hint replaced by the one of `words` that it fits, if any."""
+        known = {_hint(word): word for word in sorted(words, key=lambda word: (-len(word), word))}
+        hints = filter(None, map(_HINT.fullmatch, self._texts()))
+        return self._renamed({hint[0]: known[hint[1]] for hint in hints if hint[1] and hint[1] in known})
+
+
+def _hint(text: str) -> str:
+    return f"{zlib.crc32(text.encode()) & 0xFFFF:04x}" if re.fullmatch(r"[\w.-]{1,40}", text) else ""
+
+
+def _map_text(function: Callable[[str], str], layout: Any) -> Any:
+    if not isinstance(layout, tuple) or not layout:
+        return layout
+    tag, *parts = layout
+    if tag == "str":
+        return (tag, function(parts[0]))
+    if tag == "dict":
+        return (tag, tuple(map(function, parts[0])), *(_map_text(function, part) for part in parts[1:]))
+    return (tag, *(_map_text(function, part) for part in parts)) if tag in ("tuple", "list") else layout
+
+
+def _has_guard(layout: Any) -> bool:
+    return layout[0] in _GUARDS or (layout[0] in ("tuple", "list") and any(map(_has_guard, layout[1:])))
+
+
+def _is_layout(layout: Any) -> bool:
+    match layout:
+        case ("tuple" | "list", *parts) | ("returns", str(), *parts) | ("literal", *parts):
+            return all(map(_is_layout, parts))
+        case ("dict", tuple(keys), *parts):
+            return _all_of(keys, str) and len(keys) == len(parts) and all(map(_is_layout, parts))
+        case ("keyed", tuple(keys), tuple(), *parts):
+            texts = [key for key in keys if type(key) is not str]
+            return len(keys) == len(parts) and all(map(_is_layout, [*texts, *parts]))
+        case ("text", str(), tuple(questions)):
+            return _all_of(questions, tuple) and all(len(pair) == 2 for pair in questions)
+        case ("tensor" | "bytes" | "path" | "other",) | ("str", str()) | ("same", int()):
+            return True
+        case ("none" | "bool" | "int" | "float", _):
+            return True
+    return False
+
+
+def _is_call(layout: Any) -> bool:
+    return _is_layout(layout) and layout[0] == "tuple" and [p[0] for p in layout[1:]] == ["tuple", "dict"]
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -67,7 +153,7 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         return {
             "modules": list(self.modules),
-            **{name: _thaw(value) for name, value in vars(self.assumptions).items()},
+            **{name: _thaw(value) for name, value in vars(self.assumptions.hinted()).items()},
             "fingerprint": self.fingerprint,
             "whole_fallback": self.whole_fallback,
         }
@@ -80,7 +166,7 @@ class Trace:
         )
         valid = (
             _all_of(modules, str),
-            isinstance(layout, tuple),
+            _is_call(layout),
             shapes is None or (_all_of(shapes, tuple) and all(_all_of(shape, int) for shape in shapes)),
             _all_of(answers, tuple) and all(len(pair) == 2 and type(pair[0]) is int for pair in answers),
             _all_of(opaque, str),
@@ -160,7 +246,7 @@ class Recipe:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": 2 if any(trace.assumptions.hinted().has_guards for trace in self.traces) else 1,
             "regions": [region.to_dict() for region in self.regions],
             "traces": [trace.to_dict() for trace in self.traces],
             "cast_dtype": self.cast_dtype and str(self.cast_dtype).removeprefix("torch."),
@@ -191,9 +277,9 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def check_version(what: str, found: Any, known: int) -> None:
-    if type(found) is not int or found != known:
+    if type(found) is not int or not 1 <= found <= known:
         advice = "Upgrade fxmem" if type(found) is int and found > known else "The file is damaged"
-        raise PlanError(f"This fxmem reads {what} of version {known}, not {found!r}. {advice}.")
+        raise PlanError(f"This fxmem reads {what} up to version {known}, not {found!r}. {advice}.")
 
 
 def _fields(data: Any, what: str, *names: str) -> list[Any]:

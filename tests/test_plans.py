@@ -64,7 +64,7 @@ def test_a_plan_that_an_editor_saved_again(plan, tmp_path, encode):
     "cause, change",
     [
         ("not a plan", {"format": "other"}),
-        ("version 1, not 2. Upgrade", {"version": 2}),
+        ("up to version 1, not 2. Upgrade", {"version": 2}),
         ("not '1'. The file is damaged", {"version": "1"}),
         ("'peak_bytes'", {"peak_bytes": "8GB"}),
         ("an entry of 'curve'", {"curve": [3]}),

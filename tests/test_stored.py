@@ -2,13 +2,16 @@
 
 import copy
 import json
+import pickle
 from pathlib import Path
 
+import pytest
 import torch
 
 import fxmem
 from tests.planning.models import stack
 from tests.random_models import assert_trains_alike
+from tests.text_models import Reader, reader_batch
 
 STORED = Path(__file__).parent / "stored"
 
@@ -33,3 +36,17 @@ def test_a_version_1_model_keeps_its_regions():
 def test_reports_keep_every_key_of_version_1():
     stored = json.loads((STORED / "report-1.json").read_text())
     assert stored.keys() <= fxmem.analyze(*stack(depth=1), device="cpu").to_dict().keys()
+
+
+@pytest.mark.parametrize("name", ["plan-1-text.json", "plan-2-text.json"])
+@pytest.mark.parametrize("saves", [0, 1, 2])
+def test_a_plan_for_a_batch_with_text_applies_and_is_saved_without_it(name, saves, tmp_path):
+    plan = fxmem.Plan.load(STORED / name)
+    for _ in range(saves):
+        file = plan.save(tmp_path / "again.json")
+        assert "remark" not in file.read_text() and "patient" not in file.read_text()
+        plan = fxmem.Plan.load(file)
+    lean = fxmem.transform(Reader(), plan=plan)
+    assert b"remark" not in pickle.dumps(lean) and b"patient" not in pickle.dumps(lean)
+    batch = reader_batch(note="another", key="patient0815")
+    assert fxmem.analyze(lean, batch, device="cpu").peak_bytes <= plan.budget_bytes < plan.baseline_peak_bytes

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT
+from fxmem._utils.privacy import without_folders
 from fxmem.analysis import Timeline
 from fxmem.analysis.allocator_replay import Requests, requests
 from fxmem.analysis.liveness import Step
@@ -48,7 +49,7 @@ def _about(key: Hashable, op: Operation | None) -> Json:
             "category": Category.OVERHEAD.value,
             "frames": [_frame("overhead", 0, "a library's workspace")],
         }
-    frames = [_frame(site.file or category.value, site.line, what)]
+    frames = [_frame(without_folders(site.file) or category.value, site.line, what)]
     if site.module:
         frames.append(_frame("module", 0, site.module))
     if op is not None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from fxmem._utils import display
+from fxmem._utils.privacy import Redactor, data_without_folders
 from fxmem.analysis import Prediction
 from fxmem.analysis.waste import Waste
 from fxmem.errors import FxmemError, InputError
@@ -51,9 +52,16 @@ class Report:
         *,
         advise: Callable[[], Advice] | None = None,
         find_waste: Callable[[], Waste] | None = None,
+        redactor: Redactor | None = None,
     ) -> None:
         self._prediction, self._advise, self._find_waste = prediction, advise, find_waste
         self._timeline, self._alternatives = prediction.timeline, list(prediction.alternatives)
+        self._redactor = redactor or Redactor()
+        # An input and its gradient are named by its keys, and every format shows the names.
+        for op in self._timeline.operations if self._redactor.texts else ():
+            for storage in op.allocates:
+                if "input." in storage.name or "target." in storage.name:
+                    storage.name = self._redactor.text(storage.name)
 
     @property
     def peak_bytes(self) -> int:
@@ -108,7 +116,7 @@ class Report:
     @cached_property
     def advice(self) -> Advice:
         """What would lower the peak, best first. Each is simulated when this is first read."""
-        return self._advise() if self._advise else Advice()
+        return self._advise().redacted(self._redactor) if self._advise else Advice()
 
     @cached_property
     def waste(self) -> Waste:
@@ -130,9 +138,9 @@ class Report:
             "upper_bound_reasons": bound_reasons(self._timeline, self._alternatives),
             "fits": self.fits,
             "parallel": parallel and {"kind": type(parallel).__name__, "world_size": parallel.world_size},
-            "warnings": self.warnings,
+            "warnings": self._redactor.each(self.warnings),
         }
-        return summarize(self._timeline, self._tree, figures)
+        return data_without_folders(summarize(self._timeline, self._tree, figures))
 
     def heatmap(
         self, *, depth: int | None = None, module: str | None = None, before: Report | None = None

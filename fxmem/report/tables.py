@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 
@@ -13,7 +12,6 @@ _MODULE_ROWS = 24
 _SMALLEST_SHARE = 0.01
 _BAR = 30
 _UNITS = (("GiB", GIB), ("MiB", MIB), ("KiB", KIB))
-_INSTALLED = re.compile(r"(?:[A-Za-z]:)?[/\\][^\s(),]*[/\\](?:site|dist)-packages[/\\]")
 
 _MODULE_COLUMNS = {
     "Weights": ("parameters", "buffers"),
@@ -75,18 +73,8 @@ def sections(data: Data) -> list[Section]:
     tables = [_headline(data), _breakdown(data), _phases(data), _tensors(data), _modules(data)]
     return [
         *(table for table in tables if table.rows),
-        *(Notes(title, [_shortened(item) for item in items]) for title, items in notes.items() if items),
+        *(Notes(title, items) for title, items in notes.items() if items),
     ]
-
-
-def _shortened(text: str) -> str:
-    """Drop the part of each file name that only says where Python or the project is."""
-    text = _INSTALLED.sub("", text)
-    try:
-        here = os.getcwd()
-    except OSError:
-        return text
-    return re.sub(rf"(?<![^\s(]){re.escape(here + os.sep)}", "", text)
 
 
 def _size(nbytes: int) -> str:
@@ -111,7 +99,7 @@ def _headline(data: Data) -> Table:
             ("On the card", f"{format_bytes(data['device_bytes'])} of {capacity}, with {context}"),
         ]
     phase = f"{op['phase']}, recomputing" if op["recomputed"] else op["phase"]
-    place = ", ".join(filter(None, (phase, op["module"], _shortened(op["source"]))))
+    place = ", ".join(filter(None, (phase, op["module"], op["source"])))
     name = device["name"] if device["type"] == "cuda" else f"cpu, {capacity}"
     if device["expandable_segments"]:
         name += ", expandable segments"

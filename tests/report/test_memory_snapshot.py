@@ -70,4 +70,4 @@ def test_a_real_step_has_the_reports_categories_modules_and_lines(device, tmp_pa
     assert 0 <= breakdown.pop("overhead", 0) - most.pop("overhead", 0) < 2 * MIB  # rounding is not requested
     assert most == breakdown
     stacks = _memory_viz.memory(snapshot, format_flamegraph=lambda lines: lines)
-    assert "0.weight float32[512, 512]" in stacks and "test_trace.py:" in stacks
+    assert "0.weight float32[512, 512]" in stacks and "test_memory_snapshot.py:" in stacks

@@ -67,7 +67,7 @@ def test_the_largest_tensors_name_their_module_and_line():
         "shape": [4096, 256],
         "dtype": "float32",
         "module": "blocks.[0-5]",
-        "source": f"{__file__}:{line}",
+        "source": f"test_report.py:{line}",
     }
 
 

@@ -16,6 +16,7 @@ from typing import Any, overload
 
 from fxmem._utils import display
 from fxmem._utils.display import Notes, Section, Table
+from fxmem._utils.privacy import data_without_folders, without_folders
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.mixed_batches import Batches
 from fxmem.analysis.reserved_memory import Cache
@@ -77,8 +78,9 @@ class Waste(Sequence[Finding]):
 
     def to_dict(self) -> dict[str, Any]:
         """Return JSON-ready data."""
+        findings = [{**dataclasses.asdict(each), "source": each.source} for each in self.findings]
         return {
-            "findings": [{**dataclasses.asdict(each), "source": each.source} for each in self.findings],
+            "findings": data_without_folders(findings),
             "saving_bytes": self.saving_bytes,
             "cache": self.cache.to_dict() if self.cache else None,
             "batches": self.batches.to_dict() if self.batches else None,
@@ -140,7 +142,7 @@ def short(file: str, line: int) -> str:
 
 def mention(site: Site, beside: Site) -> str:
     """Name a line for a reader who is looking at `beside`: by its code if that is short, else by number."""
-    code = linecache.getline(site.file, site.line).split("  #")[0].strip()
+    code = without_folders(linecache.getline(site.file, site.line).split("  #")[0].strip())
     place = f"line {site.line}" if site.file and site.file == beside.file else short(site.file, site.line)
     if not code or len(code) > _LONGEST_QUOTE or code.count("(") != code.count(")"):
         return place

@@ -10,6 +10,7 @@ from typing import Any
 
 from fxmem._utils.display import write_file
 from fxmem._utils.files import read_json
+from fxmem._utils.privacy import data_without_folders
 from fxmem._utils.units import KIB, format_bytes
 from fxmem.cli.verify.suite import CASES
 from fxmem.devices.catalogue import Card
@@ -90,7 +91,7 @@ class Run:
 
     def save(self, path: Path) -> None:
         data = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
-        write_file(path, (json.dumps(data, indent=1) + "\n").encode())
+        write_file(path, (json.dumps(data_without_folders(data), indent=1) + "\n").encode())
 
     @classmethod
     def load(cls, path: Path) -> Run:

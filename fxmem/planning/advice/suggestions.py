@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fxmem._utils import display
+from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
 from fxmem.planning.advice.dataloader import LoaderFacts
 
@@ -64,6 +65,12 @@ class Advice(_Shown, Sequence[Suggestion]):
 
     def __contains__(self, key: object) -> bool:
         return any(key in (item, item.kind) for item in self.items)
+
+    def redacted(self, redactor: Redactor) -> Advice:
+        """Return the advice with no text from the batch, and no folders."""
+        items = [dataclasses.replace(item, snippet=redactor.text(item.snippet)) for item in self.items]
+        notes = redactor.each(self.notes, quotes_errors=True)
+        return dataclasses.replace(self, items=tuple(items), notes=tuple(notes))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the advice as JSON-ready data. Later releases only ever add keys."""

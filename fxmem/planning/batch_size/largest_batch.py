@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from fxmem._utils import display
+from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.budgets import Budget, parse_budget
@@ -81,15 +82,16 @@ def fit(
         search = _Search(question, model, example_input, options)
         search.notes += baseline.timeline.warnings
         plain = search.plain()
+        redactor = Redactor((example_input, options.target), (model, options.loss, options.step))
         if config is not None:
             if (transformed := search.transformed(plain)) is None:
                 raise search.refusal()
-            return Fit(search.title(), question, plain, transformed, search.notes)
+            return Fit(search.title(), question, plain, transformed, search.notes, redactor)
         if plain is None:
             raise search.refusal(try_transform=True)
         kept = Kept(model, example_input, options, card)
         later = partial(_transformed_later, question, kept, baseline.peak_bytes, plain)
-        return Fit(search.title(), question, plain, later, search.notes)
+        return Fit(search.title(), question, plain, later, search.notes, redactor)
 
 
 def _transformed_later(
@@ -166,7 +168,9 @@ class Fit:
         plain: Size | None,
         transformed: Size | Callable[[], tuple[Size | None, list[str]]] | None,
         notes: list[str],
+        redactor: Redactor,
     ) -> None:
+        self._redactor = redactor
         self._title, self._question, self._notes, self._transformed = title, question, notes, transformed
         answer = transformed if isinstance(transformed, Size) else plain
         assert answer is not None
@@ -189,7 +193,7 @@ class Fit:
     @property
     def warnings(self) -> list[str]:
         """What was assumed, and what other than memory limits the answer."""
-        return list(dict.fromkeys(self._notes))
+        return self._redactor.each(dict.fromkeys(self._notes), quotes_errors=True)
 
     def to_dict(self) -> dict[str, Any]:
         """Return both answers as JSON-ready data. Later releases only ever add keys."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from fxmem._utils.privacy import without_folders
 from fxmem.analysis import Timeline
 from fxmem.errors import InputError
 from fxmem.graph import Category, Operation, Phase, Site, Storage
@@ -133,7 +134,9 @@ class _Zoom:
                 if self._is_opened(group):
                     turns[path] += 1
                     name = operation_name(op).removeprefix("aten.")
-                    box = self._box(group, (turns[path], name), name, _result(op), op.site.source)
+                    box = self._box(
+                        group, (turns[path], name), name, _result(op), without_folders(op.site.source)
+                    )
                     operations[box].append(op)
                 else:
                     box = self._call(group, self.stretches[group][path])

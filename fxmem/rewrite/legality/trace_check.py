@@ -18,7 +18,8 @@ from fxmem.rewrite.state.arg_spec import layout_of, leaves
 from fxmem.rewrite.tracer.graph_builder import STEP, Fragility
 from fxmem.rewrite.tracer.proxy import is_proxy
 from fxmem.rewrite.tracer.reorder_gated import swapped_limits
-from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
+from fxmem.rewrite.tracer.text_guards import fits
+from fxmem.rewrite.tracer.trace import Refusal, Traced, trace, without_text
 
 logger = logging.getLogger("fxmem")
 
@@ -100,7 +101,7 @@ class Prover:
         layout = layout_of(call.arguments, inputs)
         for proof in self._proofs.get(type(module), []):
             traced = proof.traced
-            if traced.assumptions.layout != layout or not traced.guard(module):
+            if not fits(layout, traced.assumptions.layout) or not traced.guard(module):
                 continue
             inlined = {id(module.get_submodule(path)) for path in traced.inlined}
             events = flatten(call, inlined)
@@ -155,6 +156,8 @@ class Prover:
             pairs = zip_longest(run.lines, real.lines)
             ran, wanted = next((pair for pair in pairs if pair[0] != pair[1]), ("other tensors", "its own"))
             raise Refusal(f"its trace runs {ran} for {wanted}", module if inlined else None)
+        with call.settings.applied():  # type: ignore[union-attr]
+            traced = without_text(module, traced)
         steps = [
             (
                 bisect_left(run.positions, stop),

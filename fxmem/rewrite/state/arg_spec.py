@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ CONSTANT_TYPES = frozenset(
 _LITERALS = {type(None): "none", bool: "bool", int: "int", float: "float", str: "str"}
 _TENSOR = ("tensor",)
 _OTHER = ("other",)
+_TEXTS = ("bytes", "path", "text", "keyed", "literal")  # see tracer/text_guards.py
 
 Layout = tuple[Any, ...]
 
@@ -71,10 +73,12 @@ def layout_of(value: Any, tensors: list[torch.Tensor]) -> Layout:
         return ("dict", tuple(value), *[layout_of(item, tensors) for item in value.values()])
     if kind.__module__ == "torch.return_types":
         return ("returns", kind.__name__, *[layout_of(item, tensors) for item in value])
-    return _OTHER
+    if kind is bytes:
+        return ("bytes",)
+    return ("path",) if issubclass(kind, pathlib.Path) else _OTHER
 
 
-def build(layout: Layout, make_tensor: Callable[[], Any]) -> Any:
+def build(layout: Layout, make_tensor: Callable[[], Any], make_text: Callable[..., Any] | None = None) -> Any:
     """Return a nest with this layout; raise ValueError if it had objects that a layout cannot describe."""
     tensors: list[Any] = []
 
@@ -93,6 +97,8 @@ def build(layout: Layout, make_tensor: Callable[[], Any]) -> Any:
             return dict(zip(parts[0], map(visit, parts[1:]), strict=True))
         if tag == "returns":
             return getattr(torch.return_types, parts[0])([visit(part) for part in parts[1:]])
+        if make_text is not None and tag in _TEXTS:
+            return make_text(layout, visit)
         raise ValueError("an object other than a tensor, a number, a string or a plain container")
 
     return visit(layout)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -11,12 +14,14 @@ import torch
 from torch import fx, nn
 
 from fxmem._torch import rewrite as private
+from fxmem._utils.privacy import words_of
 from fxmem.capture.blocks import is_layer
 from fxmem.recipes import Assumptions
 from fxmem.rewrite.state.arg_spec import Layout, build
 from fxmem.rewrite.state.bytecode_refs import References, class_references
 from fxmem.rewrite.state.rng import Draws, global_sources
 from fxmem.rewrite.state.snapshots import Snapshot
+from fxmem.rewrite.tracer import text_guards
 from fxmem.rewrite.tracer.graph_builder import STEP, Fragility, GraphBuilder
 from fxmem.rewrite.tracer.guards import ROOT, Ambient, Facts
 from fxmem.rewrite.tracer.module_proxy import ModuleProxy, Reader, subject_of
@@ -72,6 +77,37 @@ class Refusal(Exception):
 
 def retrace(module: nn.Module, assumptions: Assumptions, cls: type | None = None) -> Traced:
     """Make a trace again from what it assumed."""
+    if assumptions.has_hints:
+        assumptions = assumptions.resolved(words_of(module))
+    if assumptions.has_guards:
+        assumptions = dataclasses.replace(assumptions, layout=text_guards.Guarded(assumptions.layout))
+    traced = _replay(module, assumptions, cls)
+    with contextlib.suppress(Refusal):  # a recipe of version 1 that needs its text keeps it
+        return without_text(module, traced) if text_guards.holds_text(assumptions.layout) else traced
+    return traced
+
+
+def without_text(module: nn.Module, traced: Traced) -> Traced:
+    """Return the trace with guards in place of the example's text, or refuse if its graph needs that text."""
+    layout = traced.assumptions.layout
+    unusual = {name for name in layout[2][1] if not re.fullmatch("[a-z_]+", name)}
+    if unusual and not unusual <= words_of(module):
+        raise Refusal("the names of its keyword arguments are text from the batch", None)
+    if not text_guards.holds_text(layout):
+        return traced
+    for keeps_words in (False, True):
+        asking = text_guards.with_proxies(layout, words_of(module) if keeps_words else ())
+        with contextlib.suppress(Refusal):
+            again = _replay(module, dataclasses.replace(traced.assumptions, layout=asking), traced.cls)
+            if again.fingerprint == traced.fingerprint:
+                assumptions = dataclasses.replace(
+                    traced.assumptions, layout=text_guards.Guarded(text_guards.as_asked(asking))
+                )
+                return dataclasses.replace(traced, assumptions=assumptions)
+    raise Refusal("it needs text from the batch, which no plan may hold", None)
+
+
+def _replay(module: nn.Module, assumptions: Assumptions, cls: type | None) -> Traced:
     builder = GraphBuilder(dict(assumptions.answers), assumes_tensors=assumptions.shapes is None)
     opaque = set(assumptions.opaque)
     tracer = _Tracer(builder, lambda path, _: path in opaque, None)
@@ -115,7 +151,9 @@ class _Tracer:
         names = (f"input_{index}" for index in range(1 << 30))
         try:
             args, kwargs = build(
-                layout, lambda: builder.source("placeholder", next(names), next(examples, None))
+                layout,
+                lambda: builder.source("placeholder", next(names), next(examples, None)),
+                text_guards.make_proxy,
             )
             self._meet(class_references(cls))
             self._reach.admit(cls)
