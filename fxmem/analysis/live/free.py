@@ -18,7 +18,7 @@ from fxmem._torch.dispatch import untraced
 from fxmem._utils import display
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.live import optimizer_state
-from fxmem.analysis.live.introspect import storages_of, tensors_within
+from fxmem.analysis.live.introspect import entries, storages_of, tensors_within
 from fxmem.analysis.live.listing import LiveTensors
 from fxmem.analysis.live.scan import scan, serial
 from fxmem.capture.train_loop import check_model
@@ -120,7 +120,11 @@ def _unwrapped(optimizer: Optimizer | None) -> list[Optimizer]:
     """Return the optimizers with a state of their own. Accelerate's and Lightning's only wrap one."""
     found = [] if optimizer is None else [optimizer]
     for outer in found:
-        found += [item for item in vars(outer).values() if isinstance(item, Optimizer) and item not in found]
+        held = [
+            *vars(outer).values(),
+            *(item for value in vars(outer).values() for _, item in entries(value)),
+        ]
+        found += [item for item in held if isinstance(item, Optimizer) and item not in found]
     # Of several that share a state, the innermost takes the steps.
     return list({id(one.state): one for one in found if hasattr(one, "state")}.values())
 

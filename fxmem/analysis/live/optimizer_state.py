@@ -11,6 +11,7 @@ from torch.optim import Adagrad, Optimizer
 
 from fxmem._torch.live import tree_map_only
 from fxmem.analysis.live.introspect import tensors_within
+from fxmem.analysis.live.optimizer_progress import restart
 
 # For each optimizer that has the hook: by the id of a parameter, the keys of its state that are away.
 _PARKED: weakref.WeakKeyDictionary[Optimizer, dict[int, set[Any]]] = weakref.WeakKeyDictionary()
@@ -43,17 +44,21 @@ def resume(optimizer: Optimizer) -> None:
 
 def drop(optimizer: Optimizer) -> None:
     optimizer.state.clear()
+    restart(optimizer)
     if optimizer in _PARKED or isinstance(optimizer, Adagrad):
         _hooked(optimizer).clear()
 
 
 def _hooked(optimizer: Optimizer) -> dict[int, set[Any]]:
     if optimizer not in _PARKED:
-        optimizer.register_step_pre_hook(_before_step)
+        optimizer.register_step_pre_hook(before_update)
     return _PARKED.setdefault(optimizer, {})
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def before_update(optimizer: Optimizer, *_: Any) -> None:
+    """Give a released optimizer the state that it needs. Updates outside `step()` call this too."""
+    if optimizer not in _PARKED:
+        return
     resume(optimizer)
     if isinstance(optimizer, Adagrad) and not optimizer.state:  # in torch 2.11 only its constructor makes one
         start = optimizer.defaults["initial_accumulator_value"]

@@ -12,6 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from fxmem._torch import autograd as private
+from fxmem.analysis.live.optimizer_state import before_update
 
 Group = dict[str, Any]
 
@@ -80,6 +81,7 @@ class Updater:
             self.update(group, [parameter for parameter in group["params"] if parameter.grad is not None])
 
     def update(self, group: Group, parameters: Iterable[torch.Tensor]) -> None:
+        before_update(self._optimizer)
         batch: list[torch.Tensor] = []
         room = self._limit
         for parameter in parameters:

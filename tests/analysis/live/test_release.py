@@ -1,5 +1,8 @@
 import copy
+import functools
 import gc
+import random
+import warnings
 import weakref
 
 import pytest
@@ -15,13 +18,7 @@ OPTIMIZERS = [
     for cls in vars(torch.optim).values()
     if isinstance(cls, type) and cls not in (torch.optim.Optimizer, torch.optim.SparseAdam)
 ]
-
-
-@pytest.fixture(scope="module")
-def lazy():
-    """torch's lazy device holds real values off the host, and needs no GPU."""
-    pytest.importorskip("torch._lazy.ts_backend").init()
-    return "lazy"
+FUSED = functools.partial(torch.optim.AdamW, fused=True)  # its step counts are on the device too
 
 
 def network():
@@ -84,9 +81,149 @@ def test_a_released_optimizer_trains_as_a_new_one(cls):
     assert_same_weights(train(model, optimizer)[0], train(twin, cls(twin.parameters()))[0])
 
 
-@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adagrad])
-@pytest.mark.parametrize("device", ["cpu", "lazy"])
-def test_parked_state_resumes_with_the_same_training(cls, device, lazy):
+def assert_restarts(make):
+    def run(model, optimizer):
+        torch.manual_seed(1)
+        for _ in range(4):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about create_graph
+                model(torch.randn(4, 64)).square().mean().backward(create_graph=second_order)
+            optimizer.step()
+            model.zero_grad()
+
+    model = network()
+    optimizer = make(model)
+    second_order = getattr(optimizer, "is_second_order", False)
+    run(model, optimizer)
+    fxmem.release(model, optimizer)
+    twin = network()
+    twin.load_state_dict(model.state_dict())
+    run(model, optimizer), run(twin, make(twin))
+    assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize(
+    "name", ["adan", "lamb", "lambc", "lookahead_adamw", "madgrad", "adahessian", "mars"]
+)
+def test_timms_optimizers_restart(name):
+    optim = pytest.importorskip("timm.optim")
+    assert_restarts(lambda model: optim.create_optimizer_v2(model, name, lr=0.01))
+
+
+class Counting(torch.optim.Optimizer):
+    """It keeps its progress in each of the ways that published optimizers do."""
+
+    calls = 0
+
+    def __init__(self, params, lr=0.1, momentum=0.5, start=2.0, seed=3):
+        super().__init__(params, {"lr": lr, "momentum": momentum, "start": start, "d": start})
+        self.t, self.norms, self.clock, self.seed = 0, [], torch.zeros(()), seed
+        self.draws, self.scale = random.Random(self.seed), start
+        for group in self.param_groups:
+            group["k"] = 1
+
+    @torch.no_grad()
+    def step(self):
+        self.t += 1
+        self.calls += 1
+        self.scale *= 0.9
+        self.clock.add_(1)
+        self.last = getattr(self, "last", 0) + 1
+        for _, each in enumerate(self.param_groups):
+            each["k"] += 1
+            each["seen"] = each.get("seen", 0) + 1
+            self._update(each)
+
+    def _update(self, group):
+        group["d"] *= 1.1
+        self.norms.append(1)
+        rate = self.t + self.calls + self.clock + self.last + len(self.norms) + group["k"] + group["seen"]
+        for parameter in group["params"]:
+            state = self.state[parameter]
+            state["momentum"] = state.get("momentum", 0) * group["momentum"] + parameter.grad
+            parameter -= (
+                group["lr"] * group["d"] * self.scale * self.draws.random() / rate * state["momentum"]
+            )
+
+
+def test_progress_in_groups_and_attributes_restarts():
+    assert_restarts(
+        lambda model: Counting([{"params": model[0].weight, "momentum": 0.9}, {"params": model[2].weight}])
+    )
+
+
+def test_the_users_settings_and_scheduler_stay():
+    model = network()
+    optimizer = Counting([{"params": model.parameters(), "momentum": 0.9, "name": "all"}])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(2):
+        model(torch.ones(64)).sum().backward()
+        optimizer.step(), scheduler.step()
+        optimizer.tag = "mine"
+        fxmem.release(model, optimizer)
+    settings = {key: value for key, value in optimizer.param_groups[0].items() if key != "params"}
+    assert settings == {
+        "lr": 0.025,
+        "initial_lr": 0.1,
+        "momentum": 0.9,
+        "name": "all",
+        "start": 2,
+        "d": 2,
+        "k": 1,
+    }
+    assert (optimizer.tag, scheduler.last_epoch) == ("mine", 2)
+
+
+@pytest.mark.parametrize("park", [True, False])
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.Adagrad, FUSED])
+def test_updates_in_backward_go_on_after_a_release(cls, park, device):
+    model, inputs = network().to(device), torch.randn(4, 64, device=device)
+    plain = copy.deepcopy(model)
+    for subject in (plain, model):
+        optimizer = cls(subject.parameters())
+        with fxmem.optimize(subject, optimizer, fxmem.Config(use_optimizer_in_backward=subject is model)):
+            for rows in (1, 2, 4):  # each is planned for while the state is away
+                subject(inputs[:rows]).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                fxmem.release(subject, optimizer, park=park)
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.cuda
+def test_parked_state_is_counted_by_a_prediction_and_a_measurement_and_stays_parked():
+    model, optimizer = trained(device="cuda")
+
+    def peaks():
+        inputs = torch.ones(4, 64, device="cuda")
+        return [run(model, inputs, optimizer=optimizer).peak_bytes for run in (fxmem.analyze, fxmem.measure)]
+
+    before = peaks()
+    fxmem.release(model, optimizer, park=True)
+    assert peaks() == before and optimizer.state[model[0].weight]["exp_avg"].is_cpu
+    assert_same_weights(train(model, optimizer)[0], train(*trained(device="cuda"))[0])
+
+
+@pytest.mark.parametrize(
+    "gpu", [pytest.param("cuda:0", marks=pytest.mark.cuda), pytest.param("cuda:1", marks=pytest.mark.gpus(2))]
+)
+@pytest.mark.parametrize("park", [True, False])
+def test_the_listing_and_release_agree_with_a_gpus_allocator(gpu, park):
+    model, optimizer = trained(device=gpu)
+    del model, optimizer  # the libraries now have their workspaces
+    gc.collect()
+    start, allocated = fxmem.live_tensors(), torch.cuda.memory_allocated(gpu)
+    model, optimizer = trained(device=gpu)
+    listed = (fxmem.live_tensors() - start).by_device[gpu]
+    assert listed == torch.cuda.memory_allocated(gpu) - allocated == 4 * WEIGHTS
+    torch.empty(2**25, device=gpu)  # it stays in the cache
+    released = fxmem.release(model, optimizer, park=park)
+    assert torch.cuda.memory_allocated(gpu) - allocated == WEIGHTS and not released.still_held
+    assert released.freed_bytes == 3 * WEIGHTS + (0 if park else 8) and released.cache_bytes >= 2**27
+
+
+@pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.NAdam, torch.optim.Adagrad, FUSED])
+def test_parked_state_resumes_with_the_same_training(cls, device):
     def places():
         return [{key: t.device for key, t in state.items()} for state in optimizer.state.values()]
 
@@ -104,8 +241,9 @@ def test_parked_state_resumes_with_the_same_training(cls, device, lazy):
     assert places() == before
 
 
-def test_parked_state_can_be_saved(lazy):
-    model, optimizer = trained(device=lazy)
+@pytest.mark.cuda
+def test_parked_state_can_be_saved():
+    model, optimizer = trained(device="cuda")
     with torch.inference_mode():
         fxmem.release(model, optimizer, park=True)
     twin = network()
@@ -116,15 +254,16 @@ def test_parked_state_can_be_saved(lazy):
     torch.testing.assert_close(model[0].weight.cpu(), twin[0].weight)
 
 
-def test_accelerates_wrapper_parks_and_resumes(lazy):
+@pytest.mark.cuda
+def test_accelerates_wrapper_parks_and_resumes():
     accelerate = pytest.importorskip("accelerate")
     accelerate.Accelerator(cpu=True)
     try:
-        model, inner = trained(device=lazy)
+        model, inner = trained(device="cuda")
         optimizer = accelerate.optimizer.AcceleratedOptimizer(inner, device_placement=False)
         fxmem.release(model, optimizer, park=True)
         assert inner.state[model[0].weight]["exp_avg"].is_cpu
-        assert_same_weights(train(model, optimizer)[0], train(*trained(device=lazy))[0])
+        assert_same_weights(train(model, optimizer)[0], train(*trained(device="cuda"))[0])
         fxmem.release(model, optimizer)
         assert not inner.state
     finally:
