@@ -15,11 +15,11 @@ from fxmem.budgets import Budget
 from fxmem.capture import StepOptions
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
-from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.errors import BudgetError, InputError
 from fxmem.planning.budget_errors import refusal
 from fxmem.planning.candidates import Limits
 from fxmem.planning.chunks import roomiest_chunks, smallest_chunks
+from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
 from fxmem.planning.pareto import Estimate, ParetoFrontier
 from fxmem.planning.recapture import Proof, prove
@@ -61,11 +61,6 @@ def unplanned_recipe(
     return recipe, found.warnings + ([" ".join([*notes, advice])] if notes else [])
 
 
-def _limits(config: Config, card: Card | None) -> Limits:
-    room = host_memory_bytes() // 2 if config.offload_limit_bytes is None else config.offload_limit_bytes
-    return Limits(config.mode is not OptimizationMode.CONSERVATIVE, room if config.offloads and card else 0)
-
-
 class Planner:
     """The curve of one model and step, and the points on it that have been proven."""
 
@@ -97,8 +92,14 @@ class Planner:
         progress("weighing regions")
         self._frontier = ParetoFrontier(saved, self._legal, card)
         self._default = self._frontier.estimate(self._legal.default_regions())
-        self._curve = self._frontier.curve(_limits(config, card), self._default)
+        self._host_limit = host_limit_bytes(config, options.parallel) if config.offloads and card else 0
+        self._solve(self._host_limit)
+
+    def _solve(self, host_bytes: int) -> None:
+        limits = Limits(self._mode is not OptimizationMode.CONSERVATIVE, host_bytes)
+        self._curve = self._frontier.curve(limits, self._default)
         self._start = self._choice(self._curve[0])
+        vars(self).pop("_lowest", None)
 
     def plan(self, budget: Budget | None, fit_card: bool) -> Plan:
         """Return the cheapest plan within the budget; with none, one that fits the card or suits the mode."""
@@ -112,7 +113,12 @@ class Planner:
             choice = self._lowest
         else:
             choice = self._like_every_block()
-        return self._described(*choice, limit)
+        estimate, proof = choice
+        # The simulator counts once a storage that its aliases send several times.
+        if estimate.host_bytes and proof.host_bytes > self._host_limit:
+            self._solve(estimate.host_bytes * self._host_limit // proof.host_bytes)
+            return self.plan(budget, fit_card)
+        return self._described(estimate, proof, limit)
 
     def proof_of(self, plan: Plan) -> Proof:
         """Return the proof of a plan that this planner gave."""
@@ -221,7 +227,7 @@ class Planner:
             budget_bytes=limit,
             extra_flops=estimate.extra_flops,
             slowdown=estimate.slowdown,
-            host_bytes=estimate.host_bytes,
+            host_bytes=proof.host_bytes,
             device=self._card.name if self._card else "cpu",
             mode=self._mode.value,
             model=type(self._model).__name__,

@@ -15,6 +15,7 @@ from fxmem.graph import Phase
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import rewrite_of
+from fxmem.rewrite.techniques import pinned_pages
 
 _PHASES = {
     Phase.FORWARD: "in forward",
@@ -30,6 +31,7 @@ class Proof(Prediction):
 
     recipe: Recipe
     warnings: list[str]
+    host_bytes: int  # pinned for what is offloaded
 
     def what_holds_the_peak(self) -> str:
         timeline = self.timeline
@@ -51,6 +53,14 @@ def prove(
     model: nn.Module, recipe: Recipe, example_input: Any, options: StepOptions, card: Card | None
 ) -> Proof:
     rewritten = apply(model, recipe)
-    found = predict(rewritten, example_input, options, card)
+    with pinned_pages.counting() as pinned:
+        found = predict(rewritten, example_input, options, card)
     warnings = [*rewrite_of(rewritten).warnings, *found.timeline.warnings]
-    return Proof(found.timeline, found.alternatives, found.parallel, recipe=recipe, warnings=warnings)
+    return Proof(
+        found.timeline,
+        found.alternatives,
+        found.parallel,
+        recipe=recipe,
+        warnings=warnings,
+        host_bytes=pinned.peak,
+    )

@@ -16,6 +16,7 @@ from fxmem.graph import Category, Operation, Phase, Storage
 from fxmem.planning.saved_tensors import Point, Save, SavedTensorTrace
 from fxmem.recipes import Region
 from fxmem.rewrite.techniques.offload import SMALLEST_OFFLOAD
+from fxmem.rewrite.techniques.pinned_pages import pinned_bytes
 
 Span = tuple[
     Point, Point, Sequence[Storage]
@@ -122,7 +123,7 @@ class Simulator:
         for storage, users in moved.items():
             if asked := [save.unpacked for save in users if save.unpacked is not None]:
                 copies.append((min(asked), max(save.dropped for save in users), storage.nbytes))
-        host_bytes = sum(storage.nbytes for storage in moved)
+        sizes = [storage.nbytes for storage in moved]
         return Effect(
             start,
             stop,
@@ -132,8 +133,8 @@ class Simulator:
             copies=tuple(copies),
             spikes=tuple(spike for region in inner for spike in region.spikes),
             flops=sum(region.flops for region in inner),
-            seconds=REGION_SECONDS + sum(r.seconds for r in inner) + 2 * host_bytes / self._link_bandwidth,
-            host_bytes=host_bytes,
+            seconds=REGION_SECONDS + sum(r.seconds for r in inner) + 2 * sum(sizes) / self._link_bandwidth,
+            host_bytes=pinned_bytes(sizes),
         )
 
     def _saves(self, start: Point, stop: Point, inner: Sequence[Effect]) -> list[Save]:

@@ -15,6 +15,7 @@ from fxmem.budgets import Budget
 from fxmem.capture import StepOptions
 from fxmem.config import Config
 from fxmem.devices.catalogue import Card
+from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import Proof, prove
@@ -84,7 +85,8 @@ def arrange(
         found = None
         if present is not None:
             proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
-            if proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes:
+            fits = proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes
+            if fits and proof.host_bytes <= host_limit_bytes(target.config, options.parallel):
                 found = Arrangement(_with_figures(present.plan, proof), present.in_pieces)
         if found is None:
             with _changed(policy, in_pieces=target.may_split_step):
@@ -107,7 +109,12 @@ def arrange(
 
 
 def _with_figures(plan: Plan, proof: Proof) -> Plan:
-    return dataclasses.replace(plan, peak_bytes=proof.peak_bytes, upper_bound_bytes=proof.upper_bound_bytes)
+    return dataclasses.replace(
+        plan,
+        peak_bytes=proof.peak_bytes,
+        upper_bound_bytes=proof.upper_bound_bytes,
+        host_bytes=proof.host_bytes,
+    )
 
 
 @contextlib.contextmanager

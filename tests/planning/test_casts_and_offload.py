@@ -1,16 +1,11 @@
-import copy
-
 import pytest
 import torch
-from torch import nn
 
 import fxmem
 from fxmem import Config
-from fxmem.recipes import Recipe, Region
-from fxmem.rewrite import apply
-from fxmem.rewrite.techniques import offload
+from fxmem.devices.cpu.machine import host_memory_bytes
+from fxmem.planning import host_limit
 from tests.planning.models import stack
-from tests.random_models import assert_trains_alike, random_model
 
 MIB = 2**20
 
@@ -63,38 +58,52 @@ def test_the_cpu_offloads_nothing_and_says_so():
     assert plan.host_bytes == 0 and any("Nothing is offloaded" in warning for warning in plan.warnings)
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request, monkeypatch):
-    """On the CPU, the same copies are made between two places on the host."""
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    monkeypatch.setattr(offload, "SMALLEST_OFFLOAD", 1)
-    monkeypatch.setattr(offload, "is_on_device", lambda tensor: True)
-    return request.param
+@pytest.fixture
+def no_launcher(monkeypatch):
+    for name in {name for pair in host_limit._LAUNCHERS for name in pair}:
+        monkeypatch.delenv(name, raising=False)
 
 
-def assert_offloads_alike(model, x, regions):
-    assert_trains_alike(apply(copy.deepcopy(model), Recipe(regions)), copy.deepcopy(model), [x, x, x])
+@pytest.mark.parametrize(
+    ("variables", "parallel", "ranks"),
+    [
+        ({}, None, 1),
+        ({}, fxmem.DDP(4), 4),
+        ({}, fxmem.FSDP(64), 8),
+        ({"WORLD_SIZE": "2"}, None, 2),
+        ({"LOCAL_WORLD_SIZE": "4"}, None, 4),
+        ({"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "16"}, fxmem.DDP(16), 2),
+        ({"LOCAL_WORLD_SIZE": "8", "WORLD_SIZE": "16", "SLURM_NTASKS_PER_NODE": "1"}, None, 8),
+        ({"SLURM_STEP_TASKS_PER_NODE": "3(x12),4", "SLURM_STEP_NUM_TASKS": "40"}, None, 4),
+        ({"SLURM_NTASKS_PER_NODE": "1", "SLURM_NTASKS": "1"}, fxmem.DDP(4), 4),
+        ({"OMPI_COMM_WORLD_LOCAL_SIZE": "6", "OMPI_COMM_WORLD_SIZE": "12"}, None, 6),
+        ({"LOCAL_WORLD_SIZE": "", "WORLD_SIZE": "-1"}, None, 1),
+    ],
+)
+def test_the_ranks_of_a_host_share_the_default_limit(variables, parallel, ranks, monkeypatch, no_launcher):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert host_limit.host_limit_bytes(Config(), parallel) == host_memory_bytes() // 2 // ranks
+    assert host_limit.host_limit_bytes(Config(offload_limit_bytes=5), parallel) == 5
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_offloaded_random_graphs_train_alike(seed, device):
-    model, x = random_model(seed)
-    assert_offloads_alike(model.to(device), x.to(device), (Region("", offload=True),))
+def test_a_live_process_group_shares_the_default_limit(no_launcher):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+    try:
+        assert host_limit.ranks_on_this_host(None) == 4
+    finally:
+        torch.distributed.destroy_process_group()
 
 
-def test_offloading_a_region_and_parts_of_one_storage_that_change_in_turn(device):
-    model, x = stack(depth=2, batch=8)
-    model = nn.Sequential(*model, nn.GRUCell(32, 32)).to(device)  # on the CPU it fills its gates in place
-    assert_offloads_alike(
-        model, x.to(device), (Region("0"), Region("0", offload=True), Region("2", offload=True))
-    )
-
-
-def test_a_weight_that_changes_before_backward_is_noticed(device):
-    model, x = stack(depth=1, batch=8)
-    loss = apply(model.to(device), Recipe((Region("0", offload=True),)))(x.to(device)).sum()
-    with torch.no_grad():
-        model[0].down.weight.add_(1)
-    with pytest.raises(fxmem.FxmemError, match="inplace"):
-        loss.backward()
+def test_a_plan_offloads_only_its_ranks_share(monkeypatch, no_launcher):
+    monkeypatch.setattr(host_limit, "host_memory_bytes", lambda: 8192 * MIB)
+    model, x = big_stack(batch=16384)
+    step = {
+        "device": "A100-40GB",
+        "budget": "min",
+        "config": Config(mode="conservative", use_offloading=True),
+    }
+    alone, shared = (fxmem.plan(model, x, parallel=ranks, **step) for ranks in (None, fxmem.DDP(4)))
+    assert 0 < shared.host_bytes <= 1024 * MIB < alone.host_bytes

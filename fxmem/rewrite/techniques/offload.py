@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxmem._torch import rewrite as private
 from fxmem.errors import RewriteError
+from fxmem.rewrite.techniques.pinned_pages import HostCopy, Pages
 
 SMALLEST_OFFLOAD = 2**18  # bytes; below that, starting the two copies takes longer than they run
 _HOST = torch.device("cpu")
@@ -21,18 +22,15 @@ _HOST = torch.device("cpu")
 class _Parked:
     """One whole storage on the host. Its views share it, and get their strides back exactly."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, pages: Pages) -> None:
         count = tensor.untyped_storage().nbytes() // tensor.element_size()
         self.base = weakref.ref(private.base_of(tensor))
-        self._device = tensor.device
-        self._host = torch.empty(count, dtype=tensor.dtype, device=_HOST, pin_memory=tensor.is_cuda)
-        # Both copies are queued on the stream that computes, so they are ordered with its kernels.
-        self._host.copy_(tensor.detach().as_strided((count,), (1,), 0), non_blocking=True)
+        self._host = HostCopy(tensor.detach().as_strided((count,), (1,), 0), pages)
         self._fetched: torch.Tensor | None = None
 
     def fetch(self) -> torch.Tensor:
         if self._fetched is None:
-            self._fetched = self._host.to(self._device, non_blocking=True)
+            self._fetched = self._host.fetch()
         return self._fetched
 
 
@@ -57,6 +55,7 @@ def offload(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
         return function(*args, **kwargs)  # an enclosing region, or the user's hooks, take what is saved
     weights = {_storage(t) for t in itertools.chain(module.parameters(), module.buffers()) if _is_plain(t)}
     parked: dict[tuple[Any, ...], _Parked] = {}
+    pages = Pages()
 
     def pack(tensor: torch.Tensor) -> _Moved | _Kept:
         movable = _is_plain(tensor) and is_on_device(tensor)
@@ -65,7 +64,7 @@ def offload(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
         key = (_storage(tensor), tensor.dtype, private.version(tensor))
         # Equal versions mean equal contents only on one counter, and `unsafe_chunk` gives each part its own.
         if key not in parked or parked[key].base() is not private.base_of(tensor):
-            parked[key] = _Parked(tensor)
+            parked[key] = _Parked(tensor, pages)
         return _Moved(parked[key], (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     try:
@@ -73,6 +72,7 @@ def offload(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
             return function(*args, **kwargs)
     finally:
         parked.clear()  # autograd keeps `pack`, and a storage must go when its last user is done
+        pages.close()
 
 
 def _unpack(saved: _Moved | _Kept) -> torch.Tensor:

@@ -1,0 +1,131 @@
+"""Pinned host memory for offloaded tensors, in pages of one size.
+
+torch's pinned allocator (ATen/core/CachingHostAllocator.h) rounds each request up to a power of two, and
+keeps a freed block for requests of that size only. A block for each tensor could take twice the tensors'
+bytes, and as much again for each other batch size. Pages of one power of two are never rounded, and serve
+any later step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from fxmem.capture.tensors.standin import StandIn
+
+PAGE_BYTES = 2**22  # about 0.1 ms on the fastest PCIe link, so that starting a copy takes less than it runs
+_ALIGNMENT = 512
+
+
+@dataclass(slots=True)
+class Usage:
+    """The bytes of the pages that stand-ins would be in."""
+
+    now: int = 0
+    peak: int = 0
+
+
+_USAGE: contextvars.ContextVar[Usage | None] = contextvars.ContextVar("pinned usage", default=None)
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[Usage]:
+    """Count the pages of the captures in this block."""
+    token = _USAGE.set(usage := Usage())
+    try:
+        yield usage
+    finally:
+        _USAGE.reset(token)
+
+
+def pinned_bytes(sizes: Iterable[int]) -> int:
+    """Return what one call takes for storages of these sizes."""
+    return _rounded(sum(_rounded(size, _ALIGNMENT) for size in sizes), PAGE_BYTES)
+
+
+class _Page:
+    """It goes back to torch's cache with the last tensor that has a piece of it."""
+
+    def __init__(self, memory: torch.Tensor | None) -> None:
+        self.memory = memory
+        self._usage = (_USAGE.get() if memory is None else None) or Usage()
+        self._usage.now += PAGE_BYTES
+        self._usage.peak = max(self._usage.peak, self._usage.now)
+
+    def __del__(self) -> None:
+        self._usage.now -= PAGE_BYTES
+
+
+class _Piece(NamedTuple):
+    page: _Page
+    start: int
+    nbytes: int
+
+
+class Pages:
+    """Hands out the pages of one call, end to end."""
+
+    def __init__(self) -> None:
+        self._last: _Page | None = None
+        self._used = 0
+
+    def take(self, tensor: torch.Tensor) -> list[_Piece]:
+        is_real, left, pieces = not isinstance(tensor, StandIn), tensor.nbytes, []
+        if self._last is None and is_real and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+            # torch reuses a page once the copies from it have run. A host that is a step ahead of the
+            # device would otherwise pin a second set.
+            torch.cuda.current_stream(tensor.device).synchronize()
+        while left:
+            if self._last is None or self._used == PAGE_BYTES:
+                self._last, self._used = _Page(_memory_for(tensor) if is_real else None), 0
+            pieces.append(_Piece(self._last, self._used, min(left, PAGE_BYTES - self._used)))
+            left -= pieces[-1].nbytes
+            self._used += _rounded(pieces[-1].nbytes, _ALIGNMENT)
+        return pieces
+
+    def close(self) -> None:
+        self._last = None
+
+
+class HostCopy:
+    """A flat tensor's contents. Both copies are queued on the stream that computes, in its order."""
+
+    def __init__(self, flat: torch.Tensor, pages: Pages) -> None:
+        self._count, self._dtype, self._device = len(flat), flat.dtype, flat.device
+        self._pieces = pages.take(flat)
+        # One copy has the same effect on the device's memory as thousands, and is recorded faster.
+        self._whole = _host_tensor_like(flat).copy_(flat) if isinstance(flat, StandIn) else None
+        if self._whole is None:
+            for on_host, on_device in self._beside(flat):
+                on_host.copy_(on_device, non_blocking=True)
+
+    def fetch(self) -> torch.Tensor:
+        if self._whole is not None:
+            return self._whole.to(self._device)
+        flat = torch.empty(self._count, dtype=self._dtype, device=self._device)
+        for on_host, on_device in self._beside(flat):
+            on_device.copy_(on_host, non_blocking=True)
+        return flat
+
+    def _beside(self, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        parts = flat.view(torch.uint8).split([piece.nbytes for piece in self._pieces])
+        for (page, start, nbytes), part in zip(self._pieces, parts, strict=True):
+            assert page.memory is not None
+            yield page.memory.narrow(0, start, nbytes), part
+
+
+def _memory_for(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
+
+
+def _host_tensor_like(flat: torch.Tensor) -> torch.Tensor:
+    return torch.empty(len(flat), dtype=flat.dtype, device="cpu")
+
+
+def _rounded(nbytes: int, unit: int) -> int:
+    return -(-nbytes // unit) * unit
