@@ -1,6 +1,7 @@
 """The six reference workloads, with random weights, and the loop that trains them."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 MIB = 2**20
 
@@ -21,7 +23,15 @@ class Case:
     inputs: Any
     target: torch.Tensor | None = None
     loss: Callable[..., torch.Tensor] | None = None
-    autocast: torch.dtype | None = None  # of the CPU's autocast around forward and loss
+    autocast: torch.dtype | None = None  # around forward and loss
+    device: str = "cpu"
+
+    def to(self, device):
+        """Move the model and the batch. A tensor that is in the batch twice stays one tensor."""
+        move = functools.cache(lambda tensor: tensor.to(device))
+        self.inputs, self.target = tree_map_only(torch.Tensor, move, (self.inputs, self.target))
+        self.model, self.device = self.model.to(device), device
+        return self
 
     @property
     def step(self):
@@ -43,10 +53,10 @@ class Case:
         """Return one turn of the usual loop with AdamW. Its output and loss live until the next turn's."""
         model = self.model if model is None else model
         optimizer = optimizer or torch.optim.AdamW(model.parameters())
-        held = {}
+        held, kind = {}, torch.device(self.device).type
 
         def turn():
-            with torch.autocast("cpu", self.autocast) if self.autocast else contextlib.nullcontext():
+            with torch.autocast(kind, self.autocast) if self.autocast else contextlib.nullcontext():
                 held["output"] = self.evaluate(model)
                 held["loss"] = self.loss_of(held["output"])
             held["loss"].backward()

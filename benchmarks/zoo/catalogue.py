@@ -1,22 +1,29 @@
 """The whole zoo, by `library/name`. A model is never taken off the list for failing."""
 
-from benchmarks.zoo import (
-    diffusers_models,
-    peft_models,
-    timm_models,
-    torch_models,
-    torchvision_models,
-    transformers_models,
+import importlib
+
+LIBRARIES = ("torchvision", "timm", "transformers", "peft", "diffusers", "torch")
+
+# Twenty small architectures of different kinds, for machines whose time is short.
+SAMPLE = (
+    *(
+        "transformers/llama",
+        "torchvision/shufflenet_v2",
+        "timm/convmixer",
+        "peft/lora_llama",
+        "torch/transformer",
+    ),
+    *("transformers/gpt2_autocast", "torchvision/vit", "timm/eva02_tiny_patch14_224", "transformers/t5"),
+    *("torch/autoencoder", "transformers/bert", "torchvision/swin", "timm/mlpmixer", "transformers/whisper"),
+    *("torchvision/squeezenet", "transformers/clip", "timm/convnextv2_atto", "transformers/wav2vec2"),
+    *("torchvision/fcn", "transformers/bloom"),
 )
 
-LIBRARIES = {
-    "torchvision": torchvision_models,
-    "timm": timm_models,
-    "transformers": transformers_models,
-    "peft": peft_models,
-    "diffusers": diffusers_models,
-    "torch": torch_models,
-}
-MODELS = {
-    f"{library}/{name}": make for library, module in LIBRARIES.items() for name, make in module.MODELS.items()
-}
+
+def models(libraries=LIBRARIES):
+    """Return each model's maker. Only the libraries that are asked for need be installed."""
+    return {
+        f"{library}/{name}": make
+        for library in libraries
+        for name, make in importlib.import_module(f"benchmarks.zoo.{library}_models").MODELS.items()
+    }

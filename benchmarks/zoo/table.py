@@ -29,6 +29,12 @@ def failure(row):
         return "no budget below the true peak was offered"
     if row["peak"] > row["budget"]:
         return f"{row['peak'] / row['budget'] - 1:.2%} over the budget"
+    if "pinned" in row and not 0 < row["pinned"] <= row["host_bytes"]:
+        return (
+            f"pinned {row['pinned']} bytes, and planned {row['host_bytes']}"
+            if row["pinned"]
+            else "no offloading"
+        )
     return ""
 
 
@@ -45,12 +51,13 @@ def figures(rows):
     }
 
 
-def misses(rows):
+def misses(rows, device="cpu"):
+    """On CUDA the errors have no target here: `fxmem verify` judges them."""
     found = figures(rows)
     targets = {
         "95% analysed": found["analysed"] >= 0.95 * len(rows),
-        "a median error under 0.5%": found["median"] < 0.005,
-        "a 95th percentile under 3%": found["p95"] < 0.03,
+        "a median error under 0.5%": found["median"] < 0.005 or device != "cpu",
+        "a 95th percentile under 3%": found["p95"] < 0.03 or device != "cpu",
         "95% transformed": found["transformed"] >= 0.95 * len(rows),
         "no wrong result": not found["wrong"],
         "an FxmemError for every failure": not found["unclear"],
@@ -98,7 +105,7 @@ def tables(results):
     failures = [
         f"- `{name}`: {' '.join(failure(row).split())}" for name, row in results.items() if failure(row)
     ]
-    setups = sorted({row["setup"] for row in results.values()})
+    setups = sorted({row["setup"] for row in results.values()} - {""})
     minutes = sum(row["seconds"] for row in results.values()) / 60
     headers = ["Model", "True peak", "Error", "Budget", "Peak after", "Regions", "Difference", ""]
     return "\n\n".join(
