@@ -1,6 +1,7 @@
 """Compare predictions with real runs."""
 
 import fxmem
+from tests import host_cuda
 
 # Python numbers become tensors of a few bytes inside kernels, which no dispatch mode sees.
 SCALARS = 256
@@ -13,3 +14,9 @@ def assert_exact(model, example_input, **step):
     measured = fxmem.measure(model, example_input, device="cpu", **step).peak_bytes
     assert abs(report.peak_bytes - measured) <= SCALARS, f"predicted {report.peak_bytes}, measured {measured}"
     return report
+
+
+def without_absent_workspaces(monkeypatch):
+    """Tell fxmem that cuBLAS takes no workspace where it takes none: on the host-backed devices."""
+    if host_cuda.is_installed():
+        monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")

@@ -13,7 +13,7 @@ from benchmarks.workloads import UNet
 from fxmem import Config, OptimizationMode
 from tests.planning.models import Block, stack
 from tests.random_models import assert_trains_alike, loss_of, random_model
-from tests.truth import SCALARS
+from tests.truth import SCALARS, without_absent_workspaces
 
 MIB = 2**20
 
@@ -42,6 +42,18 @@ def test_random_graphs_keep_to_random_budgets_and_train_alike(seed):
     for plan in plans[:2]:
         batches = [x[:7], x[:32], x[:7]]
         assert_trains_alike(fxmem.transform(copy.deepcopy(model), plan=plan), copy.deepcopy(model), batches)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(4))
+def test_random_graphs_on_a_gpu_keep_to_their_plans_and_train_alike(seed, monkeypatch):
+    without_absent_workspaces(monkeypatch)
+    model, x = (part.cuda() for part in random_model(seed, batch=4096))
+    plan = fxmem.plan(model, x, budget="min", loss=loss_of)
+    peak = fxmem.measure(fxmem.transform(model, plan=plan), x, loss=loss_of).peak_bytes
+    assert plan.device != "cpu" and plan.regions and peak <= plan.upper_bound_bytes
+    assert peak < fxmem.measure(model, x, loss=loss_of).peak_bytes
+    assert_trains_alike(fxmem.transform(copy.deepcopy(model), plan=plan), model, [x[:7], x[:32]])
 
 
 @pytest.mark.parametrize("device", ["cpu", "T4"])

@@ -21,8 +21,8 @@ def mlp(width=16, depth=3):
     return nn.Sequential(*blocks)
 
 
-def batch(rows=8, width=16):
-    return torch.randn(rows, width), torch.randint(width, (rows,))
+def batch(rows=8, width=16, device="cpu"):
+    return torch.randn(rows, width).to(device), torch.randint(width, (rows,)).to(device)
 
 
 def turn(model, optimizer, inputs, target):
@@ -60,7 +60,7 @@ def assert_trains_alike(model, make_optimizer, loop, config=None, *, tolerance=1
 def steps(count=3, rows=8, width=16):
     def loop(model, optimizer):
         for _ in range(count):
-            turn(model, optimizer, *batch(rows, width))
+            turn(model, optimizer, *batch(rows, width, next(model.parameters()).device))
 
     return loop
 

@@ -22,7 +22,7 @@ from tests.training.loops import (
     steps,
     turn,
 )
-from tests.truth import SCALARS, assert_exact
+from tests.truth import SCALARS, assert_exact, without_absent_workspaces
 
 AGGRESSIVE = fxmem.Config(mode="aggressive")
 
@@ -31,16 +31,16 @@ def attributes(model, optimizer):
     return [dict(vars(module)) for module in model.modules()], set(vars(optimizer))
 
 
-def peak_of(enter, rows, width):
+def peak_of(enter, rows, width, device="cpu"):
     """The true peak of the usual loop, after `enter(model, optimizer, inputs, target)`."""
 
     def build():
-        model, (inputs, target), held = mlp(width, 4), batch(rows, width), {}
+        model, (inputs, target), held = mlp(width, 4).to(device), batch(rows, width, device), {}
         optimizer = adamw(model)
         held["block"] = enter(model, optimizer, inputs, target)
         return holding_step(model, optimizer, inputs, target, held)
 
-    return true_peak(build)
+    return true_peak(build, device)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +60,29 @@ def test_the_true_peak_is_the_planned_one_inside_the_block_and_eagers_after_it(c
     assert abs(peak_of(inside, rows, width) - plans[0].peak_bytes) <= SCALARS
     assert abs(peak_of(after, rows, width) - plans[0].baseline_peak_bytes) <= SCALARS
     assert plans[0].peak_bytes < 0.96 * plans[0].baseline_peak_bytes
+
+
+@pytest.mark.parametrize(
+    "gpu", [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("cuda:1", marks=pytest.mark.gpus(2))]
+)
+@pytest.mark.parametrize(
+    ("config", "rows", "width"),
+    [(AGGRESSIVE, 4096, 32), (None, 2, 512), (LOWEST, 2, 512), (HALF, 4096, 32)],
+    ids=["offloading", "pieces", "in backward", "float16"],
+)
+def test_a_gpus_allocator_keeps_to_the_plan(config, rows, width, gpu, monkeypatch):
+    without_absent_workspaces(monkeypatch)
+    handles = []
+
+    def inside(model, optimizer, inputs, target):
+        handles.append(fxmem.optimize(model, optimizer, config, inputs, loss=F.cross_entropy, target=target))
+        return handles[0].__enter__()
+
+    plain, peak = peak_of(lambda *_: None, rows, width, gpu), peak_of(inside, rows, width, gpu)
+    plan = handles[0].plan
+    handles[0].__exit__(None)
+    assert peak <= plan.upper_bound_bytes < plain == pytest.approx(plan.baseline_peak_bytes, rel=0.01)
+    assert bool(plan.host_bytes) == (config is AGGRESSIVE)
 
 
 @pytest.mark.parametrize("config", [None, LOWEST, HALF], ids=["pieces", "in backward", "float16"])
@@ -197,20 +220,20 @@ def test_an_inner_block_takes_over_and_hands_back():
     assert_trains_alike(mlp(), adamw, loop, AGGRESSIVE)
 
 
-def test_a_hugging_face_model_trains_alike_and_keeps_its_methods(tmp_path):
+def test_a_hugging_face_model_trains_alike_and_keeps_its_methods(tmp_path, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 300, "bos_token_id": 0, "eos_token_id": 0}
 
     def loop(model, optimizer):
         for length in (48, 40):
-            tokens = torch.randint(300, (4, length))
+            tokens = torch.randint(300, (4, length)).to(device)
             model(tokens, labels=tokens).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
         model.eval().save_pretrained(tmp_path)
         assert model.generate(tokens[:1, :2], min_new_tokens=2, max_new_tokens=2).shape == (1, 4)
 
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).to(device)
     handle = assert_trains_alike(model, lambda m: torch.optim.SGD(m.parameters(), 0.1), loop, LOWEST)
     assert handle.plan.regions and not any("assumed" in text for text in handle.warnings)
 

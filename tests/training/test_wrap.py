@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxmem
 from benchmarks.meter import true_peak
+from fxmem.devices.catalogue import resolve_device
 from fxmem.training import example_inputs, managed_model
 from fxmem.training.replan import Coverage, is_within
 from tests.training.loops import IN_BACKWARD, adamw, batch, holding_step, mlp, turn
@@ -172,15 +173,27 @@ def test_any_run_of_lengths_is_covered_after_few_attempts(seed):
     assert attempts <= 5 * most.bit_length() and not coverage.holds_for(((4, most + 1),))
 
 
-def test_a_graph_outlives_a_new_plan_and_detach():
-    plain = nn.Sequential(*mlp(16, 2), nn.Dropout())
-    model, small, large = fxmem.wrap(copy.deepcopy(plain), AGGRESSIVE), batch(100)[0], batch(400)[0]
+def test_a_graph_outlives_a_new_plan_and_detach(device):
+    plain = nn.Sequential(*mlp(16, 2), nn.Dropout()).to(device)
+    model, small, large = fxmem.wrap(copy.deepcopy(plain), AGGRESSIVE), batch(100)[0], batch(8192)[0]
+    small, large = small.to(device), large.to(device)
 
     def loss_of(subject):
         loss = subject(small).square().mean() + subject(large).square().mean()
         return fxmem.detach(subject) and loss
 
     assert_same_gradients(model, plain, loss_of)
+
+
+@pytest.mark.gpus(2)
+def test_a_wrapped_model_that_moves_is_planned_for_each_device_that_it_trains_on():
+    plain = mlp()
+    model = fxmem.wrap(copy.deepcopy(plain), AGGRESSIVE)
+    for device in ("cpu", "cuda:1", "cuda:0", "cpu"):
+        inputs = batch(4096, device=device)[0]
+        assert_same_gradients(model.to(device), plain.to(device), lambda m, x=inputs: m(x).square().mean())
+        card = "cpu" if device == "cpu" else resolve_device(device).name
+        assert (plan_of(model).device, bool(plan_of(model).host_bytes)) == (card, device != "cpu")
 
 
 def test_planning_is_not_noticed_by_hooks_or_by_a_checkpoint_around_the_call():

@@ -2,7 +2,6 @@ import dataclasses
 import json
 import multiprocessing
 import os
-import types
 from pathlib import Path
 
 import pytest
@@ -14,9 +13,9 @@ from fxmem.cli.verify import CASES, Result, Run, recheck, runner, select, start,
 from fxmem.cli.verify.steps import default_settings, make_plan
 from fxmem.cli.verify.worker import Worker
 from fxmem.devices.catalogue import CARDS
+from tests import host_cuda
 
-FILES = sorted(Path(__file__).with_name("data").glob("*.json"))
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+FILES = sorted((Path(__file__).parents[2] / "data").glob("*.json"))
 
 
 def problems(results):
@@ -34,14 +33,22 @@ def test_predictions_hold_to_what_a_gpu_measured(path):
     assert run.passed
 
 
-@needs_a_gpu
-def test_the_suite_passes_on_this_gpu():
-    run = start("cuda")
-    assert problems(verify(run, CASES.values())) == {}
-    assert run.passed
+@pytest.mark.cuda
+def test_a_run_on_a_gpu_is_measured_by_its_allocator_and_kept(tmp_path):
+    """`python -m benchmarks.gpu` runs the whole suite, and judges it."""
+    run = start(f"cuda:{torch.cuda.device_count() - 1}")
+    (result,) = verify(run, [CASES["embedding"]])
+    assert result.error is None and result.outside_allocator_bytes >= 0
+    assert (
+        200 * MIB
+        < result.measured_peak_bytes
+        <= min(result.upper_bound_bytes, result.measured_reserved_bytes)
+    )
+    run.save(tmp_path / "run.json")
+    assert list(recheck(Run.load(tmp_path / "run.json"))) == [result]
 
 
-@needs_a_gpu
+@pytest.mark.cuda
 def test_analysis_of_a_model_on_the_gpu_allocates_nothing_there():
     model, batch, step = CASES["decoder"].build(on_card=False)
     on_host = fxmem.analyze(model, batch, device="cuda", **step).peak_bytes
@@ -53,7 +60,7 @@ def test_analysis_of_a_model_on_the_gpu_allocates_nothing_there():
     assert torch.cuda.max_memory_allocated() == before
 
 
-@needs_a_gpu
+@pytest.mark.cuda
 def test_measuring_on_the_gpu_leaves_the_model_and_the_random_state_alone():
     model, batch, step = CASES["dropout"].build(on_card=False)
     weights, state = [weight.clone() for weight in model.parameters()], torch.cuda.get_rng_state()
@@ -143,30 +150,17 @@ def test_a_result_is_judged_by_the_bound_and_the_tolerances(name, peak, bound, r
     assert result.problems == expected
 
 
-def test_a_card_outside_the_catalogue_is_described_as_the_driver_reports_it(monkeypatch, tmp_path):
-    reported = types.SimpleNamespace(
-        name="Quadro P9",
-        total_memory=5_000_000_123,
-        major=6,
-        minor=1,
-        multi_processor_count=9,
-        uuid="private",
-    )
-    monkeypatch.setattr(torch.version, "cuda", "12.6")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", {1: reported}.__getitem__)
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91000)
+@pytest.mark.host_cuda
+def test_a_card_is_described_as_the_driver_reports_it(tmp_path):
     run = start("cuda:1")
-    monkeypatch.undo()
     (result,) = verify(run, select(["flash"]))
     assert (result.skipped, run.passed) == ("needs compute capability 8.0", False)
     run.save(tmp_path / "run.json")
     assert Run.load(tmp_path / "run.json") == run
     card = run.card
-    assert (card.name, card.memory_bytes, card.capability) == ("Quadro P9", 5_000_000_123, (6, 1))
-    assert (run.device, card.multiprocessors, run.versions["cudnn"]) == ("cuda:1", 9, 91000)
-    assert "private" not in (tmp_path / "run.json").read_text()
+    assert (card.name, card.memory_bytes, card.capability, card.multiprocessors) == host_cuda.T4
+    assert (run.device, run.versions["cudnn"]) == ("cuda:1", torch.backends.cudnn.version())
+    assert str(torch.cuda.get_device_properties(1).uuid) not in (tmp_path / "run.json").read_text()
 
 
 @pytest.mark.parametrize(("free", "is_skipped"), [(100 * MIB, True), (10 * GIB, False)])

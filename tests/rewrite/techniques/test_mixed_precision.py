@@ -37,17 +37,17 @@ class Sensitive(Block):
 
 
 @pytest.mark.parametrize("rewrite", [lambda m: apply(m, CASTS), lambda m: blockwise(m, None, torch.bfloat16)])
-def test_products_run_in_sixteen_bits_and_sensitive_operations_in_float32(rewrite):
-    model = rewrite(Stack(Sensitive))
+def test_products_run_in_sixteen_bits_and_sensitive_operations_in_float32(rewrite, device):
+    model = rewrite(Stack(Sensitive).to(device))
     with Dtypes() as dtypes:
-        output = model(batches()[0])
+        output = model(batches()[0].to(device))
     assert dtypes.seen["addmm"] == {torch.bfloat16}
     for name in ("native_layer_norm", "_softmax", "_log_softmax", "exp", "pow", "sum"):
         assert dtypes.seen[name] == {torch.float32}, name
     output.sum().backward()
     assert output.dtype == torch.float32
     assert {(p.dtype, p.grad.dtype) for p in model.parameters()} == {(torch.float32, torch.float32)}
-    assert not torch.is_autocast_enabled("cpu")
+    assert not torch.is_autocast_enabled(device)
 
 
 def test_casts_save_memory_and_stay_close():
@@ -101,22 +101,22 @@ def test_nested_outputs_keep_their_dtypes():
     assert output.extras["best"][0].dtype == torch.int64
 
 
-def test_a_models_own_checkpoints_and_float32_islands_work():
+def test_a_models_own_checkpoints_and_float32_islands_work(device):
     class Own(Sensitive):
         def forward(self, x):
-            with torch.autocast("cpu", enabled=False):
+            with torch.autocast(device, enabled=False):
                 assert self.up(x.float()).dtype == torch.float32
             return checkpoint(super().forward, x, use_reentrant=False)
 
-    model = apply(Stack(Own), CASTS)
-    model(batches()[0]).sum().backward()
+    model = apply(Stack(Own).to(device), CASTS)
+    model(batches()[0].to(device)).sum().backward()
     assert model.embed.weight.grad.isfinite().all()
 
 
-def test_an_error_in_forward_leaves_autocast_off():
+def test_an_error_in_forward_leaves_autocast_off(device):
     with pytest.raises(RuntimeError):
-        apply(Stack(), CASTS)(torch.randn(2, 3))
-    assert not torch.is_autocast_enabled("cpu")
+        apply(Stack().to(device), CASTS)(torch.randn(2, 3, device=device))
+    assert not torch.is_autocast_enabled(device)
 
 
 def test_float16_warns_of_underflow():

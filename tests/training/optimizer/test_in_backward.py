@@ -23,8 +23,8 @@ class Custom(nn.Module):
         return self.function(self, x)
 
 
-def test_groups_tied_weights_and_unused_parameters_train_alike():
-    model = Custom(lambda m, x: m.second(m.first(x).tanh()))
+def test_groups_tied_weights_and_unused_parameters_train_alike(device):
+    model = Custom(lambda m, x: m.second(m.first(x).tanh())).to(device)
     model.second.weight = model.first.weight
 
     def grouped(model):
@@ -103,11 +103,12 @@ def reentrant(m, x):
 
 
 @pytest.mark.parametrize("function", [detached, through_data, recomputed, on_other_batches_only, reentrant])
-def test_a_weight_that_backward_still_needs_waits_for_the_step(function):
-    assert_trains_alike(Custom(function), sgd, steps(), IN_BACKWARD, tolerance=0, sample_input=batch(4)[0])
+def test_a_weight_that_backward_still_needs_waits_for_the_step(function, device):
+    model, sample = Custom(function).to(device), batch(4, device=device)[0]
+    assert_trains_alike(model, sgd, steps(), IN_BACKWARD, tolerance=0, sample_input=sample)
 
 
-def test_a_region_may_end_in_a_weight_that_saves_nothing():
+def test_a_region_may_end_in_a_weight_that_saves_nothing(device):
     class Block(nn.Sequential):
         def __init__(self):
             super().__init__(*mlp(16, 2))
@@ -116,8 +117,10 @@ def test_a_region_may_end_in_a_weight_that_saves_nothing():
         def forward(self, x):
             return super().forward(x) + self.offset
 
-    model = nn.Sequential(Block(), Block(), Block())
-    assert assert_trains_alike(model, sgd, steps(2, 512), LOWEST, tolerance=0).plan.regions
+    model = nn.Sequential(Block(), Block(), Block()).to(device)
+    assert assert_trains_alike(
+        model, sgd, steps(2, 8192 if device == "cuda" else 512), LOWEST, tolerance=0
+    ).plan.regions
 
 
 class Tied(nn.Module):
@@ -136,12 +139,12 @@ class Tied(nn.Module):
     "keywords",
     [{}, {"padding_idx": 1}, {"scale_grad_by_freq": True}, {"head": False}, {"in_checkpoint": True}],
 )
-def test_an_embedding_trains_alike(keywords):
+def test_an_embedding_trains_alike(keywords, device):
     def loop(model, optimizer):
         for _ in range(3):
-            turn(model, optimizer, torch.randint(4, (8,)), torch.randint(32, (8,)))
+            turn(model, optimizer, torch.randint(4, (8,)).to(device), torch.randint(32, (8,)).to(device))
 
-    assert_trains_alike(Tied(**keywords), sgd, loop, IN_BACKWARD)
+    assert_trains_alike(Tied(**keywords).to(device), sgd, loop, IN_BACKWARD)
 
 
 def test_a_tied_embedding_has_one_whole_gradient():
@@ -161,13 +164,13 @@ def test_waiting_weights_are_predicted():
         assert_exact(model, inputs, optimizer=optimizer)
 
 
-def test_weights_move_during_backward_also_while_a_state_dict_is_kept():
-    model = mlp()
+def test_weights_move_during_backward_also_while_a_state_dict_is_kept(device):
+    model = mlp().to(device)
     with fxmem.optimize(model, optimizer := sgd(model), IN_BACKWARD):
-        turn(model, optimizer, *batch())
+        turn(model, optimizer, *batch(device=device))
         kept = model.state_dict()
         before = copy.deepcopy(kept)
-        model(batch()[0]).sum().backward()
+        model(batch(device=device)[0]).sum().backward()
         assert not any(torch.equal(kept[name], before[name]) for name in kept)
         optimizer.step()
 

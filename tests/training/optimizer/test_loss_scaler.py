@@ -25,8 +25,8 @@ class Reentrant(nn.Sequential):
 
 
 @pytest.mark.parametrize("kind", [nn.Sequential, Reentrant])
-def test_gradients_too_small_for_float16_come_back_unscaled_and_accumulate(kind):
-    model, batches = kind(*mlp(16, 2)), [batch()[0] for _ in range(2)]
+def test_gradients_too_small_for_float16_come_back_unscaled_and_accumulate(kind, device):
+    model, batches = kind(*mlp(16, 2)).to(device), [batch(device=device)[0] for _ in range(2)]
     plain, unscaled = copy.deepcopy(model), copy.deepcopy(model)
 
     def run(model):
@@ -37,27 +37,27 @@ def test_gradients_too_small_for_float16_come_back_unscaled_and_accumulate(kind)
 
     with fxmem.optimize(model, sgd(model), HALF):
         found = run(model)
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast(device, torch.float16):
         underflowed = run(unscaled)
     expected = run(plain)
     assert error(found, expected) < 0.01 < 0.3 < error(underflowed, expected)
 
 
-def test_the_gradients_of_inputs_and_of_other_models_are_not_left_scaled():
-    model, other, inputs = mlp(), mlp(), batch()[0].requires_grad_()
+def test_the_gradients_of_inputs_and_of_other_models_are_not_left_scaled(device):
+    model, other, inputs = mlp().to(device), mlp().to(device), batch(device=device)[0].requires_grad_()
     (expected,) = torch.autograd.grad(model(inputs).mean(), inputs)
     with fxmem.optimize(model, sgd(model), HALF):
         (found,) = torch.autograd.grad(model(inputs).mean(), inputs)
         model(inputs).mean().backward()
         other(inputs.detach()).sum().backward()
     assert error(found, expected) < 0.01 and error(inputs.grad, expected) < 0.01
-    assert torch.equal(other[-1][-1].bias.grad, torch.full((16,), 8.0))
+    assert torch.equal(other[-1][-1].bias.grad.cpu(), torch.full((16,), 8.0))
 
 
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
-def test_a_step_that_overflows_is_skipped_and_the_scale_follows(clip, monkeypatch):
+def test_a_step_that_overflows_is_skipped_and_the_scale_follows(clip, monkeypatch, device):
     monkeypatch.setattr(loss_scaler, "_STEPS_TO_GROW", 2)
-    model, (inputs, _), history = mlp(), batch(1), []
+    model, (inputs, _), history = mlp().to(device), batch(1, device=device), []
     optimizer = adamw(model)
     with fxmem.optimize(model, optimizer, HALF) as handle:
         for _ in range(5):
@@ -101,3 +101,15 @@ def test_scaling_that_cannot_be_supplied_is_refused():
         model[0][0].bias.register_hook(lambda gradient: gradient.clamp(-1, 1))
         with pytest.raises(fxmem.RewriteError, match="hook"):
             model(batch()[0]).sum().backward()
+
+
+@pytest.mark.host_cuda
+def test_the_card_that_the_model_is_on_chooses_the_casts_and_whether_the_loss_is_scaled():
+    for device, dtype, scale in (("cuda:0", torch.bfloat16, None), ("cuda:1", torch.float16, 2**16)):
+        model, inputs = mlp().to(device), batch(device=device)[0]
+        plain = copy.deepcopy(model)
+        with fxmem.optimize(model, sgd(model), fxmem.Config(use_mixed_precision=True)) as handle:
+            (1e-7 * model(inputs).square().mean()).backward()
+            assert (handle.plan.recipe.cast_dtype, handle.loss_scale) == (dtype, scale)
+        (1e-7 * plain(inputs).square().mean()).backward()
+        assert 0 < error(gradients(model), gradients(plain)) < 0.02

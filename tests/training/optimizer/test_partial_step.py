@@ -20,10 +20,10 @@ OPTIMIZERS = [
 
 
 @pytest.mark.parametrize("make", OPTIMIZERS)
-def test_updates_in_pieces_are_the_optimizers_own(make):
+def test_updates_in_pieces_are_the_optimizers_own(make, device):
     tensors = [torch.randn(shape) for shape in ((500, 301), (1, 150_001), (), (7,), (30, 30))]
     tensors.append(torch.randn(64, 128, 3, 3).to(memory_format=torch.channels_last))
-    whole = [nn.Parameter(tensor) for tensor in tensors]
+    whole = [nn.Parameter(tensor.to(device)) for tensor in tensors]
     pieces = copy.deepcopy(whole)
     optimizers = [make([{"params": p[:3]}, {"params": p[3:], "lr": 0.02}]) for p in (whole, pieces)]
     assert independence_of(optimizers[1])
@@ -42,13 +42,13 @@ def test_the_step_is_in_pieces_only_where_that_lowers_the_peak():
     assert "unchanged" in repr(assert_trains_alike(mlp(512, 1), adamw, steps(1, 1024, 512)))
 
 
-def test_a_step_in_pieces_runs_its_closure_and_hooks_once():
-    model, calls = mlp(512, 1), []
+def test_a_step_in_pieces_runs_its_closure_and_hooks_once(device):
+    model, calls = mlp(512, 1).to(device), []
     optimizer = adamw(model)
-    with fxmem.optimize(model, optimizer, sample_input=batch(2, 512)[0]) as handle:
+    with fxmem.optimize(model, optimizer, sample_input=batch(2, 512, device)[0]) as handle:
         optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
         optimizer.register_step_post_hook(lambda *_: calls.append(len(optimizer.state)))
-        assert optimizer.step(lambda: model(batch(2, 512)[0]).sum().backward() or 7) == 7
+        assert optimizer.step(lambda: model(batch(2, 512, device)[0]).sum().backward() or 7) == 7
     assert calls == ["before", 4] and "in pieces" in repr(handle)
 
 
