@@ -45,7 +45,7 @@ LLAMA = {
     "torch_dtype": "bfloat16",
 }
 SMALL = {key: LLAMA[key] for key in ("hidden_size", "intermediate_size", "num_attention_heads")}
-SMALL |= {"num_hidden_layers": 1}
+SMALL |= {"num_hidden_layers": 1, "vocab_size": 300}
 PLAIN = ["mine.py:plain", "--input-shape", "64", "--batch", "2048", "--device", "cpu"]
 
 
@@ -167,7 +167,7 @@ def test_a_config_as_people_save_it_is_the_real_model(as_json, encode):
             {"model_type": "t5", "d_kv": 8, "d_ff": 8, "num_layers": 1, "decoder_start_token_id": 0},
             "T5ForCond",
         ),
-        ({"model_type": "vit", "image_size": 32}, "ViTForImageClassification"),
+        ({"model_type": "vit", "image_size": 32, "patch_size": 16}, "ViTForImageClassification"),
     ],
 )
 def test_each_task_gets_its_own_batch_and_labels(as_json, config, model):
@@ -205,7 +205,9 @@ def test_a_configs_own_code_is_never_run(as_json, capsys):
         (lambda text: "[]", '"model_type"'),
         (lambda text: text.replace('"hidden_size": 32', '"hidden_size": 32, "hidden_size": 64'), "twice"),
         (lambda text: text.replace('"hidden_size": 32', '"hidden_size": "32"'), "hidden_size"),
-        (lambda text: text.replace('"num_hidden_layers": 2', '"num_hidden_layers": -2'), "-2 layers"),
+        (lambda text: text.replace('"num_hidden_layers": 2', '"num_hidden_layers": -2'), "is -2"),
+        (lambda text: text.replace('"hidden_size": 32,', ""), "no hidden_size"),
+        (lambda text: text.replace('"hidden_size": 32', '"hidden_size": null'), "hidden_size"),
     ],
 )
 def test_a_damaged_config_names_the_cause(capsys, damage, cause):

@@ -10,6 +10,7 @@ import torch
 
 from fxmem._utils.files import read_json
 from fxmem.capture.models.example import DEFAULT_LENGTH, Example, Sizes, library, without_weights
+from fxmem.capture.models.sizes import check_file
 from fxmem.errors import InputError
 
 _AUTO_MAPPINGS = (
@@ -49,9 +50,7 @@ def from_config(file: Path, sizes: Sizes) -> Example:
     notes: list[str] = []
     try:
         config = transformers.CONFIG_MAPPING[data["model_type"]].from_dict(_local(data, notes))
-        layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
-        if isinstance(layers, int) and layers < 0:
-            raise InputError(f"it has {layers} layers.")
+        notes += check_file(config, data)
         with without_weights():
             model = _class_of(config, transformers, notes)._from_config(config)
     except Exception as error:
