@@ -15,6 +15,7 @@ from torch import nn
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT
 from fxmem._utils import display
 from fxmem._utils.display import Notes, Section, Table
+from fxmem._utils.pytree import named_tensors
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, Timeline, predict
 from fxmem.analysis.allocator_replay import Emptying, Replay, Turn, replay_turns, requests
@@ -263,7 +264,5 @@ def _hint(its_options: StepOptions, options: StepOptions) -> str:
 
 def _shapes(batch: Any) -> str:
     """Return the distinct shapes of a batch's tensors, as in "8x512, 8"."""
-    if isinstance(batch, torch.Tensor):
-        return "x".join(map(str, batch.shape))
-    items = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, tuple | list) else ()
-    return ", ".join(dict.fromkeys(filter(None, map(_shapes, items))))
+    shapes = ("x".join(map(str, tensor.shape)) for tensor in named_tensors(batch).values())
+    return ", ".join(dict.fromkeys(filter(None, shapes)))

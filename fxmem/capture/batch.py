@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,43 +10,11 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from fxmem._utils.pytree import map_leaves, map_tensors, named_tensors
 from fxmem._utils.units import MIB
 from fxmem.errors import InputError
 
 _LARGEST_REAL = 64 * MIB  # a resized tensor above this has a shape and no data
-
-
-def map_batch(
-    function: Callable[[Any, str], Any],
-    item: Any,
-    name: str,
-    is_leaf: Callable[[Any], bool] = lambda item: False,
-) -> Any:
-    """Return a copy of a nest with `function(leaf, its name)` in place of each leaf."""
-
-    def visit(entry: Any, key: Any) -> Any:
-        return map_batch(function, entry, f"{name}[{key!r}]", is_leaf)
-
-    if is_leaf(item) or isinstance(item, PackedSequence):
-        return function(item, name)
-    if isinstance(item, Mapping):
-        return {key: visit(entry, key) for key, entry in item.items()}
-    if isinstance(item, (list, tuple)):
-        entries = [visit(entry, index) for index, entry in enumerate(item)]
-        return getattr(item, "_make", type(item))(entries)
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        result = copy.copy(item)
-        for field in dataclasses.fields(item):
-            entry = map_batch(function, getattr(item, field.name), f"{name}.{field.name}", is_leaf)
-            object.__setattr__(result, field.name, entry)
-        return result
-    return function(item, name)
-
-
-def named_tensors(item: Any, name: str) -> dict[str, torch.Tensor]:
-    leaves: dict[str, Any] = {}
-    map_batch(lambda leaf, path: leaves.update({path: leaf}), item, name)
-    return {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +39,7 @@ class Batch:
         if type(dim) is not int or dim < 0:
             raise InputError(f"batch_dim={dim!r} must be a whole number, 0 or more.")
         self._inputs, self._target, self._dim = inputs, target, dim
-        self._map(_refuse_opaque, lambda item: False)
+        self._map(_refuse_uncuttable, lambda item: isinstance(item, PackedSequence))
         tensors = named_tensors(inputs, "inputs")
         shaped = [tensor for tensor in tensors.values() if tensor.dim() > dim]
         if not shaped:
@@ -95,9 +61,10 @@ class Batch:
         """The names of the tensors that all samples share."""
         names: list[str] = []
 
-        def note(item: Any, name: str) -> None:
+        def note(item: Any, name: str) -> Any:
             if isinstance(item, torch.Tensor) and item.dim() and self._axis(item, name) is None:
                 names.append(name)
+            return item
 
         self._map(note, self._is_samples)
         return names
@@ -116,10 +83,10 @@ class Batch:
             return _picked(tensor, dim, size, lambda: torch.arange(size) % self.size)
 
         def copies(samples: list[Any]) -> list[Any]:
-            def fresh(leaf: Any, _: str) -> Any:
-                return _like(leaf.detach().clone(), leaf) if isinstance(leaf, torch.Tensor) else leaf
+            def fresh(tensor: torch.Tensor) -> torch.Tensor:
+                return _like(tensor.detach().clone(), tensor)
 
-            return [map_batch(fresh, samples[index % self.size], "") for index in range(size)]
+            return [map_tensors(fresh, samples[index % self.size]) for index in range(size)]
 
         return self._mapped(copies, lambda t, axis: _like(self._along(t.detach(), axis, repeated), t))
 
@@ -152,7 +119,12 @@ class Batch:
     def _listed_samples(self, first: torch.Tensor) -> int | None:
         """Count a batch that is a list of tensors beside a list of mappings, as a detector's is."""
         lists: list[Any] = []
-        self._map(lambda item, _: lists.append(item), lambda item: type(item) is list)
+
+        def note(item: Any, _: str) -> Any:
+            lists.append(item)
+            return item
+
+        self._map(note, lambda item: type(item) is list)
         lists = [item for item in lists if type(item) is list and item]
         records = {len(item) for item in lists if isinstance(item[0], Mapping)}
         return next((len(item) for item in lists if item[0] is first and len(item) in records), None)
@@ -201,18 +173,16 @@ class Batch:
         return self._map(visit, self._is_samples)
 
     def _map(self, function: Callable[[Any, str], Any], is_leaf: Callable[[Any], bool]) -> tuple[Any, Any]:
-        inputs = map_batch(function, self._inputs, "inputs", is_leaf)
-        return inputs, map_batch(function, self._target, "target", is_leaf)
+        inputs = map_leaves(function, self._inputs, "inputs", is_leaf)
+        return inputs, map_leaves(function, self._target, "target", is_leaf)
 
 
-def _refuse_opaque(item: Any, name: str) -> None:
-    if isinstance(item, torch.Tensor):
-        if item.is_nested or item.layout is not torch.strided:
-            raise InputError(f"{name} is a sparse or nested tensor, which fxmem cannot cut into samples.")
-    elif not callable(item) and (
-        isinstance(item, PackedSequence) or named_tensors(getattr(item, "__dict__", None), name)
-    ):
-        raise InputError(f"{name} is a {type(item).__name__}, which fxmem cannot cut into samples.")
+def _refuse_uncuttable(item: Any, name: str) -> Any:
+    if isinstance(item, torch.Tensor) and (item.is_nested or item.layout is not torch.strided):
+        raise InputError(f"{name} is a sparse or nested tensor, which fxmem cannot cut into samples.")
+    if isinstance(item, PackedSequence):
+        raise InputError(f"{name} is a PackedSequence, which fxmem cannot cut into samples.")
+    return item
 
 
 def _without(shape: torch.Size, dim: int) -> tuple[int, ...]:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import dispatch
+from fxmem._utils.pytree import map_tensors
 from fxmem._utils.units import MIB, format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.capture import StepOptions
@@ -109,8 +110,9 @@ def _weightless(model: nn.Module, inputs: Any, options: StepOptions) -> tuple[nn
     copier = _Copier()
     twin = copier.copy(structural_copy(model)[0] if is_rewritten else model, _HELPER_DEPTH)
     copier.done[id(model)] = model, twin
-    changes = {name: copier.copy(getattr(options, name), _HELPER_DEPTH) for name in (*_FUNCTIONS, "target")}
-    inputs = copier.copy(inputs, _HELPER_DEPTH)
+    changes = {name: copier.copy(getattr(options, name), _HELPER_DEPTH) for name in _FUNCTIONS}
+    changes["target"] = copier.data(options.target)
+    inputs = copier.data(inputs)
     copier.done.clear()
     return twin, inputs, dataclasses.replace(options, **changes)
 
@@ -165,6 +167,12 @@ class _Copier:
         if kind is types.FunctionType:
             return self._function(item, depth) if depth and (item.__closure__ or item.__defaults__) else item
         return self._object(item, depth - 1) if depth and _is_plain_object(item) else item
+
+    def data(self, batch: Any) -> Any:
+        """Copy a batch, also where objects that `copy` shares hold its tensors."""
+        result = self.copy(batch, _HELPER_DEPTH)
+        made = {id(copy) for _, copy in self.done.values()}
+        return map_tensors(lambda tensor: tensor if id(tensor) in made else self.copy(tensor, 0), result)
 
     def _made(self, item: Any, result: Any) -> Any:
         self.done[id(item)] = item, result

@@ -14,8 +14,9 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from fxmem._utils.pytree import map_tensors, named_tensors
 from fxmem._utils.units import parse_dtype
-from fxmem.capture.batch import Batch, map_batch, named_tensors
+from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher, Term
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import as_call, check_model
@@ -135,7 +136,7 @@ def _moved(part: _Part, device: torch.device) -> _Part:
     """Move a micro-batch that is all on the host to the model, so that the rest of the batch stays there."""
     if device.type == "cpu" or not all(tensor.is_cpu for tensor in named_tensors(part, "").values()):
         return part
-    return map_batch(lambda leaf, _: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf, part, "")
+    return map_tensors(lambda tensor: tensor.to(device), part)
 
 
 def _loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> torch.Tensor:

@@ -2,37 +2,24 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.nn.utils.rnn import PackedSequence
 
+from fxmem._utils.pytree import map_tensors, named_tensors, taking_gradients
 from fxmem.capture import StepOptions
 
 Shapes = tuple[tuple[int, ...], ...]
-_DEPTH = 6
-
-
-def tensors_of(item: Any, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        yield item
-    elif depth and not isinstance(item, (type, torch.nn.Module)):
-        if isinstance(item, Mapping):
-            item = item.values()
-        elif not isinstance(item, (list, tuple)):
-            item = getattr(item, "__dict__", {}).values()
-        for entry in item:
-            yield from tensors_of(entry, depth - 1)
 
 
 def shapes_of(batch: Any) -> Shapes:
-    return tuple((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors_of(batch))
+    return tuple((t.numel(),) if t.is_nested else tuple(t.shape) for t in named_tensors(batch).values())
 
 
 def as_example(forward: Any, args: Any, kwargs: Any) -> Any:
@@ -74,20 +61,17 @@ def resized(target: Any, before: Shapes, now: Shapes) -> Any:
         for pair in (*zip(old, new, strict=False), (math.prod(old[:2]), math.prod(new[:2]))):
             sizes.setdefault(*pair)
 
-    return _mapped(lambda tensor: _tiled(tensor, [sizes.get(size, size) for size in tensor.shape]), target)
+    return map_tensors(lambda t: _tiled(t, [sizes.get(size, size) for size in t.shape]), target, _is_packed)
 
 
 def with_shapes(batch: Any, shapes: Shapes) -> Any:
     """Return a batch like this one, whose tensors repeat their contents up to the given shapes."""
-    wanted = {id(tensor): shape for tensor, shape in zip(tensors_of(batch), shapes, strict=True)}
-    done: dict[int, torch.Tensor] = {}  # labels are often the very tensor of the inputs
+    wanted = {id(tensor): shape for tensor, shape in zip(named_tensors(batch).values(), shapes, strict=True)}
+    return map_tensors(lambda tensor: _tiled(tensor, wanted[id(tensor)]), batch, _is_packed)
 
-    def tiled(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in done:
-            done[id(tensor)] = _tiled(tensor, wanted[id(tensor)])
-        return done[id(tensor)]
 
-    return _mapped(tiled, batch)
+def _is_packed(item: Any) -> bool:
+    return isinstance(item, PackedSequence)
 
 
 def _tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -98,22 +82,6 @@ def _tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         if size and wanted != size:
             result = result.index_select(dim, torch.arange(wanted, device=tensor.device) % size)
     return result.requires_grad_(tensor.requires_grad)
-
-
-def _mapped(function: Callable[[torch.Tensor], torch.Tensor], item: Any, depth: int = _DEPTH) -> Any:
-    """Apply a function to the tensors that `tensors_of` finds, in a copy of what holds them."""
-    if isinstance(item, torch.Tensor):
-        return function(item)
-    if isinstance(item, PackedSequence) or next(tensors_of(item, depth), None) is None:
-        return item
-    if isinstance(item, (list, tuple)):
-        entries = [_mapped(function, entry, depth - 1) for entry in item]
-        return getattr(item, "_make", type(item))(entries)
-    result = dict(item) if isinstance(item, Mapping) and not hasattr(item, "__setitem__") else copy.copy(item)
-    table: Any = result if isinstance(result, Mapping) else vars(result)
-    for key in list(table):
-        table[key] = _mapped(function, table[key], depth - 1)
-    return result
 
 
 class AssumedLoss:
@@ -131,7 +99,7 @@ class AssumedLoss:
             return own if own.numel() == 1 else own.mean()
         if isinstance(output, torch.Tensor) and output.numel() == 1:
             return output
-        tensors = [t.real if t.is_complex() else t for t in tensors_of(output) if t.requires_grad]
+        tensors = [t.real if t.is_complex() else t for t in taking_gradients(output)]
         self.was_needed = True
         if not tensors:
             raise ValueError("the output has no tensor that depends on a trainable parameter. Pass loss=.")

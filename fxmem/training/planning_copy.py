@@ -17,6 +17,7 @@ from torch import nn
 from fxmem._torch import autograd, distributed
 from fxmem._torch.autograd import outside_autocast_blocks
 from fxmem._torch.rewrite import FORWARD_HOOKS
+from fxmem._utils.pytree import named_tensors
 from fxmem.capture import StepOptions
 from fxmem.errors import CaptureError
 from fxmem.parallel import DDP, FSDP
@@ -110,7 +111,7 @@ def refuse_iterators(args: Any, kwargs: Any) -> None:
 
 def device_of(model: nn.Module, batch: Any = None) -> torch.device:
     """A batch on the host may still be on its way to a model on a GPU."""
-    devices = [tensor.device for tensor in (*example_inputs.tensors_of(batch), *model.parameters())]
+    devices = [tensor.device for tensor in (*named_tensors(batch).values(), *model.parameters())]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Subset
 
+from fxmem._utils.pytree import named_tensors
 from fxmem._utils.units import format_bytes
-from fxmem.capture.batch import Batch, named_tensors
+from fxmem.capture.batch import Batch
 from fxmem.errors import InputError
 
 _DEPTH = 10  # datasets within datasets, then containers

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.pytree import is_kv_cache, named_tensors
 from fxmem.analysis import Prediction, predict
 from fxmem.capture import Guesser, StepOptions, capture_context, past_checks
-from fxmem.capture.batch import Batch, named_tensors
+from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.devices.catalogue import CARDS, Card
 from fxmem.errors import InputError
@@ -63,7 +64,7 @@ def _habits(
         elif isinstance(output, torch.Tensor) and output.numel() == 1:
             value, source = output, "output"
         else:
-            tensors = named_tensors(output, "output").items()
+            tensors = named_tensors(output, "output", is_kv_cache).items()
             source = " + ".join(f"{name}.sum()" for name, tensor in tensors if tensor.requires_grad)
         is_readable = not isinstance(value, torch.Tensor) or watcher.terms_of(value) is not None
     try:
@@ -220,6 +221,8 @@ def cutting(whole: Any, part: Any, name: str) -> str:
         keys = [field.name for field in dataclasses.fields(whole) if field.init]
         words = (f"{key}={cutting(getattr(whole, key), getattr(part, key), f'{name}.{key}')}" for key in keys)
         return f"dataclasses.replace({name}, {', '.join(words)})"
+    if not isinstance(whole, (list, tuple)):
+        raise InputError(f"fxmem cannot write the code that makes a smaller {type(whole).__name__}.")
     if len(part) != len(whole):
         return f"{name}[:{len(part)}]"
     listed = ", ".join(cutting(*pair, f"{name}[{i}]") for i, pair in enumerate(zip(whole, part, strict=True)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import rewrite as private
-from fxmem.rewrite.state.arg_spec import map_leaves
+from fxmem._utils.pytree import is_kv_cache, map_tensors
 
 # What CUDA's autocast runs in float32 and the CPU's does not. Source: the lists AT_FORALL_FP32,
 # AT_FORALL_FP32_SET_OPT_DTYPE and AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE in ATen/autocast_mode.h.
@@ -52,27 +50,7 @@ def cast_back(output: Any, dtype: torch.dtype, model: nn.Module) -> Any:
     weight = _first_weight(model)
     if weight is None or weight.device.type == "meta" or torch.is_autocast_enabled(weight.device.type):
         return output
-    done: list[tuple[torch.Tensor, torch.Tensor]] = []
-
-    def restore(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if value.dtype != dtype:
-                return value
-            for before, after in done:
-                if before is value:
-                    return after
-            done.append((value, value.to(weight.dtype)))
-            return done[-1][1]
-        if isinstance(value, dict):
-            for key in list(value):
-                value[key] = map_leaves(restore, value[key])
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = copy.copy(value)
-            for field in dataclasses.fields(value):
-                object.__setattr__(value, field.name, map_leaves(restore, getattr(value, field.name)))
-        return value
-
-    return map_leaves(restore, output)
+    return map_tensors(lambda t: t.to(weight.dtype) if t.dtype == dtype else t, output, is_kv_cache)
 
 
 def _first_weight(model: nn.Module) -> torch.Tensor | None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import logging
-from collections.abc import Callable, MutableMapping
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,8 +15,8 @@ from torch.overrides import TorchFunctionMode
 from fxmem._torch import autograd as private
 from fxmem._torch.compiler import ask
 from fxmem._torch.rewrite import uncompiled
+from fxmem._utils.pytree import is_kv_cache, map_tensors
 from fxmem.recipes import ChunkedLoss
-from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.hooks import is_sharded
 from fxmem.rewrite.techniques.chunked_loss import compile_pass as compiling
 from fxmem.rewrite.techniques.chunked_loss.lazy_logits import Deferral, DeferredLogits
@@ -87,7 +86,7 @@ def _run_compiled(loss: ChunkedLoss, forward: Callable[[], Any]) -> Any:
     ask(compiling.enter_model, loss.classes, loss.chunk_rows)
     output = forward()
     if ask(compiling.chunk_losses):
-        output = _replaced(output, torch.Tensor, _unless_unused, [])
+        output = _replaced(output, torch.Tensor, _unless_unused)
     ask(compiling.leave_model)
     return output
 
@@ -189,33 +188,9 @@ def _settled(output: Any) -> Any:
             call.deferral.make(call, None)
         return tensor
 
-    _replaced(output, DeferredLogits, make_unused, [])
-    return _replaced(output, DeferredLogits, lambda tensor: tensor.holder[0].real, [])
+    _replaced(output, DeferredLogits, make_unused)
+    return _replaced(output, DeferredLogits, lambda tensor: tensor.holder[0].real)
 
 
-def _replaced(value: Any, kind: type, function: Callable[[Any], Any], inside: list[Any]) -> Any:
-    """Replace the tensors of a kind in a value. Only tuples are copied, and only if they hold one."""
-    if isinstance(value, torch.Tensor):
-        return function(value) if isinstance(value, kind) else value
-    if isinstance(value, tuple):
-        items = [_replaced(item, kind, function, inside) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
-    if type(value) in CONSTANT_TYPES or isinstance(value, type):
-        return value
-    if not torch.compiler.is_compiling() and any(value is outer for outer in inside):
-        return value
-    inside = [*inside, value]
-    if isinstance(value, (list, MutableMapping)):
-        for key, item in list(enumerate(value) if isinstance(value, list) else value.items()):
-            if (new := _replaced(item, kind, function, inside)) is not item:
-                value[key] = new
-    names = list(vars(value)) if isinstance(value, SimpleNamespace) else []
-    if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
-    for name in names:
-        item = getattr(value, name, None)
-        if (new := _replaced(item, kind, function, inside)) is not item:
-            object.__setattr__(value, name, new)
-    return value
+def _replaced(output: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    return map_tensors(lambda t: function(t) if isinstance(t, kind) else t, output, is_kv_cache)
