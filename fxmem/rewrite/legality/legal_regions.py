@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import math
@@ -167,18 +168,31 @@ def find_legal_regions(
             with _noting_why_not(result):
                 plain = Recipe(cast_dtype=cast_dtype, cache_off=has_cache)
                 result.loss, result.loss_shape = loss_in_example(model, plain, example_input, options, card)
-        root = install(subject, Recipe(cache_off=has_cache))
-        if root.cache is not None or root.own is not type(subject).forward:
-            subject.forward = root
-
-        def attempt(guesser: Guesser) -> None:
-            with capture_context(subject, example_input, options, card, guesser) as run:
-                observer = Observer(run)
-                observer.observe(subject, cast_dtype)
-                _from_example(result, modules, observer)
-
-        past_checks(attempt, example_input, options)
+        with_observer = functools.partial(_from_example, result, modules)
+        observe(subject, Recipe((), (), cast_dtype, has_cache), example_input, options, card, with_observer)
     return result
+
+
+def observe(
+    subject: nn.Module,
+    recipe: Recipe,
+    example_input: Any,
+    options: StepOptions,
+    card: Card | None,
+    with_observer: Callable[[Observer], None],
+) -> None:
+    """Watch a structural copy run with the recipe's casts and cache, and no regions."""
+    root = install(subject, Recipe(cache_off=recipe.cache_off))
+    if root.cache is not None or root.own is not type(subject).forward:
+        subject.forward = root
+
+    def attempt(guesser: Guesser) -> None:
+        with capture_context(subject, example_input, options, card, guesser) as run:
+            observer = Observer(run)
+            observer.observe(subject, recipe.cast_dtype)
+            with_observer(observer)
+
+    past_checks(attempt, example_input, options)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from fxmem.capture.blocks import is_layer
 from fxmem.rewrite.legality.call_tree import Event, Follower, Observer, Transcript, flatten
 from fxmem.rewrite.legality.hazards import Hazards
 from fxmem.rewrite.state.arg_spec import layout_of, leaves
+from fxmem.rewrite.tracer import records
 from fxmem.rewrite.tracer.graph_builder import STEP, Fragility
 from fxmem.rewrite.tracer.proxy import is_proxy
 from fxmem.rewrite.tracer.reorder_gated import swapped_limits
@@ -123,7 +124,9 @@ class Prover:
         descendants = [child for child in module.modules() if child is not module]
         while True:
             try:
-                self._proofs.setdefault(type(module), []).append(self._attempt(module, call, called))
+                self._proofs.setdefault(type(module), []).append(
+                    checked_trace(self._observer, module, call, called)
+                )
                 break
             except Refusal as refusal:
                 if refusal.culprit is None:
@@ -141,28 +144,34 @@ class Prover:
             raise Refusal("its guard does not hold on the example", None)
         return found
 
-    def _attempt(self, module: nn.Module, call: Event, called: set[int]) -> _Proof:
-        inputs: list[torch.Tensor] = []
-        layout = layout_of(call.arguments, inputs)
-        follower = Follower(self._observer, call, inputs)
-        with call.settings.applied(), self._observer:  # type: ignore[union-attr]
-            traced = trace(module, layout, called, follower)
-        inlined = {id(module.get_submodule(path)) for path in traced.inlined}
-        if any(map(is_proxy, leaves([event.arguments for event in follower.events]))):
-            raise Refusal("it hands a tensor to compiled code", module if inlined else None)
-        real = Transcript(inputs, flatten(call, inlined), call.result, call)
-        run = Transcript(inputs, follower.events, follower.result, call)
-        if run.lines != real.lines or run.outside != real.outside:
-            pairs = zip_longest(run.lines, real.lines)
-            ran, wanted = next((pair for pair in pairs if pair[0] != pair[1]), ("other tensors", "its own"))
-            raise Refusal(f"its trace runs {ran} for {wanted}", module if inlined else None)
-        with call.settings.applied():  # type: ignore[union-attr]
-            traced = without_text(module, traced)
-        steps = [
-            (
-                bisect_left(run.positions, stop),
-                [run.numbers[id(tensor)] for tensor in tensors if id(tensor) in run.numbers],
-            )
-            for stop, tensors in follower.steps
-        ]
-        return _Proof(traced, real.lines, steps)
+
+def checked_trace(
+    observer: Observer, module: nn.Module, call: Event, called: set[int], coarse: bool = False
+) -> _Proof:
+    """Trace one call, and refuse a graph that runs other ATen operations than that call did."""
+    inputs: list[torch.Tensor] = []
+    layout = layout_of(call.arguments, inputs)
+    follower = Follower(observer, call, inputs)
+    with call.settings.applied(), observer:  # type: ignore[union-attr]
+        traced = trace(module, layout, called, follower, coarse)
+    inlined = {id(module.get_submodule(path)) for path in traced.inlined}
+    if any(map(is_proxy, leaves([event.arguments for event in follower.events]))):
+        raise Refusal("it hands a tensor to compiled code", module if inlined else None)
+    results = [call.result, follower.result]
+    results = list(map(records.tensors_of, results)) if coarse else results
+    real = Transcript(inputs, flatten(call, inlined), results[0], call)
+    run = Transcript(inputs, follower.events, results[1], call)
+    if run.lines != real.lines or run.outside != real.outside:
+        pairs = zip_longest(run.lines, real.lines)
+        ran, wanted = next((pair for pair in pairs if pair[0] != pair[1]), ("other tensors", "its own"))
+        raise Refusal(f"its trace runs {ran} for {wanted}", module if inlined else None)
+    with call.settings.applied():  # type: ignore[union-attr]
+        traced = without_text(module, traced)
+    steps = [
+        (
+            bisect_left(run.positions, stop),
+            [run.numbers[id(tensor)] for tensor in tensors if id(tensor) in run.numbers],
+        )
+        for stop, tensors in follower.steps
+    ]
+    return _Proof(traced, real.lines, steps)

@@ -1,4 +1,4 @@
-"""The program graph as it is written, and the questions that writing it raises.
+"""The traced forward graph as it is written, and the questions that writing it raises.
 
 With an example, each node also runs on stand-ins, which answers the questions. Without one, the answers
 are those that a recipe kept.
@@ -10,7 +10,7 @@ import contextvars
 import enum
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,11 +22,11 @@ from fxmem._torch import rewrite as private
 from fxmem.capture.stack_trace import ORIGIN, Origin, is_users
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES, Layout, build, layout_of
 from fxmem.rewrite.state.kernel_flags import Settings
-from fxmem.rewrite.tracer import proxy
+from fxmem.rewrite.tracer import huggingface, proxy, records
 from fxmem.rewrite.tracer.proxy import Scalar, Shape, Tensor, Untraceable, Value, is_proxy, value_of
-from fxmem.rewrite.tracer.runtime_asserts import expect, sizes, unpack
+from fxmem.rewrite.tracer.runtime_asserts import expect, fields, sizes, unpack
 
-STEP = "step"  # key of `node.meta`: the index of the program node that an fx node is part of
+STEP = "step"  # key of `node.meta`: the index of the operation or call that an fx node is part of
 PROLOGUE = -1  # the step of what depends on the arguments' sizes alone
 _TENSOR = ("tensor",)
 _NO_DEFAULT: Any = object()
@@ -34,7 +34,7 @@ _PRINTABLE = CONSTANT_TYPES - {range, bytes, complex}
 
 
 class Fragility(enum.IntEnum):
-    """What could make a check fail after the program has begun."""
+    """What could make a runtime assert fail after the graph has begun to run."""
 
     NONE = 0
     STRUCTURE = 1  # another rank, or a child that returns something else
@@ -49,20 +49,30 @@ class GraphBuilder(TorchFunctionMode):
     look at, so that a region never holds a tensor for the sake of its shape.
     """
 
-    def __init__(self, answers: Mapping[int, Any] | None, assumes_tensors: bool = False) -> None:
+    def __init__(
+        self, answers: Mapping[int, Any] | None, assumes_tensors: bool = False, coarse: bool = False
+    ) -> None:
+        self.assumes_tensors = assumes_tensors  # and has nothing to check results against
+        self.coarse = coarse  # the graph will hold no regions, so its nodes may pass objects
+        self.tracer_code: Any = None  # of the function that calls the traced forward
+        self.on_step: Callable[[], None] = lambda: None
+        self.busy = False  # a node is running on the example
+        self._surroundings, self._context = _surroundings(), _context()
+        self.start(answers)
+
+    def start(self, answers: Mapping[int, Any] | None, nones: Collection[int] = ()) -> None:
+        """Begin a graph in which the leaf functions at the positions `nones` return None."""
         self.graph = fx.Graph()
         self.has_example = answers is None
-        self.assumes_tensors = assumes_tensors  # and has nothing to check results against
         self.answers: dict[int, Any] = dict(answers or {})
         self.texts: list[str] = []
         self.examples: list[list[Any]] = []  # the tensors that each step reads
         self.scope = ""  # the inlined module that is running
-        self.tracer_code: Any = None  # of the function that calls the traced forward
         self.fragility = Fragility.NONE
-        self.on_step: Callable[[], None] = lambda: None
-        self._questions = 0
-        self.busy = False  # a node is running on the example
-        self._surroundings, self._context = _surroundings(), _context()
+        self.leaves: list[fx.Node] = []  # the calls of leaf functions that give a tensor or None
+        self.sizes_vary = False  # with the values of tensors, so that equal inputs' sizes prove nothing
+        self._questions, self._nones = 0, nones
+        self._received: list[tuple[Any, dict[str, Any]]] = []  # the records that calls gave, as they were
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.busy or func is torch.device or func is torch._assert:
@@ -100,10 +110,54 @@ class GraphBuilder(TorchFunctionMode):
         node.meta[STEP] = PROLOGUE
         return Tensor.of(Value(self, node, example))
 
+    def attribute(self, path: str, example: Any) -> Scalar:
+        """Return an object that a module holds, to be handed to a leaf function."""
+        node = self.graph.create_node("get_attr", path)
+        node.meta[STEP] = PROLOGUE
+        return Scalar(Value(self, node, example), object)
+
     def operation(
         self, target: Any, args: Any, kwargs: dict[str, Any], module: Callable[..., Any] | None = None
     ) -> Any:
         """Add a step: a function, a method, or the module at path `target`, whose result `module` gives."""
+        value, name = self._step(target, args, kwargs, module)
+        layout = self.ask(
+            lambda: layout_of(value.example, []), _NONE if target is operator.setitem else _TENSOR
+        )
+        if layout == _TENSOR:
+            return Tensor.of(value)
+        if layout == _NONE and module is None:
+            return None
+        if layout[0] not in ("tuple", "list", "returns") and module is None:
+            raise Untraceable(f"`{name}` gives something other than tensors")
+        if layout == _OTHER and self.coarse:
+            return self._receive(value)
+        return self._unpack(
+            value, layout, Fragility.STRUCTURE if module or layout[0] == "returns" else Fragility.SIZES
+        )
+
+    def leaf(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Add a call of a function that is not traced. A mask is a tensor for one batch and None for the
+        next, so either gives a proxy, and the tracer checks that the graph does not depend on which."""
+        self.check_context()
+        value, name = self._step(target, args, kwargs)
+        layout = self.ask(lambda: _TENSOR if value.example is None else layout_of(value.example, []), _TENSOR)
+        if layout[0] in ("tuple", "list") and set(layout[1:]) == {_TENSOR}:
+            return self._unpack(value, layout, Fragility.STRUCTURE)
+        if layout != _TENSOR:
+            raise Untraceable(f"`{name}` does not trace, and gives something other than tensors")
+        self.leaves.append(value.node)
+        return None if len(self.leaves) - 1 in self._nones else Tensor.of(value)
+
+    def effect(self, target: Any, *args: Any) -> None:
+        """Add a step that does not run on the example."""
+        had, self.has_example = self.has_example, False
+        self._step(target, args, {})
+        self.has_example = had
+
+    def _step(
+        self, target: Any, args: Any, kwargs: dict[str, Any], module: Callable[..., Any] | None = None
+    ) -> tuple[Value, str]:
         self.check_surroundings()
         if target is operator.pow and type(args[0]) in (int, float) and args[0] < 0:
             target = torch.pow  # fx would print the base without its brackets
@@ -115,18 +169,40 @@ class GraphBuilder(TorchFunctionMode):
         self.texts.append(name if module or not self.scope else f"{self.scope}: {name}")
         self.examples.append(self._tensors((args, tuple(kwargs.values()))))
         self.on_step()
-        layout = self.ask(
-            lambda: layout_of(value.example, []), _NONE if target is operator.setitem else _TENSOR
-        )
-        if layout == _TENSOR:
-            return Tensor.of(value)
-        if layout == _NONE and module is None:
-            return None
-        if layout[0] not in ("tuple", "list", "returns") and module is None:
-            raise Untraceable(f"`{name}` gives something other than tensors")
-        return self._unpack(
-            value, layout, Fragility.STRUCTURE if module or layout[0] == "returns" else Fragility.SIZES
-        )
+        return value, name
+
+    def _receive(self, value: Value) -> Any:
+        """Return a record of proxies for the one that a child gave."""
+        name = self.ask(lambda: records.name_of(type(value.example)))
+        with self.running():
+            cls = records.class_named(name)
+        if cls is None or not self.ask(lambda: records.has_only_its_fields(value.example), True):
+            raise Untraceable(f"a child returns a {name}")
+        contents = self._node(fields, (Scalar(value, object), name), {})
+        layout = self.ask(lambda: layout_of(contents.example, []))
+        given = self._unpack(contents, layout, Fragility.STRUCTURE)
+        with self.running():
+            record = cls(**given)
+        self._received.append((record, given))
+        return record
+
+    def _send(self, item: Any) -> Any:
+        """Return the proxy of a node that builds a record; any other item as it is."""
+        if is_proxy(item) or not records.is_record(type(item)):
+            return item
+        with self.running():
+            if not records.has_only_its_fields(item):
+                raise Untraceable(f"it adds to a {type(item).__name__}")
+            given = records.fields_of(item)
+        given = {name: self._send_all(entry) for name, entry in given.items()}
+        return Scalar(self._step(type(item), (), given)[0], object)
+
+    def _send_all(self, item: Any) -> Any:
+        if type(item) in (tuple, list):
+            return type(item)(map(self._send_all, item))
+        if type(item) is dict:
+            return {key: self._send_all(entry) for key, entry in item.items()}
+        return self._send(item)
 
     def _source_line(self) -> tuple[str, int]:
         """Return the innermost line of the model's own code that is being traced."""
@@ -147,8 +223,10 @@ class GraphBuilder(TorchFunctionMode):
         return Scalar(self._node(target, args, {}), kind)
 
     def decide(self, scalar: Scalar) -> Any:
-        """Return a scalar's value on the example, and have the program check that it is the same."""
+        """Return a scalar's value on the example, and have the graph assert that it is the same."""
         value = value_of(scalar)
+        if self.sizes_vary and value.node.meta[STEP] != PROLOGUE and isinstance(scalar, (int, float)):
+            raise Untraceable("it branches on sizes that may depend on values")
         answer = self.ask(lambda: value.example)
         if type(answer) not in (bool, int, float, str, type(None)):
             raise Untraceable(f"it branches on {answer!r}")
@@ -172,6 +250,12 @@ class GraphBuilder(TorchFunctionMode):
         """End the graph, and return its result on the example."""
         self.check_surroundings()
         self.check_context()
+        for record, given in self._received:  # the example's record has changed too, so its layout misleads
+            with self.running():
+                now = records.fields_of(record)
+            if now.keys() != given.keys() or any(now[name] is not given[name] for name in now):
+                raise Untraceable(f"it changes the {type(record).__name__} that a child returns")
+        result = self._send_all(result) if self.coarse else result
         self.graph.output(self._convert(result, "node")).meta[STEP] = len(self.texts)
         for node in reversed(self.graph.nodes):
             is_check = node.target in (expect, sizes, unpack)
@@ -194,6 +278,8 @@ class GraphBuilder(TorchFunctionMode):
             self.fragility = max(self.fragility, fragility)
 
     def _unpack(self, value: Value, layout: Layout, fragility: Fragility) -> Any:
+        if self.coarse:
+            fragility = max(fragility, _fragility_of(layout))
         flat = self.scalar(unpack, (Scalar(value, tuple), layout), list)
         self._checks(value_of(flat).node, value, fragility)
         positions = iter(range(1 << 30))
@@ -245,6 +331,19 @@ class GraphBuilder(TorchFunctionMode):
 
 
 _NONE = ("none", None)
+_OTHER = ("other",)
+
+
+def _fragility_of(layout: Layout, depth: int = 0) -> Fragility:
+    """A coarse graph saves no memory, so it is not worth a runtime assert that may fail too late."""
+    tag, *parts = layout
+    if tag in ("bool", "int", "float", "str"):
+        raise Untraceable(f"a child returns a {tag}, which may differ from call to call")
+    if tag not in ("tuple", "list", "dict"):
+        return Fragility.STRUCTURE
+    may_be_per_item = tag == "list" or depth > 0
+    inner = [_fragility_of(part, depth + 1) for part in parts[tag == "dict" :]]
+    return max([Fragility.SIZES if may_be_per_item else Fragility.STRUCTURE, *inner])
 
 
 def _surroundings() -> tuple[Any, ...]:
@@ -260,4 +359,5 @@ def _surroundings() -> tuple[Any, ...]:
 
 
 def _context() -> dict[Any, int]:
-    return {variable: id(value) for variable, value in contextvars.copy_context().items()}
+    items = contextvars.copy_context().items()
+    return {variable: id(value) for variable, value in items if not huggingface.is_idle(variable, value)}

@@ -19,8 +19,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem.recipes import Recipe
 from fxmem.rewrite.state.bytecode_refs import MISSING, is_library, is_trusted
 from fxmem.rewrite.state.snapshots import CONTAINERS, HOLDERS
+from fxmem.rewrite.tracer import huggingface
 
 _OPEN_BASES = (object, frozenset, collections.OrderedDict, collections.defaultdict, *CONTAINERS, *HOLDERS)
 _FIXED = (str, bytes, int, float, complex, slice, re.Pattern, types.GenericAlias, types.UnionType)
@@ -60,6 +62,8 @@ def is_fixed(value: Any) -> bool:
         return True
     if value is MISSING or kind is object or issubclass(kind, (*_FIXED, enum.Enum, logging.Logger)):
         return True
+    if huggingface.is_registry(value):
+        return True
     package = kind.__module__.partition(".")[0]
     if package == "numpy":
         return callable(value) or any(base.__name__ in ("number", "dtype") for base in kind.__mro__)
@@ -82,14 +86,24 @@ def is_open(kind: type) -> bool:
     )
 
 
+def runs_own_code(module: nn.Module) -> bool:
+    """Is a module's forward that of its class, or one that only turns off a cache before it runs that?"""
+    forward: Any = module.__dict__.get("forward")
+    if forward is None:
+        return True
+    recipe = getattr(forward, "recipe", None)
+    is_plain = type(recipe) is Recipe and not (recipe.regions or recipe.traces or recipe.loss)
+    return is_plain and not forward.is_head and forward.own is type(module).forward
+
+
 ROOT = "self"
 
 
-class Facts:
+class Guards:
     """Collects conditions over the traced module, in the order in which they can be evaluated."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, bool] = {}  # to whether it may differ while the program stays the same
+        self._lines: dict[str, bool] = {}  # to whether it may differ while the graph stays the same
         self._names: dict[str, str] = {}
         self._constants: dict[str, Any] = {}
 
@@ -130,10 +144,15 @@ class Ambient:
 
     def changed(self) -> bool:
         return (
-            any(variable.get(MISSING) is not value for variable, value in self.context.items())
+            any(context_value(variable) is not value for variable, value in self.context.items())
             or any(os.environ.get(name) != text for name, text in self.environment.items())
             or any({*map(id, held)} - {*map(id, held_by(cache))} for cache, held in self.caches.items())
         )
+
+
+def context_value(variable: contextvars.ContextVar[Any]) -> Any:
+    value = variable.get(MISSING)
+    return MISSING if huggingface.is_idle(variable, value) else value
 
 
 def held_by(cache: Any) -> list[Any]:

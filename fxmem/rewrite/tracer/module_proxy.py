@@ -21,8 +21,10 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.rewrite.state.arg_spec import is_constant
 from fxmem.rewrite.state.bytecode_refs import MISSING, function_references, is_library, namespace_references
+from fxmem.rewrite.tracer import huggingface
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
-from fxmem.rewrite.tracer.guards import Facts
+from fxmem.rewrite.tracer.guards import Guards
+from fxmem.rewrite.tracer.helper_functions import intercepting, is_helper
 from fxmem.rewrite.tracer.proxy import Untraceable
 from fxmem.rewrite.tracer.reachable_values import Reach
 
@@ -39,6 +41,7 @@ class Proxied:
     variable: str  # its name in the guard
     path: str | None  # of a module, from the traced one
     read: dict[str, Any] = field(default_factory=dict)
+    target: str | None = None  # of a `get_attr` node, for an object that a module's attribute holds
 
 
 def subject_of(module_proxy: Any) -> Proxied:
@@ -58,17 +61,19 @@ class ModuleProxy:
                 subject.reader.class_of(subject)
                 subject.reader.reach.admit(declared)
             if isinstance(declared, property) and subject.path is not None:
-                return declared.__get__(self)
+                return subject.reader.intercepted(declared.__get__(self))
             with subject.reader.builder.running():
                 subject.read[name] = subject.reader.attribute(self, name, declared)
         if subject.read[name] is MISSING:
             raise AttributeError(name)
         return subject.read[name]
 
-    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
-        raise Untraceable(f"it sets the attribute `{name}`")
+    def __setattr__(self, name: str, value: Any) -> None:
+        subject = subject_of(self)
+        subject.reader.store(subject, name, value)
 
-    __delattr__ = __setattr__  # type: ignore[assignment]
+    def __delattr__(self, name: str) -> NoReturn:
+        raise Untraceable(f"it deletes the attribute `{name}`")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         subject = subject_of(self)
@@ -116,10 +121,17 @@ class Reader:
     """Hands out module proxies for one trace."""
 
     def __init__(
-        self, builder: GraphBuilder, facts: Facts, reach: Reach, call_module: Callable[..., Any]
+        self,
+        builder: GraphBuilder,
+        guards: Guards,
+        reach: Reach,
+        call_module: Callable[..., Any],
+        call_helper: Callable[..., Any],
     ) -> None:
         self.builder, self.reach, self.call_module = builder, reach, call_module
-        self._facts, self._meet = facts, reach.meet
+        self._call_helper = call_helper
+        self._unset: set[tuple[Proxied, str]] = set()  # inferred settings that were shown as None
+        self._guards, self._meet = guards, reach.meet
         self._tensors: dict[str, Any] = {}
         self._proxies: dict[str, ModuleProxy] = {}
         self._lent: list[tuple[Any, list[Any]]] = []
@@ -135,8 +147,43 @@ class Reader:
     def class_of(self, subject: Proxied) -> type:
         """A child that is only called may be replaced by any other; one whose class matters may not."""
         if subject.path:
-            self._facts.require(f"isinstance({subject.variable}, {self._facts.constant(type(subject.real))})")
+            self._guards.require(
+                f"isinstance({subject.variable}, {self._guards.constant(type(subject.real))})"
+            )
         return type(subject.real)
+
+    def intercepted(self, value: Any) -> Any:
+        """Return what traced code gets for a value: in a coarse trace, the tracer sees calls of helpers."""
+        is_seen = self.builder.coarse and is_helper(value)
+        return functools.partial(self._call_helper, value) if is_seen else value
+
+    def method(self, function: Any) -> Any:
+        """Return what runs in place of a method."""
+        if not self.builder.coarse:
+            return function
+        with self.builder.running():
+            return intercepting(function, self._call_helper)
+
+    def argument(self, value: Any) -> Any:
+        """Return what a leaf function gets for an object that a module holds, such as its config."""
+        if not issubclass(type(value), ModuleProxy) or (target := subject_of(value).target) is None:
+            return value
+        return self.builder.attribute(target, subject_of(value).real)
+
+    def store(self, subject: Proxied, name: str, value: Any) -> None:
+        """Let code store a setting that its first call infers. The graph infers it in every call, so it
+        holds both before that call and after it."""
+        if (subject, name) not in self._unset or type(value) is not str:
+            raise Untraceable(f"it sets the attribute `{name}`")
+        assert subject.target is not None
+        self._unset.remove((subject, name))
+        self._guards.require(f"{subject.variable}.{name} in (None, {value!r})")
+        self.builder.effect(setattr, self.builder.attribute(subject.target, subject.real), name, value)
+        subject.read[name] = value
+
+    def finish(self) -> None:
+        for subject, name in self._unset:
+            self._guards.require(f"{subject.variable}.{name} is None")
 
     def check_containers(self) -> None:
         """Code gets copies of a module's containers, so a change to one would be lost."""
@@ -146,56 +193,65 @@ class Reader:
                 raise Untraceable(f"it changes a {type(container).__name__} that the module holds")
 
     def attribute(self, module_proxy: ModuleProxy, name: str, declared: Any) -> Any:
-        subject, facts = subject_of(module_proxy), self._facts
+        subject, guards = subject_of(module_proxy), self._guards
         real, owner, path = subject.real, subject.variable, subject.path
         if name == "__dict__" or (name == "forward" and path):
             raise Untraceable(f"it uses `{name}` of a module directly")
         if isinstance(declared, types.FunctionType) and name not in getattr(real, "__dict__", ()):
             if path is not None and name != "forward":
-                facts.require(f"{name!r} not in {owner}.__dict__")
-            if path is None or path:
+                guards.require(f"{name!r} not in {owner}.__dict__")
+            if path is not None and self.builder.coarse and huggingface.is_leaf(declared):
+                bound = self.builder.attribute(f"{path}.{name}".lstrip("."), getattr(real, name))
+                return lambda *args, **kwargs: self.builder.operation("__call__", (bound, *args), kwargs)
+            if (path is None or path) and not self.builder.coarse:
                 self._meet(function_references(declared))
-            return types.MethodType(declared, module_proxy)
+            return types.MethodType(self.method(declared), module_proxy)
+        if self.builder.coarse and subject.target is not None and huggingface.is_inferred(real, name):
+            self._unset.add((subject, name))
+            return None
         if path is not None:
             prefix = f"{path}." if path else ""
             if name == "training":
                 training = self.builder.ask(lambda: real.training, True, example_needed=False)
-                facts.require(f"{owner}.training == {bool(training)}", passing=True)
+                guards.require(f"{owner}.training == {bool(training)}", passing=True)
                 return training
             if name in _TABLES:
-                facts.require(f"tuple({owner}.{name}) == {facts.constant(tuple(vars(real)[name]))}")
+                guards.require(f"tuple({owner}.{name}) == {guards.constant(tuple(vars(real)[name]))}")
                 return self._lend({key: getattr(module_proxy, key) for key in vars(real)[name]})
             for table in _TABLES:
                 if name in vars(real)[table]:
-                    expression = f"{owner}.{table}.get({name!r}, {facts.constant(MISSING)})"
+                    expression = f"{owner}.{table}.get({name!r}, {guards.constant(MISSING)})"
                     return self._wrap(vars(real)[table][name], expression, prefix + name)
-        expression = f"getattr({owner}, {name!r}, {facts.constant(MISSING)})"
+        expression = f"getattr({owner}, {name!r}, {guards.constant(MISSING)})"
         value = getattr(real, name, MISSING)
         is_own_tensor = path is not None and isinstance(value, torch.Tensor) and name in vars(real)
-        return self._wrap(value, expression, prefix + name if is_own_tensor else None)
+        wrapped = self._wrap(value, expression, prefix + name if is_own_tensor else None)
+        if path is not None and issubclass(type(wrapped), ModuleProxy) and name in vars(real):
+            subject_of(wrapped).target = prefix + name
+        return wrapped
 
     def _wrap(self, value: Any, expression: str, path: str | None = None) -> Any:
-        facts, kind = self._facts, type(value)
-        name = facts.name(expression)
+        guards, kind = self._guards, type(value)
+        name = guards.name(expression)
         if isinstance(value, (type, types.ModuleType, enum.Enum)) or inspect.isroutine(value):
             self.reach.admit(value, named=True)
         if isinstance(value, nn.Module) and path is None:  # no child, so it is traced through like a helper
-            facts.require(f"type({name}) is {facts.constant(kind)}")
+            guards.require(f"type({name}) is {guards.constant(kind)}")
             return self.module_proxy(value, name, None)
         if isinstance(value, (torch.Tensor, nn.Module)):
             if path is None or '"' in path or "\\" in path:
                 raise Untraceable(f"it uses a {kind.__name__} that no attribute of the module names")
             if isinstance(value, nn.Module):
-                facts.require(f"isinstance({name}, {facts.constant(nn.Module)})")
+                guards.require(f"isinstance({name}, {guards.constant(nn.Module)})")
                 return self.module_proxy(value, name, path)
-            facts.require(f"isinstance({name}, {facts.constant(torch.Tensor)})")
+            guards.require(f"isinstance({name}, {guards.constant(torch.Tensor)})")
             if path not in self._tensors:
                 self._tensors[path] = self.builder.source("get_attr", path, value)
             return self._tensors[path]
         if value is None or value is MISSING or kind is bool or isinstance(value, (type, types.ModuleType)):
             if isinstance(value, (type, types.ModuleType)):
                 self._meet(namespace_references(value))
-            facts.require(f"{name} is {facts.constant(value)}")
+            guards.require(f"{name} is {guards.constant(value)}")
             return value
         if inspect.isroutine(value):
             if not isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)) or (
@@ -204,22 +260,22 @@ class Reader:
                 raise Untraceable("it calls a bound method that an attribute holds")
             if isinstance(value, types.FunctionType):
                 self._meet(function_references(value))
-            facts.require(f"{name} is {facts.constant(value)}")
+            guards.require(f"{name} is {guards.constant(value)}")
             return value
-        facts.require(f"type({name}) is {facts.constant(kind)}")
+        guards.require(f"type({name}) is {guards.constant(kind)}")
         if is_constant(value) or (kind.__module__ == "numpy" and isinstance(value, float)):
-            facts.require(f"{name} == {facts.constant(value)}")
+            guards.require(f"{name} == {guards.constant(value)}")
             return value if is_constant(value) else float(value)
         if kind in (list, tuple):
-            facts.require(f"len({name}) == {len(value)}")
+            guards.require(f"len({name}) == {len(value)}")
             return self._lend(kind(self._wrap(item, f"{name}[{i}]") for i, item in enumerate(value)))
         if kind in (dict, OrderedDict) and all(type(key) in (str, int) for key in value):
-            facts.require(f"tuple({name}) == {facts.constant(tuple(value))}")
+            guards.require(f"tuple({name}) == {guards.constant(tuple(value))}")
             return self._lend(
                 kind((key, self._wrap(item, f"{name}[{key!r}]")) for key, item in value.items())
             )
         if kind is set and all(map(is_constant, value)):
-            facts.require(f"{name} == {facts.constant(frozenset(value))}")
+            guards.require(f"{name} == {guards.constant(frozenset(value))}")
             return self._lend(set(value))
         if kind is functools.partial:
             function, args, keywords = (

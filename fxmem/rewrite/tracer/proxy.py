@@ -11,26 +11,35 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import fx
 
 from fxmem._torch import rewrite as private
 
-if TYPE_CHECKING:
-    from fxmem.rewrite.tracer.graph_builder import GraphBuilder
-
 
 class Untraceable(BaseException):
-    """Forward code did something that a program cannot repeat. The model's own `except` must not catch it."""
+    """Forward code did something that a graph cannot express. The model's own `except` must not catch it."""
+
+
+class Builder(Protocol):
+    """What a proxy asks of the graph that it belongs to."""
+
+    def operation(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def scalar(self, target: Any, args: tuple[Any, ...], kind: type) -> Scalar: ...
+
+    def decide(self, scalar: Scalar) -> Any: ...
+
+    def shape(self, tensor: Tensor) -> Shape: ...
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """One node of the program, and what it gave on the example."""
+    """One node of the graph, and what it gave on the example."""
 
-    builder: GraphBuilder
+    builder: Builder
     node: fx.Node
     example: Any
     shape: Shape | None = None
@@ -145,7 +154,7 @@ _UNTRACEABLE = frozenset(
 
 
 class Tensor(torch.Tensor):
-    """A tensor of the program."""
+    """The proxy of a tensor."""
 
     @staticmethod
     def of(value: Value) -> Tensor:
@@ -215,7 +224,7 @@ _QUERIES: dict[str, Callable[..., Any]] = {
 }
 
 
-def call(builder: GraphBuilder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call(builder: Builder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Trace a call that torch has handed to a function mode."""
     name = getattr(function, "__name__", "")
     on_proxy = bool(args) and type(args[0]) is Tensor

@@ -1,6 +1,6 @@
 """All that traced code can get hold of besides its module and its arguments.
 
-A program holds what its trace read as constants, so each such value needs a guard. Code can get a value only
+A graph holds what its trace read as constants, so each such value needs a guard. Code can get a value only
 from one that it has, by a name that it contains. So following the names of the functions that run finds them
 all, and a value that cannot be guarded, or a function that nothing leads to, ends the trace.
 """
@@ -19,7 +19,6 @@ from torch import nn
 from fxmem._utils.bytecode import codes_in
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.bytecode_refs import (
-    MISSING,
     References,
     Variable,
     home_of,
@@ -32,10 +31,18 @@ from fxmem.rewrite.state.bytecode_refs import (
 from fxmem.rewrite.state.rng import source_of
 from fxmem.rewrite.state.snapshots import CONTAINERS, HOLDERS, is_small_array, slots_of
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
-from fxmem.rewrite.tracer.guards import Ambient, held_by, is_fixed, is_open, parts_of, special_methods
+from fxmem.rewrite.tracer.guards import (
+    Ambient,
+    context_value,
+    held_by,
+    is_fixed,
+    is_open,
+    parts_of,
+    special_methods,
+)
 from fxmem.rewrite.tracer.proxy import Untraceable
 
-_MOST_VALUES = 4096  # each call of the program compares them
+_MOST_VALUES = 4096  # each call of the graph compares them
 _CACHED = type(functools.cache(len))
 _LOOKUPS = frozenset({"getattr", "hasattr", "vars", "attrgetter", "__dict__"})
 
@@ -77,6 +84,9 @@ class Reach:
                 for function in self._waiting.pop(id(part), ()):
                     self._open(function)
         self._follow()
+
+    def reads(self, variable: Variable) -> bool:
+        return (id(variable.owner), variable.name) in self._variables
 
     def finish(self) -> None:
         """Take note of what the trace has put into caches, and of attributes that it may have looked up."""
@@ -178,7 +188,7 @@ class Reach:
         elif kind is _CACHED:
             self._add_cache(value)
         elif kind is contextvars.ContextVar:
-            self.ambient.context[value] = self._context.get(value, MISSING)
+            self.ambient.context[value] = self._context.run(context_value, value)
             with suppress(LookupError):
                 queue.append(self._context.run(value.get))
         elif (parts := parts_of(value)) is not None:

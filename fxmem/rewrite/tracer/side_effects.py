@@ -1,4 +1,4 @@
-"""Watch which functions run while a forward is traced, and object to those that a program would leave out."""
+"""Watch which functions run while a forward is traced, and object to those that a graph would leave out."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 from fxmem._torch import rewrite as private
 from fxmem.rewrite.state.bytecode_refs import is_library, is_trusted
+from fxmem.rewrite.tracer import huggingface
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
 from fxmem.rewrite.tracer.proxy import Untraceable
 from fxmem.rewrite.tracer.reachable_values import Reach
@@ -75,7 +76,7 @@ class Watcher:
 
     def _on_call(self, frame: types.FrameType) -> None:
         home = _home(frame)
-        if home in _ASIDES:
+        if home in _ASIDES or (self._builder.coarse and huggingface.is_bookkeeping(frame)):
             self._aside = frame
         elif not is_trusted(home):
             self._reach.enter(frame.f_code)

@@ -1,10 +1,15 @@
-"""Trace one module's forward into a program graph, inlining the descendants that allow it."""
+"""Trace one module's forward into a graph, inlining the descendants that allow it.
+
+A coarse trace gives a graph that will hold no regions. No recomputation depends on it, so its nodes may also
+call functions that do not trace, take a config, and pass records such as a ModelOutput.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import hashlib
+import functools
+import itertools
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -14,16 +19,20 @@ import torch
 from torch import fx, nn
 
 from fxmem._torch import rewrite as private
+from fxmem._utils.bytecode import Variable
 from fxmem._utils.privacy import words_of
 from fxmem.capture.blocks import is_layer
 from fxmem.recipes import Assumptions
-from fxmem.rewrite.state.arg_spec import Layout, build
+from fxmem.rewrite.state.arg_spec import Layout, build, leaves
 from fxmem.rewrite.state.bytecode_refs import References, class_references
+from fxmem.rewrite.state.hooks import has_global_hooks
 from fxmem.rewrite.state.rng import Draws, global_sources
 from fxmem.rewrite.state.snapshots import Snapshot
-from fxmem.rewrite.tracer import text_guards
-from fxmem.rewrite.tracer.graph_builder import STEP, Fragility, GraphBuilder
-from fxmem.rewrite.tracer.guards import ROOT, Ambient, Facts
+from fxmem.rewrite.tracer import huggingface, text_guards
+from fxmem.rewrite.tracer.fingerprint import fingerprint
+from fxmem.rewrite.tracer.graph_builder import Fragility, GraphBuilder
+from fxmem.rewrite.tracer.guards import ROOT, Ambient, Guards, runs_own_code
+from fxmem.rewrite.tracer.helper_functions import variables_of
 from fxmem.rewrite.tracer.module_proxy import ModuleProxy, Reader, subject_of
 from fxmem.rewrite.tracer.proxy import Tensor, Untraceable
 from fxmem.rewrite.tracer.reachable_values import Reach
@@ -31,13 +40,15 @@ from fxmem.rewrite.tracer.reorder_gated import delay_activations
 from fxmem.rewrite.tracer.side_effects import Watcher
 
 _MOST_STEPS = 2000
+_MOST_LEAVES = 4  # each doubles the number of runs
+COARSE = "*"  # among an `Assumptions.opaque`, marks a coarse trace
 # With no example to prove a trace against, code may not ask what kind of thing it holds.
 _INSPECTIONS = frozenset({"isinstance", "type", "is_tensor", "hasattr", "callable"})
 
 
 @dataclass(eq=False, slots=True)
 class Traced:
-    """A program graph, and the conditions under which it does what the module's own forward does."""
+    """A traced forward graph, and the conditions under which it does what the module's own forward does."""
 
     cls: type
     graph: fx.Graph
@@ -68,9 +79,9 @@ class Example(Protocol):
 
 
 class Refusal(Exception):
-    """A trace failed, in the inlined descendant `culprit` or else in the module's own code."""
+    """A trace failed in `culprit`, an inlined descendant or a helper; if None, in the module's own code."""
 
-    def __init__(self, reason: str, culprit: nn.Module | None) -> None:
+    def __init__(self, reason: str, culprit: Any) -> None:
         super().__init__(reason)
         self.culprit = culprit
 
@@ -108,82 +119,153 @@ def without_text(module: nn.Module, traced: Traced) -> Traced:
 
 
 def _replay(module: nn.Module, assumptions: Assumptions, cls: type | None) -> Traced:
-    builder = GraphBuilder(dict(assumptions.answers), assumes_tensors=assumptions.shapes is None)
+    builder = GraphBuilder(
+        dict(assumptions.answers), assumptions.shapes is None, COARSE in assumptions.opaque
+    )
     opaque = set(assumptions.opaque)
     tracer = _Tracer(builder, lambda path, _: path in opaque, None)
     return tracer.run(module, cls or type(module), assumptions.layout, assumptions.shapes)
 
 
 def trace(
-    module: nn.Module, layout: Layout, called: Collection[int], example: Example | None = None
+    module: nn.Module,
+    layout: Layout,
+    called: Collection[int],
+    example: Example | None = None,
+    coarse: bool = False,
 ) -> Traced:
-    """Trace a module; the descendants whose ids are in `called` stay calls."""
+    """Trace a module; the descendants and helper functions whose ids are in `called` stay calls."""
 
-    def is_opaque(_: str, child: nn.Module) -> bool:
-        special = private.has_hooks(child) or "forward" in vars(child) or id(child) in called
+    def is_opaque(_: str, child: Any) -> bool:
+        if id(child) in called or not isinstance(child, nn.Module):
+            return id(child) in called
+        special = private.has_hooks(child) or (
+            not runs_own_code(child) if coarse else "forward" in vars(child)
+        )
         special = special or type(child).__call__ is not nn.Module.__call__
         return special or (example is None and type(child).forward is not nn.Sequential.forward)
 
     shapes = None if example is None else tuple(tuple(tensor.shape) for tensor in example.tensors)
-    builder = GraphBuilder({}, assumes_tensors=True) if example is None else GraphBuilder(None)
+    builder = GraphBuilder({}, assumes_tensors=True) if example is None else GraphBuilder(None, coarse=coarse)
     return _Tracer(builder, is_opaque, example).run(module, type(module), layout, shapes)
 
 
 class _Tracer:
     def __init__(
-        self, builder: GraphBuilder, is_opaque: Callable[[str, nn.Module], bool], example: Example | None
+        self, builder: GraphBuilder, is_opaque: Callable[[str, Any], bool], example: Example | None
     ) -> None:
         self._builder, self._is_opaque, self._example = builder, is_opaque, example
-        self._facts = Facts()
+        self._guards = Guards()
         self._reach = Reach(builder, self._meet)
         self._watcher = Watcher(builder, self._reach)
-        self._reader = Reader(builder, self._facts, self._reach, self._call_module)
-        self._stack: list[nn.Module] = []
+        self._stack: list[Any] = []  # the inlined modules and helper functions that are running
+        self._leaf_variables: list[Variable] = []
+        self._namespaces: set[frozenset[tuple[int, str]]] = set()
         self._inlined: set[str] = set()
-        self._opaque: dict[str, None] = {}
+        self._opaque: dict[str, None] = {COARSE: None} if builder.coarse else {}
         self._met: dict[References, Snapshot] = {}
         self._draws = Draws(global_sources((), beyond_torch=True)[1:])
         builder.on_step, builder.tracer_code = self._end_step, _Tracer.run.__code__
 
     def run(self, module: nn.Module, cls: Any, layout: Layout, shapes: Any) -> Traced:
-        builder = self._builder
-        examples = iter(self._example.tensors if self._example else ())
-        names = (f"input_{index}" for index in range(1 << 30))
+        builder, forward = self._builder, functools.partial(self._run_forward, module, cls, layout)
+        if builder.coarse:  # its code may build a loss module and call it, which leaves no `call_module`
+            self._guards.require(f"not {self._guards.constant(has_global_hooks)}()", passing=True)
         try:
-            args, kwargs = build(
-                layout,
-                lambda: builder.source("placeholder", next(names), next(examples, None)),
-                text_guards.make_proxy,
-            )
-            self._meet(class_references(cls))
-            self._reach.admit(cls)
-            with builder, self._watcher.watching():
-                result = cls.forward(self._reader.module_proxy(module, ROOT, ""), *args, **kwargs)
-                self._reach.finish()
-                self._check_effects()
-                result = builder.finish(result)
+            result = forward()
+            graph, texts, answers = builder.graph, builder.texts, builder.answers
+            fragility = builder.fragility
+            if self._example is not None:
+                self._example.result, self._example = result, None
+            self._check_leaves(forward)
         except (Untraceable, Exception) as error:
             self._undo_effects()
             reason = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
             raise Refusal(reason, self._stack[-1] if self._stack else None) from None
-        if self._example is not None:
-            self._example.result = result
-        assumptions = Assumptions(layout, shapes, tuple(builder.answers.items()), tuple(self._opaque))
-        swaps = delay_activations(module, builder.graph, builder.texts)
+        assumptions = Assumptions(layout, shapes, tuple(answers.items()), tuple(self._opaque))
+        swaps = () if builder.coarse else delay_activations(module, graph, texts)
         return Traced(
             cls,
-            builder.graph,
-            builder.texts,
+            graph,
+            texts,
             assumptions,
             frozenset(self._inlined),
-            builder.fragility,
-            _fingerprint(builder.graph),
-            self._facts.compile(with_passing=True),
-            self._facts.compile(with_passing=False),
+            fragility,
+            fingerprint(graph),
+            self._guards.compile(with_passing=True),
+            self._guards.compile(with_passing=False),
             Snapshot(self._met, copy_small=False),
             self._reach.ambient,
             swaps,
         )
+
+    def _run_forward(self, module: nn.Module, cls: Any, layout: Layout) -> Any:
+        builder = self._builder
+        reader = self._reader = Reader(
+            builder, self._guards, self._reach, self._call_module, self._call_helper
+        )
+        examples = iter(self._example.tensors if self._example else ())
+        names = (f"input_{index}" for index in range(1 << 30))
+        args, kwargs = build(
+            layout,
+            lambda: builder.source("placeholder", next(names), next(examples, None)),
+            text_guards.make_proxy,
+        )
+        self._meet_class(cls)
+        self._reach.admit(cls)
+        with builder, self._watcher.watching():
+            result = reader.method(cls.forward)(reader.module_proxy(module, ROOT, ""), *args, **kwargs)
+            reader.finish()
+            self._reach.finish()
+            self._check_effects()
+            return builder.finish(result)
+
+    def _check_leaves(self, forward: Callable[[], Any]) -> None:
+        """No proxy sees `is None`. So trace again with None from each subset of the leaf functions, and
+        require the same graph. The guards grow by what those runs read."""
+        builder = self._builder
+        graph, answers, nodes = builder.graph, builder.answers, builder.leaves
+        if any(map(self._reach.reads, self._leaf_variables)):
+            raise Untraceable("it reads a variable that a helper function, which does not trace, may set")
+        if len(nodes) > _MOST_LEAVES:
+            raise Untraceable(f"it calls more than {_MOST_LEAVES} helper functions that do not trace")
+        for count in range(1, len(nodes) + 1):
+            for nones in itertools.combinations(range(len(nodes)), count):
+                builder.start(answers, nones)
+                try:
+                    forward()
+                except (AttributeError, TypeError) as error:
+                    if "NoneType" not in str(error):
+                        raise
+                    self._stack.clear()  # the module's own forward would fail as well
+                    continue
+                if fingerprint(builder.graph) != fingerprint(graph, [nodes[index] for index in nones]):
+                    raise Untraceable("it asks whether a helper function, which does not trace, gave None")
+
+    def _call_helper(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace through a function, or make it a leaf: a node that runs it for real in every call."""
+        builder, given = self._builder, (*args, *kwargs.values())
+        if not any(type(item) is Tensor for item in leaves(given)):
+            return function(*args, **kwargs)
+        if huggingface.is_leaf(function):
+            add = builder.leaf if huggingface.builds_mask(function) else builder.operation
+            named = {name: self._reader.argument(item) for name, item in kwargs.items()}
+            return add(function, tuple(map(self._reader.argument, args)), named)
+        name = f"{function.__module__}.{function.__qualname__}()"
+        if self._is_opaque(name, function):
+            with builder.running():
+                variables = variables_of(function)
+            if variables is None or any(isinstance(item, (list, dict)) for item in given):
+                raise Untraceable(f"`{function.__name__}` does not trace, and may change what it can reach")
+            self._opaque[name], builder.sizes_vary = None, True
+            self._leaf_variables += variables
+            return builder.leaf(function, args, kwargs)
+        self._check_effects()
+        self._stack.append(function)
+        result = function(*args, **kwargs)
+        self._check_effects()
+        self._stack.pop()
+        return result
 
     def _call_module(self, module_proxy: ModuleProxy, args: Any, kwargs: dict[str, Any]) -> Any:
         subject, builder = subject_of(module_proxy), self._builder
@@ -199,25 +281,44 @@ class _Tracer:
             builder.check_context()
             if type(result) is not Tensor:
                 _ = module_proxy.training  # what a module returns often depends on it
+                if builder.coarse:
+                    self._guard_result_flags(module, subject.variable, kwargs)
             elif not builder.assumes_tensors:
                 return builder.expect_tensor(result)
             return result
 
-        facts, name = self._facts, subject.variable
-        facts.require(f"type({name}) is {facts.constant(type(module))}")
-        facts.require(f"type({name}).forward is {facts.constant(type(module).forward)}")
+        guards, name = self._guards, subject.variable
+        guards.require(f"type({name}) is {guards.constant(type(module))}")
+        guards.require(f"type({name}).forward is {guards.constant(type(module).forward)}")
         hooks = " or ".join(f"{name}.{key}" for key in private.CALL_HOOKS)
-        facts.require(f"not ({hooks}) and 'forward' not in {name}.__dict__", passing=True)
+        own = f"'forward' not in {name}.__dict__"
+        own = f"{guards.constant(runs_own_code)}({name})" if builder.coarse else own
+        guards.require(f"not ({hooks}) and {own}", passing=True)
         self._check_effects()
         outer_scope, builder.scope = builder.scope, path
         self._stack.append(module)
         self._inlined.add(path)
-        self._meet(class_references(type(module)))  # type: ignore[arg-type]
-        result = type(module).forward(module_proxy, *args, **kwargs)
+        self._meet_class(type(module))
+        result = self._reader.method(type(module).forward)(module_proxy, *args, **kwargs)
         self._check_effects()
         self._stack.pop()
         builder.scope = outer_scope
         return result
+
+    def _guard_result_flags(self, child: nn.Module, variable: str, kwargs: dict[str, Any]) -> None:
+        """A runtime assert would notice other fields in a child's result only when it is too late."""
+        passed = tuple(name for name, value in kwargs.items() if value is not None)
+        with self._builder.running():
+            config = getattr(child, "config", None)
+        if huggingface.is_config(config):
+            flags = self._builder.ask(lambda: huggingface.result_flags(config, passed))
+            read = f"{self._guards.constant(huggingface.result_flags)}({variable}.config, {passed!r})"
+            self._guards.require(f"hasattr({variable}, 'config') and {read} == {flags!r}", passing=True)
+
+    def _meet_class(self, cls: Any) -> None:
+        """A coarse trace meets each function as it starts, and so leaves out what leaf functions name."""
+        if not self._builder.coarse:
+            self._meet(class_references(cls))
 
     def _end_step(self) -> None:
         if len(self._builder.texts) > _MOST_STEPS:
@@ -227,7 +328,7 @@ class _Tracer:
 
     def _meet(self, code: References) -> None:
         """Take note of code that is about to run."""
-        if code in self._met or not code:
+        if code in self._met or not code or (self._builder.coarse and self._is_known(code)):
             return
         if code.tests_dtype_identity:
             raise Untraceable("it compares dtypes with `is`")
@@ -241,6 +342,15 @@ class _Tracer:
                 raise Untraceable("it seeds a random number generator, or takes values from an iterator")
             self._met[code] = snapshot
             self._draws.states += Draws(snapshot.generators).states
+
+    def _is_known(self, code: References) -> bool:
+        """Each further run of a coarse trace meets the same namespaces, and every call compares them all."""
+        if code.names or code.values or code.callees:
+            return False
+        key = frozenset((id(variable.owner), variable.name) for variable in code.variables)
+        known = key in self._namespaces
+        self._namespaces.add(key)
+        return known
 
     def _check_effects(self) -> None:
         if self._watcher.objection is not None:
@@ -257,27 +367,3 @@ class _Tracer:
             snapshot.restore()
         for source, state in reversed(self._draws.moved()):
             source.set(state)
-
-
-def _fingerprint(graph: fx.Graph) -> str:
-    """Digest what a graph does, with none of the names that fx gives its nodes."""
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
-
-    def text(item: Any) -> str:
-        if isinstance(item, fx.Node):
-            return f"%{numbers[item]}"
-        if isinstance(item, slice):
-            return f"slice{text((item.start, item.stop, item.step))}"
-        if isinstance(item, dict):
-            return f"{{{','.join(f'{key}={text(entry)}' for key, entry in sorted(item.items()))}}}"
-        if isinstance(item, (tuple, list)):
-            return f"({','.join(map(text, item))})"
-        return repr(item)
-
-    def line(node: fx.Node) -> str:
-        if node.op == "call_function":  # torch's Python functions pass on defaults, which releases add to
-            given = {key: value for key, value in node.kwargs.items() if value is not None}
-            return f"{node.meta[STEP]} {node.target.__name__} {text(node.args)} {text(given)}"  # type: ignore[union-attr]
-        return f"{node.meta[STEP]} {node.op} {node.target} {text(node.args)} {text(node.kwargs)}"
-
-    return hashlib.sha256("\n".join(map(line, graph.nodes)).encode()).hexdigest()[:16]
