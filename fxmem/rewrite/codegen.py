@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.fx_names import copy_node
 from fxmem.capture.stack_trace import ORIGINS, origins_by_line
 from fxmem.rewrite.checkpoint.regions import Site, checkpoint
 from fxmem.rewrite.tracer.graph_builder import PROLOGUE, STEP
@@ -34,6 +35,7 @@ class Generated:
     run: Callable[..., Any]  # of the module, its marker if it has one, and its tensor arguments
     admit: Callable[..., Any] | None  # the checks that need only the arguments; raises `Unexpected`
     listing: str
+    is_optional: bool  # it has neither regions nor marks, so the module's own forward does as well
 
 
 def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = False) -> Generated:
@@ -41,7 +43,8 @@ def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = F
     writer = _Writer(traced, where, marked)
     graph = writer.function((PROLOGUE, len(traced.texts) + 1), list(spans), writer.placeholders, None)
     run = writer.compile(graph, "forward")
-    return Generated(traced, graph, run, writer.admission(), "\n\n".join(reversed(writer.sources)))
+    admit = writer.admission()
+    return Generated(traced, graph, run, admit, "\n\n".join(reversed(writer.sources)), not (spans or marked))
 
 
 def mark(marker: Callable[..., None], index: int, values: tuple[Any, ...]) -> None:
@@ -147,7 +150,7 @@ class _Writer:
 
 def _copy(node: fx.Node, graph: fx.Graph, values: dict[fx.Node, fx.Node]) -> None:
     """Parameters and buffers are read where they are used, so that a repeated region reads its copies."""
-    values[node] = graph.node_copy(node, lambda n: graph.node_copy(n) if n.op == "get_attr" else values[n])
+    values[node] = copy_node(graph, node, lambda n: copy_node(graph, n) if n.op == "get_attr" else values[n])
 
 
 def _child(module: nn.Module, path: list[str]) -> nn.Module:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxmem._torch.fx_names import placeholder
 from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import Forward
 from fxmem.rewrite.techniques import mixed_precision
@@ -83,7 +84,7 @@ def listing(model: nn.Module, root: Forward, graph: fx.Graph) -> str:
 def _placeholders(graph: fx.Graph, model: nn.Module) -> tuple[Any, Any]:
     parameters = inspect.signature(model.forward).parameters.values()
     if all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters):
-        return tuple(graph.placeholder(parameter.name) for parameter in parameters), {}
+        return tuple(placeholder(graph, parameter.name) for parameter in parameters), {}
     return graph.placeholder("*args"), graph.placeholder("**kwargs")
 
 

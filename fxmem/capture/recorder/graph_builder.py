@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from fxmem._torch.dispatch import add_call
+from fxmem._torch.fx_names import spell_out_keywords, variable
 from fxmem.capture.tensors.op_schema import Invocation, map_tensors
 from fxmem.capture.tensors.standin import GPU, Handle
 from fxmem.capture.tensors.strides import Layout
@@ -22,6 +23,7 @@ class GraphBuilder:
 
     def __init__(self, alive: Iterable[Storage], handle_of: Callable[[Any], Handle]) -> None:
         self.graph = fx.Graph()
+        self.graph.on_generate_code(lambda _: spell_out_keywords)
         self._handle_of = handle_of
         self._nodes: dict[Storage, fx.Node] = {}
         self._whole: dict[Storage, str] = {}  # the exact layout of each storage's own meta tensor
@@ -101,7 +103,7 @@ class GraphBuilder:
         return handle.node
 
     def _placeholder(self, storage: Storage, meta: torch.Tensor, allocates: tuple[Storage, ...]) -> fx.Node:
-        name = re.sub(r"\W+", "_", storage.name, flags=re.ASCII).strip("_") or "tensor"
+        name = variable(re.sub(r"\W+", "_", storage.name, flags=re.ASCII).strip("_") or "tensor")
         last = self._last_placeholder
         with self.graph.inserting_after(last) if last is not None else self.graph.inserting_before(None):
             node = self.graph.create_node("placeholder", name, name=name)
