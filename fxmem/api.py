@@ -146,7 +146,7 @@ def transform(
             )
         else:
             recipe, warnings = plan.recipe, list(plan.warnings)
-        result = apply(model, recipe)
+        result = apply(model, recipe, linked=True)
         own = rewrite_of(result).warnings
         own.extend(text for text in warnings if text not in own)
         vars(result)["plan"] = plan

@@ -26,6 +26,10 @@ CALL = "_call_impl"  # what `__call__` runs: the hooks and `forward`
 COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile()`
 REPLICATE = "_replicate_for_data_parallel"
 MODULE_KEYS = frozenset({*vars(nn.Module()), CALL, COMPILED_CALL, REPLICATE})
+HOOK_TABLES = frozenset(
+    key for key, value in vars(nn.Module()).items() if "hook" in key and value is not None
+)
+GRAPH_MODULE_CODE = "_code"  # set by `GraphModule.recompile()`
 
 without_dispatch = torch._C._DisableTorchDispatch
 without_function_modes = torch._C.DisableTorchFunction

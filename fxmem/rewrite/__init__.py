@@ -1,7 +1,8 @@
 """Find what can be rewritten in a model, and rewrite it as a recipe says. Nothing here chooses regions."""
 
+from fxmem.rewrite import saving
 from fxmem.rewrite.graph_module import RewrittenModel, apply
 from fxmem.rewrite.legality.legal_regions import LegalRegions, find_legal_regions
 from fxmem.rewrite.legality.trace_check import Node, Program
 
-__all__ = ["LegalRegions", "Node", "Program", "RewrittenModel", "apply", "find_legal_regions"]
+__all__ = ["LegalRegions", "Node", "Program", "RewrittenModel", "apply", "find_legal_regions", "saving"]

@@ -76,7 +76,10 @@ class Forward:
         if not torch.is_grad_enabled():
             return self.own(module, *args, **kwargs)
         if self.cache is not None and module.training:
-            args, kwargs = self.cache.turn_off(args, kwargs)
+            return self.cache.run(module, functools.partial(self._offloaded, module), args, kwargs)
+        return self._offloaded(module, args, kwargs)
+
+    def _offloaded(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.offloads:
             return self._call(module, args, kwargs)
         if not torch.compiler.is_compiling():
@@ -114,21 +117,19 @@ class Forward:
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         return self.for_module(copy.deepcopy(self.module(), memo))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from fxmem.rewrite.saving import load_forward
-
-        return load_forward, (self.module(), self.recipe.to_dict())
-
     def _as_region(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         state = private.children(module).values(), (module,)
         return checkpoint(self.site, state, functools.partial(function, module), *args, **kwargs)
 
     def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.generated is None:
+        generated = self.generated
+        if generated is None or (generated.is_optional and torch.compiler.is_compiling()):
             return self.own(module, *args, **kwargs)
-        result = self._run_program(self.generated, module, args, kwargs)
+        result = self._run_program(generated, module, args, kwargs)
         if result is not _DECLINED:
             return result
+        if generated.is_optional:
+            return self.own(module, *args, **kwargs)
         if module.training and torch.compiler.is_compiling():
             ask(_warn_declined_once_compiled, self)
         elif module.training:

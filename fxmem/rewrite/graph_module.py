@@ -18,7 +18,8 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite import root_graph
 from fxmem.rewrite.forwards import Forward
 from fxmem.rewrite.install import install
-from fxmem.rewrite.structural_copy import STATE, check_model, plain_class, structural_copy
+from fxmem.rewrite.shared_state import Link, Linked, sync
+from fxmem.rewrite.structural_copy import STATE, Copier, check_model, plain_class, structural_copy
 from fxmem.rewrite.techniques import kv_cache, mixed_precision
 from fxmem.rewrite.tracer.trace import Traced
 
@@ -38,9 +39,10 @@ class Rewrite:
     graph: fx.Graph | None = None
     code: str = ""
     meta: dict[str, Any] | None = None
+    link: Link | None = None  # to the original
 
 
-class RewrittenModel(fx.GraphModule):
+class RewrittenModel(Linked, fx.GraphModule):
     """Copies and pickles as the plain model plus its recipe. A stock GraphModule traces itself again on
     loading, which loses regions, hooks and attributes."""
 
@@ -117,14 +119,12 @@ class RewrittenModel(fx.GraphModule):
         return self.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from fxmem.rewrite import saving
-
         state = rewrite_of(self)
         rewrite = {"recipe": state.recipe.to_dict(), "warnings": state.warnings}
         if issubclass(state.cls, fx.GraphModule):  # its class is made on the spot, and has no name to save
             plain, _ = structural_copy(self)
-            return saving.load_graph_module, (plain, rewrite, vars(self).get("plan"))
-        return saving.load_model, (state.cls, _shadowed(self)), (_plain_state(self), rewrite)
+            return load_graph_module, (plain, rewrite, vars(self).get("plan"))
+        return load_model, (state.cls, _shadowed(self)), (_plain_state(self), rewrite)
 
     def __setstate__(self, saved: Any) -> None:
         attributes, rewrite = saved
@@ -145,8 +145,11 @@ def apply(
     mark: Callable[..., None] | None = None,
     known: Mapping[str, Traced] | None = None,
     lenient: bool = False,
+    linked: bool = False,
 ) -> RewrittenModel:
     """Return a structural copy of the model, rewritten as the recipe says.
+
+    If they are `linked`, later changes to either model reach the other.
 
     >>> from fxmem.recipes import Region
     >>> model = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.GELU()), nn.Linear(4, 1))
@@ -160,7 +163,8 @@ def apply(
         raise RewriteError("The model has an attribute `plan`, where its transformed copy keeps its plan.")
     cls: Any = plain_class(model)
     shadowed = _shadowed(model)
-    result, warnings = structural_copy(model, rewritten_class(cls, shadowed))
+    copier = Copier()
+    result, warnings = structural_copy(model, rewritten_class(cls, shadowed), copier)
     warnings += [f"`.{name}` is still the model's own attribute of that name." for name in shadowed]
     if recipe.cache_off:
         warnings.append(kv_cache.WARNING)
@@ -169,6 +173,8 @@ def apply(
     if recipe.cast_dtype is torch.float16:
         warnings.append("float16 gradients can underflow: scale the loss with torch.amp.GradScaler.")
     rewrite_in_place(result, cls, recipe, warnings, mark=mark, known=known, lenient=lenient)
+    if linked:
+        rewrite_of(result).link = Link(result, copier)
     return result
 
 
@@ -191,6 +197,18 @@ def rewrite_in_place(
         logging.getLogger("fxmem").warning("%s", problem)
 
 
+def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:
+    """Return an empty rewritten model, for `__setstate__` to fill."""
+    return object.__new__(rewritten_class(cls, shadowed))
+
+
+def load_graph_module(plain: nn.Module, rewrite: dict[str, Any], plan: Any) -> nn.Module:
+    model = apply(plain, Recipe.from_dict(rewrite["recipe"]), lenient=True)
+    if plan is not None:
+        model.plan = plan
+    return model
+
+
 def rewrite_of(model: nn.Module) -> Rewrite:
     return model._fxmem  # type: ignore[return-value]
 
@@ -200,12 +218,8 @@ def rewritten_class(cls: Any, shadowed: tuple[str, ...]) -> type[RewrittenModel]
     """Return the subclass of both. It takes the original's name, by which libraries look things up."""
 
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        state = self._fxmem
-        dtype = state.recipe.cast_dtype
-        if dtype is None:
-            return state.forward(*args, **kwargs)
-        output = mixed_precision.run_with_casts(dtype, state.cache_casts, self, state.forward, args, kwargs)
-        return mixed_precision.cast_back(output, dtype, self)
+        link = self._fxmem.link
+        return _run(self, args, kwargs) if link is None else link.run(self, _run, args, kwargs)
 
     # The compiler limits how often it compiles one code object, so each class gets its own.
     forward.__code__ = forward.__code__.replace()
@@ -221,6 +235,15 @@ def rewritten_class(cls: Any, shadowed: tuple[str, ...]) -> type[RewrittenModel]
         declared = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
         namespace[name] = _OwnAttribute(name) if declared is None else declared
     return type(cls)(cls.__name__, (RewrittenModel, cls), namespace)  # type: ignore[misc]
+
+
+def _run(model: Any, args: Any, kwargs: Any) -> Any:
+    state = model._fxmem
+    dtype = state.recipe.cast_dtype
+    if dtype is None:
+        return state.forward(*args, **kwargs)
+    output = mixed_precision.run_with_casts(dtype, state.cache_casts, model, state.forward, args, kwargs)
+    return mixed_precision.cast_back(output, dtype, model)
 
 
 class _OwnAttribute:
@@ -249,6 +272,7 @@ def _shadowed(model: nn.Module) -> tuple[str, ...]:
 
 
 def _plain_state(model: nn.Module) -> Any:
+    sync(model)
     cls: Any = rewrite_of(model).cls
     state = cls.__getstate__(model)
     return {key: value for key, value in state.items() if key != STATE} if isinstance(state, dict) else state

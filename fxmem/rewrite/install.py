@@ -39,13 +39,15 @@ def install(
     def class_of(module: nn.Module) -> Any:
         return cls or type(model) if module is model else type(module)
 
-    def forward_of(path: str) -> Forward:
+    def module_at(path: str) -> nn.Module:
         if path not in modules:
             raise PlanError(f"The plan was made for another model: this one has no module {path!r}.")
-        module = modules[path]
+        return modules[path]
+
+    def forward_of(path: str) -> Forward:
+        module = module_at(path)
         if id(module) not in forwards:
-            patched = PATCH in vars(module) or _is_patch(vars(module).get("forward"))
-            own = call_patch if patched else class_of(module).forward
+            own = call_patch if _is_patched(module) else class_of(module).forward
             forwards[id(module)] = Forward(module, path, own, Recipe())
         return forwards[id(module)]
 
@@ -57,20 +59,25 @@ def install(
     library = _Library(known or {})
     for trace in recipe.traces:
         for path in trace.modules:
-            if path not in ranges and mark is None:
+            is_needed = path in ranges or mark is not None
+            if not is_needed and path not in modules:
                 continue
-            forward, module = forward_of(path), modules[path]
+            module = module_at(path)
             try:
-                if forward.own is call_patch:
+                if _is_patched(module):
                     raise _differs(path, "it has a forward of its own")
                 traced = library.traced(path, module, class_of(module), trace)
-                forward.generated = library.generated(path, traced, ranges.get(path, ()), mark is not None)
+                generated = library.generated(path, traced, ranges.get(path, ()), mark is not None)
             except PlanError as error:
+                if not is_needed:  # its own forward saves as much
+                    continue
                 if problems is None:
                     raise
                 problems.append(f"{error} It is one whole region instead.")
-                forward.whole = True
+                forward_of(path).whole = True
                 continue
+            forward = forward_of(path)
+            forward.generated = generated
             forward.whole_fallback = trace.whole_fallback
             forward.marker = mark and functools.partial(mark, path)
             own_regions = tuple(Region("", span) for span in ranges.get(path, ()))
@@ -96,6 +103,29 @@ def install(
         else:
             attributes["forward"] = forward
     return root
+
+
+def load_forward(module: nn.Module, recipe: dict[str, Any]) -> Any:
+    return _Pending(module, recipe)
+
+
+class _Pending:
+    """The forward of a part that was saved without its model, whose attributes are not loaded yet."""
+
+    def __init__(self, module: nn.Module, recipe: dict[str, Any]) -> None:
+        self.module, self.recipe = module, recipe
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = install(self.module, Recipe.from_dict(self.recipe), problems=[])
+        vars(self.module)["forward"] = forward
+        return forward(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_forward, (self.module, self.recipe)
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return PATCH in vars(module) or _is_patch(vars(module).get("forward"))
 
 
 def _is_patch(forward: Any) -> bool:

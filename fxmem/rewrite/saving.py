@@ -2,41 +2,19 @@
 
 from __future__ import annotations
 
+import copyreg
 from typing import Any
 
-from torch import nn
+from fxmem.rewrite.forwards import Forward
+from fxmem.rewrite.graph_module import load_graph_module, load_model
+from fxmem.rewrite.install import load_forward
 
-from fxmem.recipes import Recipe
-from fxmem.rewrite.graph_module import apply, rewritten_class
-from fxmem.rewrite.install import install
-
-
-def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:
-    """Return an empty rewritten model, for `__setstate__` to fill."""
-    return object.__new__(rewritten_class(cls, shadowed))
+__all__ = ["load_forward", "load_graph_module", "load_model"]
 
 
-def load_graph_module(plain: nn.Module, rewrite: dict[str, Any], plan: Any) -> nn.Module:
-    model = apply(plain, Recipe.from_dict(rewrite["recipe"]), lenient=True)
-    if plan is not None:
-        model.plan = plan
-    return model
+def _reduce_forward(forward: Forward) -> tuple[Any, ...]:
+    return load_forward, (forward.module(), forward.recipe.to_dict())
 
 
-def load_forward(module: nn.Module, recipe: dict[str, Any]) -> Any:
-    return _Pending(module, recipe)
-
-
-class _Pending:
-    """The forward of a part that was saved without its model, whose attributes are not loaded yet."""
-
-    def __init__(self, module: nn.Module, recipe: dict[str, Any]) -> None:
-        self.module, self.recipe = module, recipe
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = install(self.module, Recipe.from_dict(self.recipe), problems=[])
-        vars(self.module)["forward"] = forward
-        return forward(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_forward, (self.module, self.recipe)
+load_forward.__module__ = load_graph_module.__module__ = load_model.__module__ = __name__
+copyreg.pickle(Forward, _reduce_forward)
