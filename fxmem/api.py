@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -29,6 +30,7 @@ from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import rewrite_of
+from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 
 
 def analyze(
@@ -165,7 +167,10 @@ def _planned(
     parsed = None if budget is None else parse_budget(budget)
     with contextlib.closing(Progress(show_progress)) as progress:
         planner = Planner(model, example_input, config, options, card, progress)
-        return planner.plan(parsed, fit_card=names_a_card(options.device))
+        found = planner.plan(parsed, fit_card=names_a_card(options.device))
+    return dataclasses.replace(
+        found, recipe=with_coarse_graphs(model, found.recipe, example_input, options, card)
+    )
 
 
 def _here() -> str:
