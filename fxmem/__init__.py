@@ -6,6 +6,7 @@ from fxmem.api import analyze, measure, plan, transform
 from fxmem.capture import Measurement
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
+from fxmem.devices.registry import register_memory_rule
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
 from fxmem.parallel import DDP, FSDP
 from fxmem.planning.batch_size.largest_batch import Fit, fit
@@ -39,6 +40,7 @@ __all__ = [
     "measure",
     "optimize",
     "plan",
+    "register_memory_rule",
     "release",
     "transform",
     "wrap",

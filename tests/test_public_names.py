@@ -21,6 +21,7 @@ FUNCTIONS = {
     "measure": "model example_input",
     "optimize": "model optimizer config sample_input * budget",
     "plan": "model example_input * budget config progress",
+    "register_memory_rule": "op rule",
     "release": "model optimizer * park",
     "transform": "model example_input * budget config plan progress",
     "wrap": "model_or_trainer config sample_input * budget",

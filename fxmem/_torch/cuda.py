@@ -13,7 +13,6 @@ import torch
 import torch.utils.checkpoint
 from torch._prims_common import is_non_overlapping_and_dense_or_false, suggest_memory_format
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["suggest_memory_format"]
@@ -61,29 +60,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def has_kernel(name: str, key: str) -> bool:
     """Whether an operation such as "aten::sum.dim_IntList" exists and has a kernel of its own at `key`."""
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-
-
-def shared_kernel(op: Any) -> Callable[..., Any] | None:
-    """Return the kernel of an operation that is written once, in other operations, for every device."""
-    for key in ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-        if has_kernel(op.name(), key) and not has_kernel(op.name(), "CPU"):
-            return functools.partial(op._op_dk, _C._dispatch_key_parse(key))
-    return None
-
-
-class Intercept(TorchDispatchMode):
-    """Hands each operation to `handle(op, args, kwargs)`."""
-
-    def __init__(self, handle: Callable[[Any, tuple[Any, ...], Mapping[str, Any]], Any]) -> None:
-        super().__init__()
-        self._handle = handle
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the guard against compilation would import all of Dynamo
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._handle(func, args, kwargs or {})
 
 
 def attention_priority() -> list[str]:

@@ -85,7 +85,9 @@ def _headline(data: Data) -> Table:
     device, op = data["device"], data["peak_operation"]
     capacity = format_bytes(device["memory_bytes"])
     bound = format_bytes(data["upper_bound_bytes"])
-    if data["upper_bound_bytes"] == data["peak_bytes"]:
+    if any("has no memory rule" in warning for warning in data["warnings"]):
+        bound += " (a guess: an operation has no memory rule)"
+    elif data["upper_bound_bytes"] == data["peak_bytes"]:
         bound += " (no unknown size can raise the peak)"
     elif data["estimate_fits"] and not data["fits"]:
         bound += " (this would not fit)"

@@ -167,18 +167,22 @@ def cuda_placement(recorder: Recorder, device: torch.device, has_real: bool) -> 
     real = RealTensors(recorder.loader) if has_real else None
     mode = Placement(recorder, device, real)
 
+    def in_mode() -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if private.is_active(mode) else mode
+
     def run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
         # `backward` is itself a call that the mode handles, and hooks and recomputation run inside it.
-        with contextlib.nullcontext() if private.is_active(mode) else mode:
+        with in_mode():
             return original(*args, **kwargs)
 
     def run_inside(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with contextlib.nullcontext() if private.is_active(mode) else mode, torch.no_grad():
+        with in_mode(), torch.no_grad():
             return private.python_kernel(op)(*args, **kwargs)
 
     def make_wrapper(original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **({**kwargs, "device": GPU} if names_cuda(kwargs.get("device")) else kwargs))
 
+    recorder.device_names = in_mode
     recorder.opened["torch_nn"] = run_inside  # the chunked loss, which is Python with branches for CUDA
 
     with contextlib.ExitStack() as stack:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from fxmem._torch import dispatch
 from fxmem._torch.cuda import as_on_entry, no_function_modes
-from fxmem.capture.recorder import kernel_checks, mutation, value_prop
+from fxmem.capture.recorder import custom_ops, kernel_checks, mutation, value_prop
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.graph_builder import GraphBuilder
@@ -23,7 +24,7 @@ from fxmem.capture.tensors import lazy_values, subclasses
 from fxmem.capture.tensors.op_schema import Invocation, Kind, operator_of
 from fxmem.capture.tensors.standin import GPU, HOST, Allocation, Handle, StandIn, alias_of, laid_out
 from fxmem.capture.tensors.strides import META, Layout
-from fxmem.devices.kernels import Kernels
+from fxmem.devices.registry import Kernels
 from fxmem.graph import Category, Operation, Phase, Storage
 
 aten = torch.ops.aten
@@ -49,6 +50,7 @@ class Recorder(dispatch.Mode):
         self.warnings: list[str] = []
         self.fused: set[Any] = set()  # composite on the CPU, but one kernel on the target device
         self.opened: dict[str, Any] = {}  # by namespace: runs the inside of an operation, which is recorded
+        self.device_names: Any = contextlib.nullcontext  # lets Python inside an operation see the device
         self.draws = 0  # operations so far that would have advanced a random generator
         self.active = True
         self.busy = False  # at work on the step's behalf, not in the user's code
@@ -126,6 +128,9 @@ class Recorder(dispatch.Mode):
             # Only in inference mode, where no autograd kernel has taken it apart. Its parts need routing too.
             with self, as_on_entry():
                 return dispatch.decompose(op, args, kwargs)
+        unruled = operator.namespace != "aten" and custom_ops.lacks_rule(self, op)
+        if unruled:
+            custom_ops.try_kernel(self, op, args, kwargs)
         if self._interrupts.pending:
             self._interrupts.deliver()
         tracker = self.tracker
@@ -137,7 +142,11 @@ class Recorder(dispatch.Mode):
             with no_function_modes():
                 call = self.call_stack.locate(op, sys._getframe(1))
                 operation = Operation(op, call.phase, call.site, recomputed=call.recomputed)
-                return self._record(Invocation(operator, args, kwargs, call, operation))
+                invocation = Invocation(operator, args, kwargs, call, operation)
+                result = self._record(invocation)
+                if unruled and operator.kind is not Kind.VIEW:
+                    custom_ops.allow_for_scratch(self, invocation, result)
+                return result
         finally:
             self.busy = False
 

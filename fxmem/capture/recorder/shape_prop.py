@@ -13,7 +13,7 @@ from fxmem.capture.recorder.kernel_checks import check_layouts
 from fxmem.capture.tensors.lazy_values import run_on_cpu
 from fxmem.capture.tensors.op_schema import Invocation, Operator, map_arguments, map_tensors, tensors_in
 from fxmem.capture.tensors.strides import META, Layout
-from fxmem.devices.kernels import Kernels
+from fxmem.devices.registry import Kernels
 from fxmem.errors import CaptureError
 from fxmem.graph import Scratch
 

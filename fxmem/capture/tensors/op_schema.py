@@ -11,6 +11,7 @@ import torch
 
 from fxmem._torch.dispatch import is_composite, schema
 from fxmem.capture.stack_trace import OpContext
+from fxmem.devices.sizes import tensors_in as tensors_in
 from fxmem.graph import Operation
 
 aten = torch.ops.aten
@@ -143,15 +144,6 @@ def _kind(op: Any, name: str, has_out: bool) -> Kind:
     return (
         Kind.READ if name in _UNDECLARED_READS or any(tag in op.tags for tag in _READ_TAGS) else Kind.COMPUTE
     )
-
-
-def tensors_in(item: Any) -> list[torch.Tensor]:
-    """Return the tensors in an operation's arguments or results, in order."""
-    if isinstance(item, torch.Tensor):
-        return [item]
-    if isinstance(item, (list, tuple)):
-        return [tensor for entry in item for tensor in tensors_in(entry)]
-    return []
 
 
 def map_tensors(item: Any, function: Callable[[Any], Any]) -> Any:

@@ -14,17 +14,8 @@ from fxmem.devices.cpu.onednn.geometry import Geometry
 from fxmem.devices.cpu.onednn.kernels import Primitive
 from fxmem.devices.cpu.onednn.scratchpads import PAGE, brgemm_strided
 from fxmem.devices.cpu.reductions import widened_for_sum
-from fxmem.devices.cpu.rules import (
-    Allocations,
-    Call,
-    channels_last,
-    copied,
-    empty,
-    nbytes,
-    outputs_of,
-    scratch_of,
-    suggested_layout,
-)
+from fxmem.devices.registry import CPU, OpCall
+from fxmem.devices.sizes import Allocations, channels_last, copied, empty, nbytes, suggested_layout
 from fxmem.graph import Scratch
 
 _CONTIGUOUS = torch.contiguous_format
@@ -33,7 +24,7 @@ _CONTIGUOUS = torch.contiguous_format
 class _Convolution:
     """A call as ATen sees it once it has chosen a backend: 1-D has become 2-D."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: OpCall) -> None:
         self.machine = call.machine
         self.transposed: bool = call.transposed
         self.input: Tensor = call.input
@@ -113,7 +104,7 @@ class _Convolution:
         return allocations
 
 
-def _check(call: Call) -> None:
+def _check(call: OpCall) -> None:
     """Raise what the real kernel raises and the meta kernel lets through."""
     x, weight, bias = call.input, call.weight, call.bias
     if x.dim() != weight.dim():
@@ -129,8 +120,8 @@ def _check(call: Call) -> None:
             raise RuntimeError(f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same")
 
 
-@outputs_of("convolution")
-def _forward_outputs(call: Call) -> Tensor:
+@CPU.outputs_of("convolution")
+def _forward_outputs(call: OpCall) -> Tensor:
     _check(call)
     conv = _Convolution(call)
     if min(conv.shape[2:]) < 1:
@@ -144,8 +135,8 @@ def _forward_outputs(call: Call) -> Tensor:
     return result
 
 
-@outputs_of("convolution_backward")
-def _backward_outputs(call: Call) -> tuple[Tensor | None, ...]:
+@CPU.outputs_of("convolution_backward")
+def _backward_outputs(call: OpCall) -> tuple[Tensor | None, ...]:
     conv = _Convolution(call)
     for_input, for_weight, for_bias = call.output_mask
     return (
@@ -155,8 +146,8 @@ def _backward_outputs(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
-@scratch_of("convolution")
-def _forward(call: Call) -> int | Scratch:
+@CPU.scratch_of("convolution")
+def _forward(call: OpCall) -> int | Scratch:
     if call.result.numel() == 0 or call.input.numel() == 0:
         return 0
     conv = _Convolution(call)
@@ -194,8 +185,8 @@ def _forward(call: Call) -> int | Scratch:
     return _with_doubt(call, conv, allocations)
 
 
-@scratch_of("convolution_backward")
-def _backward(call: Call) -> int | Scratch:
+@CPU.scratch_of("convolution_backward")
+def _backward(call: OpCall) -> int | Scratch:
     if call.grad_output.numel() == 0 or call.input.numel() == 0:
         return 0
     conv = _Convolution(call)
@@ -252,7 +243,7 @@ def _run(
     allocations.free(own)
 
 
-def _with_doubt(call: Call, conv: _Convolution, allocations: Allocations) -> int | Scratch:
+def _with_doubt(call: OpCall, conv: _Convolution, allocations: Allocations) -> int | Scratch:
     extra, unknown = call.beyond_result(allocations.peak), allocations.bound - allocations.peak
     reason = "oneDNN's cost models size some buffers of a convolution"
     if not kernels.is_described(conv.machine, conv.geometry):

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxmem._torch.cpu import is_composite, is_mutating
-from fxmem.devices.cpu.rules import Call, converted, copied, empty, nbytes, outputs_of, scratch_of, tensors_in
+from fxmem._torch.operators import is_mutating, shared_kernel
+from fxmem.devices.registry import CPU, OpCall
+from fxmem.devices.sizes import converted, copied, empty, nbytes, tensors_in
 
 _SELECTORS = ("condition", "mask")  # read as they are
 
 
 def applies_to(op: Any) -> bool:
-    return torch.Tag.pointwise in op.tags and not is_composite(op)
+    return torch.Tag.pointwise in op.tags and shared_kernel(op) is None
 
 
-def promotion(call: Call) -> int:
+def promotion(call: OpCall) -> int:
     """Copies of the operands in the common dtype, and of an output that has another."""
     if not isinstance(call.result, Tensor):
         return 0
@@ -62,25 +63,25 @@ def iterated(dtype: torch.dtype, *operands: Tensor) -> Tensor:
     return torch.empty_permuted(shape, order[::-1], dtype=dtype, device="meta")
 
 
-@outputs_of(
+@CPU.outputs_of(
     "elu_backward", "hardsigmoid_backward", "hardswish_backward", "hardtanh_backward", "softplus_backward"
 )
-def _like_the_gradient(call: Call) -> Tensor:
+def _like_the_gradient(call: OpCall) -> Tensor:
     """Their meta kernels follow the input's strides instead."""
     gradient, other = tensors_in(call.args)
     return iterated(torch.result_type(gradient, other), gradient, other)
 
 
-@outputs_of("pow", "xlogy")
-def _power(call: Call) -> Tensor:
+@CPU.outputs_of("pow", "xlogy")
+def _power(call: OpCall) -> Tensor:
     result, operands = call.meta(), list(tensors_in(call.args))
     if not isinstance(call.first, Tensor):
         return empty(result.shape, result.dtype)
     return iterated(result.dtype, *operands) if len(operands) == 2 else result
 
 
-@scratch_of("gelu_backward")
-def _gelu_backward(call: Call) -> int:
+@CPU.scratch_of("gelu_backward")
+def _gelu_backward(call: OpCall) -> int:
     """oneDNN takes the exact form on a contiguous input, and wants its tensors in one layout."""
     in_onednn = (
         call.approximate == "none" and call.self.dtype in call.machine.onednn and call.self.is_contiguous()
@@ -88,8 +89,8 @@ def _gelu_backward(call: Call) -> int:
     return copied(call.first, call.result) if in_onednn else 0
 
 
-@scratch_of("cat")
-def _concatenation(call: Call) -> int:
+@CPU.scratch_of("cat")
+def _concatenation(call: OpCall) -> int:
     """An input of another dtype gets to its place through a copy, one input at a time."""
     return max((nbytes(t) for t in call.tensors if t.dtype != call.result.dtype), default=0)
 

@@ -10,17 +10,8 @@ import torch
 from torch import Tensor
 
 from fxmem.devices.cpu.elementwise import iterated
-from fxmem.devices.cpu.rules import (
-    Call,
-    channels_last,
-    copied,
-    empty,
-    nbytes,
-    outputs_of,
-    scratch_of,
-    suggested_layout,
-    tensors_in,
-)
+from fxmem.devices.registry import CPU, OpCall
+from fxmem.devices.sizes import channels_last, copied, empty, nbytes, suggested_layout, tensors_in
 
 _CONTIGUOUS = torch.contiguous_format
 _POOLS = ("avg_pool2d", "_adaptive_avg_pool2d")
@@ -38,59 +29,59 @@ def _backward_of(*names: str) -> list[str]:
     return [f"{name}_backward" for name in names]
 
 
-def _in_layout(call: Call, layout: torch.memory_format, *inputs: Tensor | None) -> int:
+def _in_layout(call: OpCall, layout: torch.memory_format, *inputs: Tensor | None) -> int:
     return copied(*inputs, *tensors_in(call.result), layout=layout)
 
 
-@scratch_of(*_POOLS, *_MAX_POOLS, *_PADS, "adaptive_max_pool2d")
-@scratch_of("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "max_unpool2d")
-@scratch_of(*_backward_of(*_POOLS, *_MAX_POOLS))
-def _in_layout_of_first(call: Call) -> int:
+@CPU.scratch_of(*_POOLS, *_MAX_POOLS, *_PADS, "adaptive_max_pool2d")
+@CPU.scratch_of("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "max_unpool2d")
+@CPU.scratch_of(*_backward_of(*_POOLS, *_MAX_POOLS))
+def _in_layout_of_first(call: OpCall) -> int:
     return _in_layout(call, suggested_layout(call.first), call.first, call.arguments.get("indices"))
 
 
-@scratch_of(*_backward_of("adaptive_max_pool2d", "adaptive_max_pool3d"))
-def _gradient_in_layout_of_result(call: Call) -> int:
+@CPU.scratch_of(*_backward_of("adaptive_max_pool2d", "adaptive_max_pool3d"))
+def _gradient_in_layout_of_result(call: OpCall) -> int:
     return copied(call.first, layout=suggested_layout(call.result))
 
 
-@scratch_of(*_backward_of(*_PADS))
-def _pad_backward(call: Call) -> int:
+@CPU.scratch_of(*_backward_of(*_PADS))
+def _pad_backward(call: OpCall) -> int:
     return _in_layout(call, suggested_layout(call.first), call.first)
 
 
-@outputs_of(*_PADS, "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "max_unpool2d")
-def _like_first(call: Call) -> Tensor:
+@CPU.outputs_of(*_PADS, "pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "max_unpool2d")
+def _like_first(call: OpCall) -> Tensor:
     result = call.meta()
     return empty(result.shape, result.dtype, suggested_layout(call.first))
 
 
-@outputs_of(*_backward_of(*_PADS))
-def _like_input(call: Call) -> Tensor:
+@CPU.outputs_of(*_backward_of(*_PADS))
+def _like_input(call: OpCall) -> Tensor:
     return empty(call.self.shape, call.self.dtype, suggested_layout(call.self))
 
 
-@scratch_of("avg_pool3d", "_softmax", "_log_softmax", "log_sigmoid_forward")
-@scratch_of(*_backward_of("avg_pool3d", "_adaptive_avg_pool3d", "upsample_bicubic2d", "grid_sampler_2d"))
-@scratch_of(*_backward_of(*_RESIZES_1D, *_ANTIALIASED))
-def _first_contiguous(call: Call) -> int:
+@CPU.scratch_of("avg_pool3d", "_softmax", "_log_softmax", "log_sigmoid_forward")
+@CPU.scratch_of(*_backward_of("avg_pool3d", "_adaptive_avg_pool3d", "upsample_bicubic2d", "grid_sampler_2d"))
+@CPU.scratch_of(*_backward_of(*_RESIZES_1D, *_ANTIALIASED))
+def _first_contiguous(call: OpCall) -> int:
     return _in_layout(call, _CONTIGUOUS, call.first)
 
 
-@scratch_of("_softmax_backward_data", "_log_softmax_backward_data", "_cdist_forward", "_cdist_backward")
-@scratch_of("_weight_norm_interface", "_pdist_forward")
-def _all_contiguous(call: Call) -> int:
+@CPU.scratch_of("_softmax_backward_data", "_log_softmax_backward_data", "_cdist_forward", "_cdist_backward")
+@CPU.scratch_of("_weight_norm_interface", "_pdist_forward")
+def _all_contiguous(call: OpCall) -> int:
     return copied(*tensors_in(call.args))
 
 
-@outputs_of("_log_softmax_backward_data", "glu_backward")
-def _contiguous_gradient(call: Call) -> Tensor:
+@CPU.outputs_of("_log_softmax_backward_data", "glu_backward")
+def _contiguous_gradient(call: OpCall) -> Tensor:
     like = call.arguments.get("self", call.first)
     return empty(like.shape, like.dtype)
 
 
-@outputs_of("log_sigmoid_forward")
-def _result_and_buffer(call: Call) -> tuple[Tensor, Tensor]:
+@CPU.outputs_of("log_sigmoid_forward")
+def _result_and_buffer(call: OpCall) -> tuple[Tensor, Tensor]:
     return empty(call.first.shape, call.first.dtype), empty(call.first.shape, call.first.dtype)
 
 
@@ -98,65 +89,65 @@ def _many_channels_last(tensor: Tensor) -> bool:
     return tensor.is_contiguous(memory_format=channels_last(tensor.dim())) and tensor.size(1) > 3
 
 
-@scratch_of(*_RESIZES_2D, *_RESIZES_3D)
-def _resize(call: Call) -> int:
+@CPU.scratch_of(*_RESIZES_2D, *_RESIZES_3D)
+def _resize(call: OpCall) -> int:
     """cpu/UpSampleKernel.cpp: the general kernel takes any strides, the vectorised one only channels last."""
     x = call.first
     small = x.dim() == 4 and sum(call.result.shape[2:]) <= _SMALL_IMAGE
     return _in_layout(call, channels_last(x.dim()), x) if small or _many_channels_last(x) else 0
 
 
-@scratch_of(*_backward_of(*_RESIZES_2D, *_RESIZES_3D))
-def _resize_backward(call: Call) -> int:
+@CPU.scratch_of(*_backward_of(*_RESIZES_2D, *_RESIZES_3D))
+def _resize_backward(call: OpCall) -> int:
     last = channels_last(call.first.dim())
     return _in_layout(call, last if call.first.is_contiguous(memory_format=last) else _CONTIGUOUS, call.first)
 
 
-@scratch_of("upsample_bicubic2d")
-def _cubic_tables(call: Call) -> int:
+@CPU.scratch_of("upsample_bicubic2d")
+def _cubic_tables(call: OpCall) -> int:
     """Four indices and weights for each row and each column."""
     return 4 * (8 + call.first.itemsize) * sum(call.result.shape[2:])
 
 
-@scratch_of(*_ANTIALIASED)
-def _separable_resize(call: Call) -> int:
+@CPU.scratch_of(*_ANTIALIASED)
+def _separable_resize(call: OpCall) -> int:
     """Rows are resized first, into an image of the input's height."""
     x, result = call.first, call.result
     both = x.size(2) != result.size(2) and x.size(3) != result.size(3)
     return both * prod(x.shape[:3]) * result.size(3) * x.itemsize
 
 
-@scratch_of("im2col")
-def _unfold(call: Call) -> int:
+@CPU.scratch_of("im2col")
+def _unfold(call: OpCall) -> int:
     # The output starts as a tensor like the input, and the two blocks overlap while it grows.
     return copied(call.first) + nbytes(call.first) * (nbytes(call.result) > nbytes(call.first))
 
 
-@outputs_of("col2im")
-def _fold_outputs(call: Call) -> Tensor:
+@CPU.outputs_of("col2im")
+def _fold_outputs(call: OpCall) -> Tensor:
     # The output starts as a tensor like the input, and a storage never shrinks.
     return empty(call.first.shape, call.first.dtype).resize_(call.meta().shape)
 
 
-scratch_of("col2im")(_all_contiguous)
+CPU.scratch_of("col2im")(_all_contiguous)
 
 
-@outputs_of("roll")
-def _roll_outputs(call: Call) -> Tensor:
+@CPU.outputs_of("roll")
+def _roll_outputs(call: OpCall) -> Tensor:
     layout = suggested_layout(call.first) if call.dims else _CONTIGUOUS  # as `cat` would choose
     return empty(call.meta().shape, call.first.dtype, layout)
 
 
-@scratch_of("roll")
-def _roll(call: Call) -> int:
+@CPU.scratch_of("roll")
+def _roll(call: OpCall) -> int:
     """One dimension at a time; with none given, a flattened copy."""
     if not call.dims:
         return copied(call.first)
     return nbytes(call.result) * (len(call.dims) > 1)
 
 
-@scratch_of("tril", "triu")
-def _triangle(call: Call) -> int:
+@CPU.scratch_of("tril", "triu")
+def _triangle(call: OpCall) -> int:
     """The batch dimensions have to merge into one."""
     x = call.first
     batch = [(x.size(dim), x.stride(dim)) for dim in range(x.dim() - 2)]
@@ -172,8 +163,8 @@ def _outermost_first(x: Tensor, dims: Iterable[int]) -> list[int]:
     return sorted(dims, key=x.stride, reverse=True)
 
 
-@outputs_of("_fft_c2c")
-def _fourier_outputs(call: Call) -> Tensor:
+@CPU.outputs_of("_fft_c2c")
+def _fourier_outputs(call: OpCall) -> Tensor:
     x = call.first
     order = _outermost_first(x, (d for d in range(x.dim()) if d not in call.dim)) + _outermost_first(
         x, call.dim
@@ -181,8 +172,8 @@ def _fourier_outputs(call: Call) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device="meta")
 
 
-@scratch_of("_fft_r2c", "_fft_c2c", "_fft_c2r")
-def _fourier(call: Call) -> int:
+@CPU.scratch_of("_fft_r2c", "_fft_c2c", "_fft_c2r")
+def _fourier(call: OpCall) -> int:
     """MKL takes one batch stride, and destroys the input of a real inverse (mkl/SpectralOps.cpp)."""
     x, dims = call.first, call.dim
     batch = _outermost_first(x, (dim for dim in range(x.dim()) if dim not in dims))
@@ -193,16 +184,16 @@ def _fourier(call: Call) -> int:
     return 0 if merges and 0 not in x.stride() else nbytes(x)
 
 
-@scratch_of("native_dropout")
-def _dropout(call: Call) -> int:
+@CPU.scratch_of("native_dropout")
+def _dropout(call: OpCall) -> int:
     return nbytes(call.first) * (call.train is not False)  # the mask, converted for the product
 
 
-@outputs_of("native_dropout_backward")
-def _dropout_backward_outputs(call: Call) -> Tensor:
+@CPU.outputs_of("native_dropout_backward")
+def _dropout_backward_outputs(call: OpCall) -> Tensor:
     return iterated(call.first.dtype, call.first, call.mask)
 
 
-@scratch_of("native_dropout_backward")
-def _dropout_backward(call: Call) -> int:
+@CPU.scratch_of("native_dropout_backward")
+def _dropout_backward(call: OpCall) -> int:
     return nbytes(call.result)

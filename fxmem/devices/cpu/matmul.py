@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fxmem.devices.cpu.machine import Machine
 from fxmem.devices.cpu.onednn.scratchpads import PAGE
-from fxmem.devices.cpu.rules import REDUCED, Call, ceil_div, copied, outputs_of, round_up, scratch_of
+from fxmem.devices.registry import CPU, OpCall
+from fxmem.devices.sizes import HALVES, ceil_div, copied, round_up
 from fxmem.graph import Scratch
 
 _SMALL_BATCHED = 400  # multiplications in one product below which `bmm` loops over any strides
@@ -47,11 +48,11 @@ def _whole_sums(machine: Machine, left: Tensor, right: Tensor) -> int:
 
 
 def _in_onednn(machine: Machine, dtype: torch.dtype) -> bool:
-    return dtype in REDUCED and dtype in machine.onednn
+    return dtype in HALVES and dtype in machine.onednn
 
 
 def with_products(
-    call: Call, dtype: torch.dtype, extra: int, shape: tuple[int, int, int] = _ANY_SHAPE, sums: int = 0
+    call: OpCall, dtype: torch.dtype, extra: int, shape: tuple[int, int, int] = _ANY_SHAPE, sums: int = 0
 ) -> int | Scratch:
     """Add the bound for oneDNN's buffers, where it takes 16-bit products.
 
@@ -63,12 +64,12 @@ def with_products(
     return Scratch((extra,), unknown, f"oneDNN's cost model sizes the buffers of {dtype} matrix products")
 
 
-def with_emulated_sums(call: Call, dtype: torch.dtype, extra: int, elements: int) -> int | Scratch:
+def with_emulated_sums(call: OpCall, dtype: torch.dtype, extra: int, elements: int) -> int | Scratch:
     """For an operation made of products, none with more than `elements` in its result."""
     return with_products(call, dtype, extra, sums=call.machine.emulates_bf16 * 4 * elements)
 
 
-def _multiplied(call: Call, left: Tensor, right: Tensor, copies: int) -> int | Scratch:
+def _multiplied(call: OpCall, left: Tensor, right: Tensor, copies: int) -> int | Scratch:
     machine, batch = call.machine, prod(left.shape[:-2])
     (rows, depth), columns = left.shape[-2:], right.size(-1)
     sums = _whole_sums(machine, left, right) if batch == 1 else 0
@@ -81,14 +82,14 @@ def _multiplied(call: Call, left: Tensor, right: Tensor, copies: int) -> int | S
     return with_products(call, left.dtype, copies, (batch * rows, depth, columns), sums)
 
 
-@scratch_of("mm", "addmm", "addmm_", "_addmm_activation", "addbmm")
-def _product(call: Call) -> int | Scratch:
+@CPU.scratch_of("mm", "addmm", "addmm_", "_addmm_activation", "addbmm")
+def _product(call: OpCall) -> int | Scratch:
     left, right = [value for value in call.args if isinstance(value, Tensor)][-2:]
     return _multiplied(call, left, right, _matrix_copy(left) + _matrix_copy(right))
 
 
-@scratch_of("bmm", "baddbmm", "baddbmm_")
-def _batched_product(call: Call) -> int | Scratch:
+@CPU.scratch_of("bmm", "baddbmm", "baddbmm_")
+def _batched_product(call: OpCall) -> int | Scratch:
     left, right = [value for value in call.args if isinstance(value, Tensor)][-2:]
     if _in_onednn(call.machine, left.dtype):
         copies = sum(copied(t) for t in (left, right) if not t.transpose(1, 2).is_contiguous())
@@ -98,21 +99,21 @@ def _batched_product(call: Call) -> int | Scratch:
     return _matrix_copy(left) + _matrix_copy(right)
 
 
-@scratch_of("mv", "addmv", "addmv_")
-def _matrix_vector(call: Call) -> int | Scratch:
+@CPU.scratch_of("mv", "addmv", "addmv_")
+def _matrix_vector(call: OpCall) -> int | Scratch:
     matrix = call.arguments.get("mat", call.first)
     copy = 0 if matrix.is_contiguous() else _matrix_copy(matrix)
     rows, depth = matrix.shape
     return with_products(call, matrix.dtype, copy, (rows, depth, 1), call.machine.threads * 4 * rows)
 
 
-@scratch_of("_grouped_mm")
-def _grouped_product(call: Call) -> int | Scratch:
+@CPU.scratch_of("_grouped_mm")
+def _grouped_product(call: OpCall) -> int | Scratch:
     return with_emulated_sums(call, call.first.dtype, 0, call.result.numel())
 
 
-@outputs_of("_grouped_mm")
-def _grouped(call: Call) -> Tensor:
+@CPU.outputs_of("_grouped_mm")
+def _grouped(call: OpCall) -> Tensor:
     """The meta kernel takes only what CUDA's does. The CPU multiplies the groups in turn, in any dtype."""
     left, right, offsets = call.first, call.mat2, call.offs
     ranks = (left.dim(), right.dim())

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fxmem.devices.cpu.onednn.scratchpads import PAGE, booked
-from fxmem.devices.cpu.rules import Call, copied, empty, nbytes, outputs_of, round_up, scratch_of
+from fxmem.devices.registry import CPU, OpCall
+from fxmem.devices.sizes import copied, empty, nbytes, round_up
 from fxmem.graph import Scratch
 
 _GATES = 4
@@ -23,7 +24,7 @@ def _row(width: int, itemsize: int) -> int:
     return (padded + line * (padded % 256 == 0)) * itemsize
 
 
-def _workspace(call: Call, training: bool) -> int:
+def _workspace(call: OpCall, training: bool) -> int:
     steps, batch, features = call.input.shape
     hidden, itemsize = call.hidden_size, call.input.itemsize
     widest = max(features, hidden)
@@ -35,19 +36,19 @@ def _workspace(call: Call, training: bool) -> int:
     return sum(round_up(region, PAGE) for region in regions)
 
 
-def _scratchpad(call: Call, steps_at_once: int, training: bool = True, gate_bytes: int = 4) -> int:
+def _scratchpad(call: OpCall, steps_at_once: int, training: bool = True, gate_bytes: int = 4) -> int:
     batch, hidden = call.input.size(1), call.hidden_size
     gates = steps_at_once * batch * _row(_GATES * hidden, gate_bytes)
     regions = (gates, batch * _row(hidden, call.input.itemsize), training * batch * _row(hidden, 4))
     return booked(sum(round_up(region, PAGE) for region in regions), PAGE)
 
 
-def _gate_major(call: Call, itemsize: int) -> int:
+def _gate_major(call: OpCall, itemsize: int) -> int:
     """Both weight matrices, reordered so that each input feature has a row."""
     return (call.input.size(2) + call.hidden_size) * _row(_GATES * call.hidden_size, itemsize)
 
 
-def _in_panels(call: Call) -> bool:
+def _in_panels(call: OpCall) -> bool:
     return call.input.itemsize == 2 and not call.machine.emulates_bf16
 
 
@@ -56,7 +57,7 @@ def _paired(rows: int, columns: int) -> int:
     return _GATES * round_up(rows, 2) * round_up(columns, 32) * 2
 
 
-def _with_tiles(call: Call, extra: int) -> int | Scratch:
+def _with_tiles(call: OpCall, extra: int) -> int | Scratch:
     """AMX gives each thread a block of fp32 sums, and may double its block of gates."""
     if not call.machine.amx:
         return extra
@@ -65,15 +66,15 @@ def _with_tiles(call: Call, extra: int) -> int | Scratch:
     return Scratch((extra,), unknown, _COST_MODEL)
 
 
-def _with_packed_weights(call: Call, extra: int) -> Scratch:
+def _with_packed_weights(call: OpCall, extra: int) -> Scratch:
     """Emulated bf16 packs both matrices again, with columns that were seen padded to 1,024 elements."""
     depth = sum(round_up(rows, 1024) + 64 for rows in (call.input.size(2), call.hidden_size))
     unknown = 2 * depth * (round_up(_GATES * call.hidden_size, 64) + 64 * call.machine.threads)
     return Scratch((extra,), unknown, _COST_MODEL)
 
 
-@outputs_of("mkldnn_rnn_layer")
-def _forward_outputs(call: Call) -> tuple[Tensor | None, ...]:
+@CPU.outputs_of("mkldnn_rnn_layer")
+def _forward_outputs(call: OpCall) -> tuple[Tensor | None, ...]:
     steps, batch, _ = call.input.shape
     return (
         empty((steps, batch, call.hidden_size), call.input.dtype),
@@ -83,8 +84,8 @@ def _forward_outputs(call: Call) -> tuple[Tensor | None, ...]:
     )
 
 
-@scratch_of("mkldnn_rnn_layer")
-def _forward(call: Call) -> int | Scratch:
+@CPU.scratch_of("mkldnn_rnn_layer")
+def _forward(call: OpCall) -> int | Scratch:
     steps, batch, features = call.input.shape
     hidden, itemsize, training = call.hidden_size, call.input.itemsize, call.result[3] is not None
     bias = _GATES * hidden * itemsize
@@ -105,8 +106,8 @@ def _forward(call: Call) -> int | Scratch:
     return bias + _gate_major(call, itemsize) + _scratchpad(call, steps if batch < 128 else 1)
 
 
-@outputs_of("mkldnn_rnn_layer_backward")
-def _backward_outputs(call: Call) -> tuple[Tensor, ...]:
+@CPU.outputs_of("mkldnn_rnn_layer_backward")
+def _backward_outputs(call: OpCall) -> tuple[Tensor, ...]:
     bias = (_GATES * call.hidden_size,)
     shapes = (
         call.input.shape,
@@ -120,8 +121,8 @@ def _backward_outputs(call: Call) -> tuple[Tensor, ...]:
     return tuple(empty(shape, torch.float32) for shape in shapes)
 
 
-@scratch_of("mkldnn_rnn_layer_backward")
-def _backward(call: Call) -> int | Scratch:
+@CPU.scratch_of("mkldnn_rnn_layer_backward")
+def _backward(call: OpCall) -> int | Scratch:
     steps, batch, features = call.input.shape
     hidden, itemsize = call.hidden_size, call.input.itemsize
     gradients = 0

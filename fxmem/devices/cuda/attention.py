@@ -2,46 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.attention_choice import is_deterministic
-from fxmem.devices.cuda.rules import (
-    FLOAT,
-    HALVES,
-    Call,
-    OutputRule,
-    ScratchRule,
-    ceil_div,
-    copy_of,
-    round_up,
-    scratch,
-    size_of,
-)
+from fxmem.devices.registry import CUDA, OpCall, scratch
+from fxmem.devices.sizes import FLOAT, HALVES, ceil_div, copied, nbytes, round_up
 from fxmem.graph import Scratch
 
 
 def _by_position(*tensors: torch.Tensor) -> list[int]:
     """Return the copies that a kernel makes which wants (batch, positions, heads, head size) contiguous."""
-    return [copy_of(tensor.transpose(1, 2)) for tensor in tensors]
+    return [copied(tensor.transpose(1, 2)) for tensor in tensors]
 
 
-def _ungrouped(call: Call) -> list[int]:
+def _ungrouped(call: OpCall) -> list[int]:
     """With grouped queries, key and value gradients are made for each query head, then summed."""
     groups = call.query.size(1) // call.key.size(1)
-    return [size_of(call.key) * groups, size_of(call.value) * groups] if groups > 1 else []
+    return [nbytes(call.key) * groups, nbytes(call.value) * groups] if groups > 1 else []
 
 
 def _flash_head_size(size: int) -> int:
     return round_up(size, 32 if size <= 128 else 64)
 
 
-def _flash(card: Card, call: Call, outputs: Any) -> Scratch:
+# native/transformers/cuda/attention_backward.cu, and FlashAttention 2's flash_api.cpp
+@CUDA.scratch_of("_scaled_dot_product_flash_attention")
+def _flash(call: OpCall) -> Scratch:
     """Too few queries to fill the card: the keys are split, and each split has an fp32 result."""
     batch, heads, queries, size = call.query.shape
-    tiles, slots = batch * heads * ceil_div(queries, 64), 2 * card.multiprocessors
+    tiles, slots = batch * heads * ceil_div(queries, 64), 2 * call.card.multiprocessors
     if call.dropout_p or tiles >= 0.8 * slots:
         return scratch()
     key_tiles = ceil_div(call.key.size(2), 256 if size <= 64 else 128 if size <= 128 else 64)
@@ -55,25 +45,29 @@ def _flash(card: Card, call: Call, outputs: Any) -> Scratch:
     return scratch(rows * FLOAT, rows * _flash_head_size(size) * FLOAT)
 
 
-def _flash_backward(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("_scaled_dot_product_flash_attention_backward")
+def _flash_backward(call: OpCall) -> Scratch:
     batch, heads, queries, size = call.query.shape
     rows = batch * heads * round_up(queries, 128)
-    splits = ceil_div(card.multiprocessors, batch * heads) if is_deterministic() else 1
+    splits = ceil_div(call.card.multiprocessors, batch * heads) if is_deterministic() else 1
     query_sums = splits * rows * _flash_head_size(size) * FLOAT
     return scratch(*_by_position(call.grad_out, call.out), rows * FLOAT, query_sums, *_ungrouped(call))
 
 
-def _efficient(card: Card, call: Call, outputs: Any) -> Scratch:
+# native/transformers/cuda/mem_eff_attention/kernel_forward.h and kernel_backward.h
+@CUDA.scratch_of("_scaled_dot_product_efficient_attention")
+def _efficient(call: OpCall) -> Scratch:
     """A 16-bit result that is too wide for the registers is summed in fp32."""
     spills = call.query.dtype in HALVES and max(call.query.size(3), call.value.size(3)) > 128
-    return scratch(outputs[0].numel() * FLOAT * spills)
+    return scratch(call.result[0].numel() * FLOAT * spills)
 
 
-def _efficient_backward(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("_scaled_dot_product_efficient_attention_backward")
+def _efficient_backward(call: OpCall) -> Scratch:
     batch, heads, queries, size = call.query.shape
     keys, value_size = call.value.shape[2:]
     half, widest = call.query.dtype in HALVES, max(size, value_size)
-    rows, columns = _efficient_tile(card, half, widest)
+    rows, columns = _efficient_tile(call.card, half, widest)
 
     floats = ceil_div(queries, rows) * ceil_div(size, columns) * (4 + rows * columns)  # 4: a tile's lock
     in_registers = half and widest <= rows
@@ -82,7 +76,7 @@ def _efficient_backward(card: Card, call: Call, outputs: Any) -> Scratch:
         floats += splits * columns * (round_up(size, rows) + round_up(value_size, rows))
     delta = batch * heads * queries * FLOAT
     held = [delta, batch * heads * floats * FLOAT]
-    if not half or (card.capability == (7, 0) and not in_registers):
+    if not half or (call.card.capability == (7, 0) and not in_registers):
         # Before the workspace exists, delta is computed outside the kernel from an fp32 product.
         product = [call.out.numel() * FLOAT] * (3 if half else 1)
         held = max(held, [*product, delta, delta], key=sum)
@@ -101,11 +95,12 @@ def _efficient_tile(card: Card, half: bool, head_size: int) -> tuple[int, int]:
     return (128, 64) if roomy else (64, 64)
 
 
-def _cudnn_backward(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("_scaled_dot_product_cudnn_attention_backward")
+def _cudnn_backward(call: OpCall) -> Scratch:
     """cuDNN runs the flash algorithm, so it needs the same sums; what else it takes is its own affair."""
     batch, heads, queries, size = call.query.shape
     rows = batch * heads * queries
-    relaid = size_of(call.grad_out) if call.grad_out.stride() != call.out.stride() else 0
+    relaid = nbytes(call.grad_out) if call.grad_out.stride() != call.out.stride() else 0
     workspace = rows * FLOAT + rows * size * FLOAT + sum(_ungrouped(call))
     return scratch(
         relaid,
@@ -113,16 +108,3 @@ def _cudnn_backward(card: Card, call: Call, outputs: Any) -> Scratch:
         unknown=batch * heads * call.key.size(2) * (size + call.value.size(3)) * FLOAT,
         reason="cuDNN may also sum attention's key and value gradients in fp32",
     )
-
-
-OUTPUTS: dict[str, OutputRule] = {}
-
-SCRATCH: dict[str, ScratchRule] = {
-    # native/transformers/cuda/attention_backward.cu, and FlashAttention 2's flash_api.cpp
-    "_scaled_dot_product_flash_attention": _flash,
-    "_scaled_dot_product_flash_attention_backward": _flash_backward,
-    # native/transformers/cuda/mem_eff_attention/kernel_forward.h and kernel_backward.h
-    "_scaled_dot_product_efficient_attention": _efficient,
-    "_scaled_dot_product_efficient_attention_backward": _efficient_backward,
-    "_scaled_dot_product_cudnn_attention_backward": _cudnn_backward,
-}

@@ -10,7 +10,7 @@ from torch.backends import cuda as flags
 
 from fxmem._torch.cuda import TORCH_VERSION, attention_priority
 from fxmem.devices.catalogue import Card
-from fxmem.devices.cuda.rules import HALVES
+from fxmem.devices.sizes import HALVES
 
 FLASH, EFFICIENT, CUDNN, MATH = "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"
 

@@ -15,19 +15,8 @@ import torch
 from fxmem._torch.cuda import suggest_memory_format
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.reductions import staging
-from fxmem.devices.cuda.rules import (
-    FLOAT,
-    Call,
-    OutputRule,
-    ScratchRule,
-    ceil_div,
-    copy_of,
-    empty,
-    like,
-    round_up,
-    scratch,
-    size_of,
-)
+from fxmem.devices.registry import CUDA, OpCall, scratch
+from fxmem.devices.sizes import FLOAT, ceil_div, copied, empty, like, nbytes, round_up
 from fxmem.graph import Scratch
 
 _REASON = "cuDNN picks each convolution's workspace when it runs"
@@ -61,13 +50,13 @@ def cudnn_workspace(card: Card, conv: Convolution, product: str) -> tuple[int, i
         conv.weight.shape[1:].numel() == conv.input.size(1) == conv.weight.size(1) and not conv.strided
     )
     by_sample = pointwise and product == WEIGHT_GRADIENT and not conv.channels_last
-    per_sample = conv.input.size(0) * size_of(conv.weight) if by_sample else 0
+    per_sample = conv.input.size(0) * nbytes(conv.weight) if by_sample else 0
 
     if depthwise:
         estimate = 0
     elif not tensor_cores and winograd and product != WEIGHT_GRADIENT:
         # Winograd's F(2x2, 3x3) holds the filters twice, once with 16 values for 9. It takes channels first.
-        estimate = size_of(conv.weight) * (9 + 16) // 9 + (copies if conv.channels_last else 0)
+        estimate = nbytes(conv.weight) * (9 + 16) // 9 + (copies if conv.channels_last else 0)
     elif not tensor_cores:
         estimate = per_sample
     elif tf32 and major == 8 and (product == FORWARD or (product == INPUT_GRADIENT and conv.channels_last)):
@@ -75,7 +64,7 @@ def cudnn_workspace(card: Card, conv: Convolution, product: str) -> tuple[int, i
     elif not conv.channels_last or (tf32 and major == 8):
         estimate = copies  # tensor cores take channels last: both operands and the result are transposed
     else:
-        estimate = sum(padded[name] for name, tensor in operands.items() if padded[name] != size_of(tensor))
+        estimate = sum(padded[name] for name, tensor in operands.items() if padded[name] != nbytes(tensor))
 
     # At worst an engine copies all three, then sums the result in fp32 tiles, several to a multiprocessor.
     sums = padded[product] // dtype.itemsize * FLOAT + card.multiprocessors * 4 * 256 * 128 * FLOAT
@@ -98,7 +87,7 @@ def _padded(tensor: torch.Tensor) -> int:
     return tensor.size(0) * channels * math.prod(tensor.shape[2:]) * tensor.element_size()
 
 
-def _layout(call: Call) -> torch.memory_format:
+def _layout(call: OpCall) -> torch.memory_format:
     if torch.backends.cudnn.enabled and call.input.dtype != torch.float64 and call.weight.dim() in (4, 5):
         for tensor in (call.input, call.weight):
             if (layout := suggest_memory_format(tensor)) != torch.contiguous_format:
@@ -106,7 +95,7 @@ def _layout(call: Call) -> torch.memory_format:
     return torch.contiguous_format
 
 
-def _workspace(card: Card, call: Call, output: torch.Tensor, products: list[str]) -> tuple[int, int]:
+def _workspace(card: Card, call: OpCall, output: torch.Tensor, products: list[str]) -> tuple[int, int]:
     """Return the largest estimate and bound of `products`, which run one after the other."""
     channels_last = _layout(call) != torch.contiguous_format
     depthwise = not call.transposed and 1 < call.groups == call.input.size(1)
@@ -130,22 +119,25 @@ def _workspace(card: Card, call: Call, output: torch.Tensor, products: list[str]
     return max(estimates), max(bounds)
 
 
-def _forward_outputs(call: Call) -> torch.Tensor:
+@CUDA.outputs_of("convolution")
+def _forward_outputs(call: OpCall) -> torch.Tensor:
     for other, what in ((call.weight, "weight"), (call.bias, "bias")):
         if other is not None and other.dtype != call.input.dtype:
             raise RuntimeError(
                 f"Input type ({call.input.dtype}) and {what} type ({other.dtype}) should be the same"
             )
-    return like(call.meta_kernel(), _layout(call))
+    return like(call.meta(), _layout(call))
 
 
-def _forward(card: Card, call: Call, output: torch.Tensor) -> Scratch:
-    estimate, bound = _workspace(card, call, output, [FORWARD])
-    copies = (copy_of(tensor, _layout(call)) for tensor in (call.input, call.weight))
+@CUDA.scratch_of("convolution")
+def _forward(call: OpCall) -> Scratch:
+    estimate, bound = _workspace(call.card, call, call.result, [FORWARD])
+    copies = (copied(tensor, layout=_layout(call)) for tensor in (call.input, call.weight))
     return scratch(*copies, estimate, unknown=bound - estimate, reason=_REASON)
 
 
-def _backward_outputs(call: Call) -> Any:
+@CUDA.outputs_of("convolution_backward")
+def _backward_outputs(call: OpCall) -> Any:
     wants_input, wants_weight, wants_bias = call.output_mask
     return (
         like(call.input, _layout(call)) if wants_input else None,
@@ -154,18 +146,14 @@ def _backward_outputs(call: Call) -> Any:
     )
 
 
-def _backward(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("convolution_backward")
+def _backward(call: OpCall) -> Scratch:
     grad = call.grad_output
     wanted = [
         name for name, on in zip((INPUT_GRADIENT, WEIGHT_GRADIENT), call.output_mask, strict=False) if on
     ]
-    estimate, bound = _workspace(card, call, grad, wanted)
-    blocks = [*(copy_of(tensor, _layout(call)) for tensor in (call.input, call.weight, grad)), estimate]
+    estimate, bound = _workspace(call.card, call, grad, wanted)
+    blocks = [*(copied(tensor, layout=_layout(call)) for tensor in (call.input, call.weight, grad)), estimate]
     if call.output_mask[2]:
-        blocks = max(blocks, staging(card, grad, [0, *range(2, grad.dim())]), key=sum)
+        blocks = max(blocks, staging(call.card, grad, [0, *range(2, grad.dim())]), key=sum)
     return scratch(*blocks, unknown=bound - estimate, reason=_REASON)
-
-
-OUTPUTS: dict[str, OutputRule] = {"convolution": _forward_outputs, "convolution_backward": _backward_outputs}
-
-SCRATCH: dict[str, ScratchRule] = {"convolution": _forward, "convolution_backward": _backward}

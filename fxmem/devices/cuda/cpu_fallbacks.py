@@ -12,27 +12,26 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from fxmem._torch.cuda import named_arguments
 from fxmem.devices.cuda.recurrent import MODES
-from fxmem.devices.cuda.rules import Call
+from fxmem.devices.registry import OpCall
 
 aten = torch.ops.aten
 
 _MOST_OUTPUTS = 9  # those of flash attention
 
 
-def _attention(call: Call) -> list[torch.Tensor]:
+def _attention(call: OpCall) -> list[torch.Tensor]:
     mask = getattr(call, "attn_bias", None)
     settings = {"is_causal": call.is_causal, "scale": call.scale, "enable_gqa": True}
     return [scaled_dot_product_attention(call.query, call.key, call.value, mask, **settings)]
 
 
-def _batch_norm(call: Call) -> list[torch.Tensor]:
+def _batch_norm(call: OpCall) -> list[torch.Tensor]:
     tensors = call.input, call.weight, call.bias, call.running_mean, call.running_var
     return [*torch.native_batch_norm(*tensors, call.training, call.exponential_average_factor, call.epsilon)]
 
 
-def _recurrent(call: Call) -> list[torch.Tensor]:
+def _recurrent(call: OpCall) -> list[torch.Tensor]:
     network = getattr(torch, next(name for name, mode in MODES.items() if mode == call.mode))
     state = call.hx if call.cx is None else (call.hx, call.cx)
     settings = call.weight, call.weight_stride0 > 3, call.num_layers, 0.0, False, call.bidirectional
@@ -41,29 +40,29 @@ def _recurrent(call: Call) -> list[torch.Tensor]:
     return [*network(call.input, state, *settings, call.batch_first)]
 
 
-def _biased(call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+def _biased(call: OpCall) -> tuple[torch.Tensor, torch.Tensor]:
     if call.input_bias is None:
         return call.input_gates, call.hidden_gates
     return call.input_gates + call.input_bias, call.hidden_gates + call.hidden_bias
 
 
-def _lstm_cell(call: Call) -> list[torch.Tensor]:
+def _lstm_cell(call: OpCall) -> list[torch.Tensor]:
     admit, forget, candidate, emit = torch.add(*_biased(call)).chunk(4, dim=1)
     cell = forget.sigmoid() * call.cx + admit.sigmoid() * candidate.tanh()
     return [emit.sigmoid() * cell.tanh(), cell]
 
 
-def _gru_cell(call: Call) -> list[torch.Tensor]:
+def _gru_cell(call: OpCall) -> list[torch.Tensor]:
     given, carried = (gates.chunk(3, dim=1) for gates in _biased(call))
     reset, keep = (given[0] + carried[0]).sigmoid(), (given[1] + carried[1]).sigmoid()
     return [torch.lerp((given[2] + reset * carried[2]).tanh(), call.hx, keep)]
 
 
-def _widened(call: Call) -> torch.Tensor:
+def _widened(call: OpCall) -> torch.Tensor:
     return call.self.float() if call.half_to_float else call.self
 
 
-_EQUIVALENTS: dict[Any, Callable[[Call], list[torch.Tensor]]] = {
+_EQUIVALENTS: dict[Any, Callable[[OpCall], list[torch.Tensor]]] = {
     aten._scaled_dot_product_flash_attention.default: _attention,
     aten._scaled_dot_product_efficient_attention.default: _attention,
     aten._scaled_dot_product_cudnn_attention.default: _attention,
@@ -80,5 +79,5 @@ def run_on_host(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> li
     """Return the tensor results of `op` for real CPU arguments, or None if the CPU's own kernel will do."""
     if op not in _EQUIVALENTS:
         return None
-    results = _EQUIVALENTS[op](named_arguments(op, args, kwargs))
+    results = _EQUIVALENTS[op](OpCall(op, args, kwargs))
     return results + [torch.zeros(0, device="cpu")] * (_MOST_OUTPUTS - len(results))

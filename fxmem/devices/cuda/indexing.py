@@ -3,21 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
-from fxmem.devices.catalogue import Card
-from fxmem.devices.cuda.rules import (
-    INDEX,
-    Call,
-    OutputRule,
-    ScratchRule,
-    accumulator,
-    copy_of,
-    scratch,
-    size_of,
-)
+from fxmem.devices.registry import CUDA, OpCall, scratch
+from fxmem.devices.sizes import INDEX, accumulator, copied, nbytes
 from fxmem.graph import Scratch
 
 _UNSORTED_INDICES = 3072  # up to this many, one kernel adds the rows directly
@@ -33,21 +23,24 @@ def _segment_sums(indices: torch.Tensor, rows: int, grad: torch.Tensor) -> list[
     return [*[count * item] * 3, INDEX, *[segments * item] * 2, INDEX, partials * item, sums]
 
 
-def _embedding_backward(card: Card, call: Call, output: torch.Tensor) -> Scratch:
-    copies = [copy_of(call.indices), copy_of(call.grad_output)]
+@CUDA.scratch_of("embedding_dense_backward")  # native/cuda/Embedding.cu
+def _embedding_backward(call: OpCall) -> Scratch:
+    copies = [copied(call.indices), copied(call.grad_output)]
     if call.indices.numel() <= _UNSORTED_INDICES and not call.scale_grad_by_freq:
         return scratch(*copies)
-    counts = size_of(call.indices) if call.scale_grad_by_freq else 0
+    counts = nbytes(call.indices) if call.scale_grad_by_freq else 0
     return scratch(*copies, counts, *_segment_sums(call.indices, call.num_weights, call.grad_output))
 
 
-def _bag_backward(card: Card, call: Call, output: torch.Tensor) -> Scratch:
+@CUDA.scratch_of("_embedding_bag_backward", "_embedding_bag_dense_backward")
+def _bag_backward(call: OpCall) -> Scratch:
     by_maximum = call.mode == 2
     sums = [] if by_maximum else _segment_sums(call.indices, call.num_weights, call.grad)
-    return scratch(copy_of(call.grad), *sums)
+    return scratch(copied(call.grad), *sums)
 
 
-def _index_put(card: Card, call: Call, output: Any) -> Scratch:
+@CUDA.scratch_of("index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put")
+def _index_put(call: OpCall) -> Scratch:
     indices = [index for index in call.indices if index is not None]
     sorts = call.accumulate or torch.are_deterministic_algorithms_enabled()
     if not sorts or not indices:
@@ -57,13 +50,4 @@ def _index_put(card: Card, call: Call, output: Any) -> Scratch:
     else:
         count = math.prod(torch.broadcast_shapes(*(index.shape for index in indices)))
     # The flat indices, their sorted copy, their old places, a range, and the radix sort's two buffers.
-    return scratch(copy_of(call.self), copy_of(call.values), *[count * INDEX] * 4, 2 * count * INDEX)
-
-
-OUTPUTS: dict[str, OutputRule] = {}
-
-SCRATCH: dict[str, ScratchRule] = {
-    "embedding_dense_backward": _embedding_backward,  # native/cuda/Embedding.cu
-    **dict.fromkeys(("_embedding_bag_backward", "_embedding_bag_dense_backward"), _bag_backward),
-    **dict.fromkeys(("index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"), _index_put),
-}
+    return scratch(copied(call.self), copied(call.values), *[count * INDEX] * 4, 2 * count * INDEX)

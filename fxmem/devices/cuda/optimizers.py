@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from fxmem.devices.catalogue import Card
-from fxmem.devices.cuda.rules import FLOAT, Call, OutputRule, ScratchRule, ceil_div, scratch
+from fxmem.devices.registry import CUDA, OpCall, scratch
+from fxmem.devices.sizes import FLOAT, ceil_div
 from fxmem.graph import Scratch
 
 _CHUNK = 65536  # elements for each thread block (native/cuda/MultiTensorApply.cuh)
@@ -21,13 +19,14 @@ _IN_PLACE = (
 )
 
 
-def _norms(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("_foreach_norm")
+def _norms(call: OpCall) -> Scratch:
     return scratch(len(call.self) * max(ceil_div(tensor.numel(), _CHUNK) for tensor in call.self) * FLOAT)
 
 
-OUTPUTS: dict[str, OutputRule] = {
-    **dict.fromkeys(_IN_PLACE, lambda call: None),
-    "_amp_update_scale_": lambda call: call.self,
-}
-
-SCRATCH: dict[str, ScratchRule] = {"_foreach_norm": _norms}
+CUDA.outputs_of(*_IN_PLACE)(lambda call: None)
+CUDA.outputs_of("_amp_update_scale_")(lambda call: call.self)
+# bitsandbytes 0.50, backends/cuda/ops.py: these update their arguments in one launch.
+CUDA.scratch_of("bitsandbytes::optimizer_update_8bit_blockwise", "bitsandbytes::optimizer_update_32bit")(
+    lambda call: 0
+)

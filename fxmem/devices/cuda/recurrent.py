@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from fxmem._utils.units import MIB
-from fxmem.devices.catalogue import Card
-from fxmem.devices.cuda.rules import Call, OutputRule, ScratchRule, copy_of, empty, like, scratch, size_of
+from fxmem.devices.registry import CUDA, OpCall, scratch
+from fxmem.devices.sizes import copied, empty, like, nbytes
 from fxmem.graph import Scratch
 
 MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}  # cudnnRNNMode_t
@@ -19,17 +19,18 @@ _GATES = {0: 1, 1: 1, 2: 4, 3: 3}
 _KEPT = {0: 1, 1: 1, 2: 5, 3: 6}
 
 
-def _time_first(call: Call, tensor: torch.Tensor) -> torch.Tensor:
+def _time_first(call: OpCall, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.transpose(0, 1) if call.batch_first and not call.batch_sizes else tensor
 
 
-def _layer_bytes(call: Call) -> int:
+def _layer_bytes(call: OpCall) -> int:
     """Return the size of one hidden vector for each token and direction."""
     tokens = call.input.numel() // call.input.size(-1)
     return tokens * call.hidden_size * (1 + call.bidirectional) * call.input.element_size()
 
 
-def _outputs(call: Call) -> Any:
+@CUDA.outputs_of("_cudnn_rnn")
+def _outputs(call: OpCall) -> Any:
     width = (call.proj_size or call.hidden_size) * (1 + call.bidirectional)
     output = empty((*_time_first(call, call.input).shape[:-1], width), call.input.dtype)
     between = (call.num_layers - 1) * (2 if call.dropout else 1)  # with dropout, before it and after
@@ -44,12 +45,12 @@ def _outputs(call: Call) -> Any:
     )
 
 
-def _workspace(call: Call, *copies: int) -> Scratch:
+def _workspace(call: OpCall, *copies: int) -> Scratch:
     """The gates of a whole layer come from one matrix product, with the weights repacked for it."""
     gates = _GATES[call.mode] * _layer_bytes(call)
-    weights = sum(size_of(weight) for weight in call.weight)
+    weights = sum(nbytes(weight) for weight in call.weight)
     return scratch(
-        copy_of(_time_first(call, call.input)),
+        copied(_time_first(call, call.input)),
         *copies,
         gates + weights,
         # Layers may overlap in time, each with gates and outputs of its own; cuBLAS needs its buffer too.
@@ -58,7 +59,8 @@ def _workspace(call: Call, *copies: int) -> Scratch:
     )
 
 
-def _backward_outputs(call: Call) -> Any:
+@CUDA.outputs_of("_cudnn_rnn_backward")
+def _backward_outputs(call: OpCall) -> Any:
     grad_input = _time_first(call, like(_time_first(call, call.input)))
     grad_weights: list[torch.Tensor] = []
     if call.output_mask[3]:
@@ -68,11 +70,12 @@ def _backward_outputs(call: Call) -> Any:
     return grad_input, like(call.hx), None if call.cx is None else like(call.cx), grad_weights
 
 
-def _backward(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("_cudnn_rnn_backward")
+def _backward(call: OpCall) -> Scratch:
     grad = call.grad_output
-    zeros = size_of(call.output) if grad is None else 0
-    relaid = copy_of(_time_first(call, like(call.output) if grad is None else grad))
-    states = size_of(call.hx) * (call.grad_hy is None), size_of(call.cx) * (call.grad_cy is None)
+    zeros = nbytes(call.output) if grad is None else 0
+    relaid = copied(_time_first(call, like(call.output) if grad is None else grad))
+    states = nbytes(call.hx) * (call.grad_hy is None), nbytes(call.cx) * (call.grad_cy is None)
     return _workspace(call, zeros, *states, relaid)
 
 
@@ -80,27 +83,19 @@ def _gates(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return empty((tensor.size(0), tensor.size(1) * count), tensor.dtype)
 
 
-def _lstm_cell_backward_outputs(call: Call) -> Any:
+@CUDA.outputs_of("_thnn_fused_lstm_cell_backward_impl")
+def _lstm_cell_backward_outputs(call: OpCall) -> Any:
     bias = empty((call.workspace.size(1),), call.workspace.dtype) if call.has_bias else None
     return like(call.workspace), like(call.cx), bias
 
 
-def _gru_cell_backward_outputs(call: Call) -> Any:
+@CUDA.outputs_of("_thnn_fused_gru_cell_backward")
+def _gru_cell_backward_outputs(call: OpCall) -> Any:
     grad = call.grad_hy
     biases = [empty((grad.size(1) * 3,), grad.dtype) if call.has_bias else None for _ in range(2)]
     return _gates(grad, 3), _gates(grad, 3), like(grad), *biases
 
 
-OUTPUTS: dict[str, OutputRule] = {
-    "_cudnn_rnn": _outputs,
-    "_cudnn_rnn_backward": _backward_outputs,
-    "_thnn_fused_lstm_cell": lambda call: (like(call.cx), like(call.cx), like(call.input_gates)),
-    "_thnn_fused_lstm_cell_backward_impl": _lstm_cell_backward_outputs,
-    "_thnn_fused_gru_cell": lambda call: (like(call.hx), _gates(call.hx, 5)),
-    "_thnn_fused_gru_cell_backward": _gru_cell_backward_outputs,
-}
-
-SCRATCH: dict[str, ScratchRule] = {
-    "_cudnn_rnn": lambda card, call, outputs: _workspace(call),
-    "_cudnn_rnn_backward": _backward,
-}
+CUDA.outputs_of("_thnn_fused_lstm_cell")(lambda call: (like(call.cx), like(call.cx), like(call.input_gates)))
+CUDA.outputs_of("_thnn_fused_gru_cell")(lambda call: (like(call.hx), _gates(call.hx, 5)))
+CUDA.scratch_of("_cudnn_rnn")(lambda call: _workspace(call))

@@ -4,24 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from fxmem._torch.cuda import is_dense
 from fxmem.devices.catalogue import Card
-from fxmem.devices.cuda.rules import (
-    HALVES,
-    INDEX,
-    Call,
-    OutputRule,
-    ScratchRule,
-    accumulator,
-    ceil_div,
-    copy_of,
-    scratch,
-    size_of,
-)
+from fxmem.devices.registry import CUDA, OpCall, ScratchRule, scratch
+from fxmem.devices.sizes import HALVES, INDEX, accumulator, ceil_div, copied, nbytes
 from fxmem.graph import Scratch
 
 # Resident threads of a multiprocessor, by compute capability; 2048 on the others.
@@ -94,33 +83,35 @@ def _coalesce(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return merged
 
 
-def _dims(call: Call) -> list[int]:
+def _dims(call: OpCall) -> list[int]:
     dims, rank = getattr(call, "dim", None), call.self.dim()
     dims = [dims] if isinstance(dims, int) else dims or range(rank)
     return [dim % max(rank, 1) for dim in dims]
 
 
-def _sum(card: Card, call: Call, output: torch.Tensor) -> Scratch:
+@CUDA.scratch_of("sum", "nansum", "mean", "prod", "linalg_vector_norm")
+def _sum(call: OpCall) -> Scratch:
     """Only 16-bit inputs are widened on the fly. Others, such as a mask, are converted first."""
-    source, dtype = call.self, output.dtype
+    source, dtype = call.self, call.result.dtype
     as_it_is = (
         source.dtype == dtype or (source.dtype in HALVES and dtype == torch.float32) or source.is_complex()
     )
     converted = 0 if as_it_is else source.numel() * dtype.itemsize
-    return scratch(converted, *staging(card, source, _dims(call), accumulator(dtype).itemsize))
+    return scratch(converted, *staging(call.card, source, _dims(call), accumulator(dtype).itemsize))
 
 
 def _reduction(partial_bytes: int = 0) -> ScratchRule:
-    def rule(card: Card, call: Call, outputs: Any) -> Scratch:
+    def rule(call: OpCall) -> Scratch:
         if hasattr(call, "other"):  # the elementwise overloads of max and min
             return scratch()
-        return scratch(*staging(card, call.self, _dims(call), partial_bytes))
+        return scratch(*staging(call.card, call.self, _dims(call), partial_bytes))
 
     return rule
 
 
-def _scan(card: Card, call: Call, output: torch.Tensor) -> Scratch:
-    return scratch(copy_of(call.self) if call.self.dtype == output.dtype else size_of(output))
+@CUDA.scratch_of("cumsum", "cumprod")
+def _scan(call: OpCall) -> Scratch:
+    return scratch(copied(call.self) if call.self.dtype == call.result.dtype else nbytes(call.result))
 
 
 def _sort_space(rows: int, length: int, item: int) -> list[int]:
@@ -135,35 +126,29 @@ def _sort_space(rows: int, length: int, item: int) -> list[int]:
     return [count * INDEX, count * (item + INDEX)]
 
 
-def _sort(card: Card, call: Call, outputs: Any) -> Scratch:
+@CUDA.scratch_of("sort")  # native/cuda/Sort.cpp
+def _sort(call: OpCall) -> Scratch:
     source = call.self
     if source.numel() <= 1:
         return scratch()
     length = source.size(call.dim)
     copies = []
     if length > _SHORT_SORT and not (is_dense(source) and source.stride(call.dim) == 1):
-        copies = [size_of(source)]
+        copies = [nbytes(source)]
         if source.stride(call.dim) != 1:  # then the results are made in another layout too
-            copies += [size_of(source), source.numel() * INDEX]
+            copies += [nbytes(source), source.numel() * INDEX]
     return scratch(*copies, *_sort_space(source.numel() // length, length, source.element_size()))
 
 
-def _topk(card: Card, call: Call, outputs: Any) -> Scratch:
-    values, indices = outputs
+@CUDA.scratch_of("topk")
+def _topk(call: OpCall) -> Scratch:
+    values, indices = call.result
     if not call.sorted or call.k <= _SHORT_SORT:
-        return scratch(copy_of(call.self))
+        return scratch(copied(call.self))
     space = _sort_space(values.numel() // call.k, call.k, values.element_size())
-    return scratch(*max([copy_of(call.self)], [size_of(values), size_of(indices), *space], key=sum))
+    return scratch(*max([copied(call.self)], [nbytes(values), nbytes(indices), *space], key=sum))
 
 
-OUTPUTS: dict[str, OutputRule] = {}
-
-SCRATCH: dict[str, ScratchRule] = {
-    **dict.fromkeys(("sum", "nansum", "mean", "prod", "linalg_vector_norm"), _sum),
-    **dict.fromkeys(("amax", "amin", "any", "all"), _reduction()),
-    **dict.fromkeys(("max", "min", "argmax", "argmin"), _reduction(16)),  # a value and its index
-    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), _reduction(16)),  # Welford's four numbers
-    **dict.fromkeys(("cumsum", "cumprod"), _scan),
-    "sort": _sort,  # native/cuda/Sort.cpp
-    "topk": _topk,
-}
+CUDA.scratch_of("amax", "amin", "any", "all")(_reduction())
+CUDA.scratch_of("max", "min", "argmax", "argmin")(_reduction(16))  # a value and its index
+CUDA.scratch_of("var", "std", "var_mean", "std_mean")(_reduction(16))  # Welford's four numbers

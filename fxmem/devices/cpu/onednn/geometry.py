@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from math import prod
 
-from fxmem.devices.cpu.rules import round_up
+from fxmem.devices.sizes import round_up
 
 
 @dataclass(frozen=True, slots=True)

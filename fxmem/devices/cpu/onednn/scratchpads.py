@@ -6,7 +6,7 @@ from math import prod
 
 from fxmem.devices.cpu.machine import Machine
 from fxmem.devices.cpu.onednn.geometry import Geometry
-from fxmem.devices.cpu.rules import ceil_div, round_up
+from fxmem.devices.sizes import ceil_div, round_up
 
 PAGE = 4096
 _BATCH_ENTRY = 40  # sizeof(brgemm_batch_element_t)
