@@ -4,6 +4,7 @@ from fxmem import estimators
 from fxmem.analysis.live import live_tensors, release
 from fxmem.api import analyze, measure, plan, transform
 from fxmem.capture import Measurement
+from fxmem.capture.models.build import build_model
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
 from fxmem.devices.registry import register_memory_rule
@@ -32,6 +33,7 @@ __all__ = [
     "RewriteError",
     "accumulate",
     "analyze",
+    "build_model",
     "detach",
     "estimators",
     "fit",

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from fxmem._utils.units import MIB, parse_dtype
+from fxmem.capture.models.build import build_model
 from fxmem.capture.sandbox.process_state import explained, isolated
 from fxmem.capture.sandbox.swap import Role, Sandbox
 from fxmem.capture.tensors.op_schema import tensors_in
@@ -61,7 +62,9 @@ def get_total_training_memory_transformers(model: Any, batch_size: int, sequence
     batch, length = _count(batch_size, "batch_size"), _count(sequence_length, "sequence_length")
     transformers = sys.modules.get("transformers")
     if transformers is not None and isinstance(model, transformers.PretrainedConfig):
-        model = _without_weights(model, transformers)
+        unquantized = copy.copy(model)  # the formula trains every weight
+        vars(unquantized).pop("quantization_config", None)
+        model = build_model(unquantized)
     config = getattr(model, "config", None)
     if config is None or not (isinstance(model, nn.Module) or hasattr(model, "num_parameters")):
         raise InputError(
@@ -164,19 +167,6 @@ def _dtype(model: Any) -> torch.dtype:
     if actual is not None and actual.itemsize != dtype.itemsize:
         _log.warning("The estimate is for the config's dtype, %s, but the weights are %s.", dtype, actual)
     return dtype
-
-
-def _without_weights(config: Any, transformers: Any) -> nn.Module:
-    """Build the config's architecture, else its language model, else its base model, on the meta device."""
-    config = copy.deepcopy(config)
-    named = getattr(transformers, (config.architectures or [""])[0] or "_", None)
-    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
-    cls = named or next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
-    if not isinstance(cls, type):
-        raise InputError(f"transformers has no model for {type(config).__name__}. Pass the model itself.")
-    with isolated(), torch.random.fork_rng(devices=[]), torch.device("meta"), explained():
-        model = cls(config)
-    return model.to(parse_dtype(config.dtype, "config.dtype")) if config.dtype else model
 
 
 def _output_bytes(model: nn.Module, shape: tuple[int, ...]) -> int:

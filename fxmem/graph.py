@@ -119,3 +119,4 @@ class Recording:
     loss: str  # which loss was used, in words
     optimizer: str  # which optimizer was used, in words
     warnings: list[str] = field(default_factory=list)
+    paged_bytes: int = 0  # optimizer state in managed memory, which no storage counts

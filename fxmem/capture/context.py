@@ -12,6 +12,7 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem.capture.cuda import as_cuda
 from fxmem.capture.options import StepOptions, gpus_of
+from fxmem.capture.quantized_ops import bitsandbytes_ops
 from fxmem.capture.recorder import composites
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.recorder.dispatch_mode import Recorder
@@ -21,7 +22,7 @@ from fxmem.capture.sandbox.process_state import explained, isolated
 from fxmem.capture.sandbox.swap import Role, Sandbox
 from fxmem.capture.sandbox.watchdog import Endless, Limits
 from fxmem.capture.stack_trace import is_users
-from fxmem.capture.tensors import subclasses
+from fxmem.capture.tensors import quantized, subclasses
 from fxmem.capture.train_loop import Loop, as_call, check_model
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu import cpu_kernels
@@ -42,6 +43,10 @@ class CaptureContext:
         self.guesses = recorder.guesser.guesses
         self._sandbox = sandbox
 
+    @property
+    def optimizers(self) -> tuple[Any, ...]:
+        return (*self._sandbox.optimizers, self.loop.optimizer)
+
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         self.recorder.tracker.settle()
         return self.recorder.handle_of(tensor).allocation.storage
@@ -53,7 +58,7 @@ class CaptureContext:
 
     def name_optimizer_state(self) -> None:
         """Label what the optimizers hold now with the parameter that it belongs to."""
-        for optimizer in (*self._sandbox.optimizers, self.loop.optimizer):
+        for optimizer in self.optimizers:
             for parameter, entry in getattr(optimizer, "state", {}).items():
                 role = self._sandbox.roles.get(id(parameter), Role(Category.PARAMETERS, "a parameter"))
                 for key, item in entry.items() if isinstance(entry, dict) else ():
@@ -113,6 +118,7 @@ def capture_context(
         for path, module in model.named_modules():
             if vars(module).get(dispatch.CALL_OVERRIDE) is not None:  # by `module.compile()`
                 recorder.warnings.append(_COMPILED)
+            recorder.warnings += vars(module).get(quantized.NOTES, ())
             vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)
         stack.enter_context(for_this_thread(*dynamo_switch, stay_eager))
         for counter in dispatch.compiled_frame_counters():
@@ -120,6 +126,7 @@ def capture_context(
         stack.enter_context(rng.global_generator(saved_state))
         stack.enter_context(dispatch.routing())
         stack.enter_context(dispatch.routes(composites.KERNELS))
+        stack.enter_context(bitsandbytes_ops(on_gpu=card is not None))
         if len(gpus) > 1:
             recorder.warnings.append(
                 f"The tensors are on {', '.join(map(str, gpus))}; all were counted on one."

@@ -13,6 +13,7 @@ import torch
 
 from fxmem._torch.cuda import tensors_in
 from fxmem._utils.units import parse_dtype
+from fxmem.capture.optimizers import parse_optimizer
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
 
@@ -47,7 +48,7 @@ class StepOptions:
         for name in ("dtype", "autocast"):
             if keywords.get(name) is not None:
                 keywords[name] = parse_dtype(keywords[name], name)
-        keywords["optimizer"] = _parse_optimizer(keywords.get("optimizer", "adamw"))
+        keywords["optimizer"] = parse_optimizer(keywords.get("optimizer", "adamw"))
         options = cls(**keywords)
         options._check()
         return options
@@ -112,25 +113,3 @@ def gpus_of(model: Any, example_input: Any) -> list[torch.device]:
         tensor.device for tensor in (*model.parameters(), *model.buffers(), *tensors_in(example_input))
     )
     return [device for device in dict.fromkeys(devices) if device.type == "cuda"]
-
-
-def _parse_optimizer(optimizer: Any) -> Any:
-    if isinstance(optimizer, str):
-        classes = {
-            name.lower(): value
-            for name, value in vars(torch.optim).items()
-            if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
-        }
-        found = classes.get(optimizer.strip().lower().removeprefix("torch.optim."))
-        if found is None:
-            names = ", ".join(sorted(value.__name__ for value in classes.values()))
-            raise InputError(f"optimizer={optimizer!r} is not in torch.optim, which has: {names}.")
-        return found
-    if isinstance(optimizer, torch.nn.Module) or not (
-        optimizer is None or callable(optimizer) or isinstance(optimizer, torch.optim.Optimizer)
-    ):
-        raise InputError(
-            "optimizer= must be a torch.optim name, a class, a function of the parameters, an instance "
-            f"or None, not {type(optimizer).__name__}."
-        )
-    return optimizer

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxmem.capture.context import capture_context
+from fxmem.capture.optimizers import paged_bytes
 from fxmem.capture.options import StepOptions
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
@@ -117,4 +118,5 @@ def _record(
             loss=loop.loss_text,
             optimizer=loop.optimizer_text,
             warnings=list(dict.fromkeys(loop.warnings + recorder.warnings + guesser.guesses)),
+            paged_bytes=paged_bytes(run.optimizers),
         )

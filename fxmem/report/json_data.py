@@ -74,6 +74,7 @@ def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any]) -> 
         "between_steps_bytes": timeline.between_steps_bytes,
         "reserved_bytes": timeline.reserved_bytes,
         "device_bytes": timeline.device_bytes,
+        "paged_bytes": recording.paged_bytes,
         "estimate_fits": timeline.estimate_fits,
         **figures,
         "hints": logits_hints(timeline),

@@ -94,6 +94,11 @@ class Report:
         return self._timeline.device_bytes
 
     @property
+    def paged_bytes(self) -> int:
+        """A paged optimizer's state. It is in no other figure: the driver moves it to the host at need."""
+        return self._timeline.recording.paged_bytes
+
+    @property
     def fits(self) -> bool:
         """Whether the step fits the device even if every unknown size turns out badly."""
         return self._prediction.fits

@@ -100,6 +100,8 @@ def _headline(data: Data) -> Table:
             ("Reserved", format_bytes(data["reserved_bytes"])),
             ("On the card", f"{format_bytes(data['device_bytes'])} of {capacity}, with {context}"),
         ]
+    if paged := data.get("paged_bytes"):
+        rows.append(("Paged", f"{format_bytes(paged)} more of optimizer state, which can move to the host"))
     phase = f"{op['phase']}, recomputing" if op["recomputed"] else op["phase"]
     place = ", ".join(filter(None, (phase, op["module"], op["source"])))
     name = device["name"] if device["type"] == "cuda" else f"cpu, {capacity}"

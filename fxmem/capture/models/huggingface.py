@@ -1,4 +1,4 @@
-"""A transformers model from its config.json alone: no weights, and no code but the library's."""
+"""A batch for a transformers model, with the labels for its task."""
 
 from __future__ import annotations
 
@@ -8,92 +8,26 @@ from typing import Any
 
 import torch
 
-from fxmem._utils.files import read_json
-from fxmem.capture.models.example import DEFAULT_LENGTH, Example, Sizes, library, without_weights
-from fxmem.capture.models.sizes import check_file
+from fxmem.capture.models.build import build_model
+from fxmem.capture.models.example import DEFAULT_LENGTH, Example, Sizes
+from fxmem.capture.tensors.quantized import NOTES
 from fxmem.errors import InputError
 
-_AUTO_MAPPINGS = (
-    "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
-    "MODEL_FOR_MASKED_LM_MAPPING",
-    "MODEL_FOR_CAUSAL_LM_MAPPING",
-    "MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING",
-    "MODEL_MAPPING",
-)
 _LABEL_FOR_EACH_TOKEN = ("LMHeadModel", "ForCausalLM", "ForMaskedLM", "ForConditionalGeneration")
 _FOR_THE_LOSS = ("labels", "start_positions", "end_positions", "return_loss")
 _SPEECH_SAMPLES = 160_000  # ten seconds at 16 kHz
 
 
-def from_hub(name: str, sizes: Sizes) -> Example:
-    library("transformers")
-    try:
-        file = library("huggingface_hub").hf_hub_download(name, "config.json")
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name!r} is no file, and Hugging Face gave no config.json for it: {cause} "
-            "A gated model needs `hf auth login`; a config.json on disk works too."
-        ) from error
-    return from_config(Path(file), sizes)
-
-
-def from_config(file: Path, sizes: Sizes) -> Example:
-    transformers, data = library("transformers"), read_json(file, InputError)
-    if not isinstance(data, dict) or not isinstance(data.get("model_type"), str):
-        raise InputError(f'{file} is not a transformers config: it has no "model_type".')
-    if data["model_type"] not in transformers.CONFIG_MAPPING:
-        raise InputError(
-            f"{file}: transformers {transformers.__version__} has no model type {data['model_type']!r}, and "
-            "fxmem runs no remote code. Upgrade transformers, or build the model in a file.py:factory."
-        )
-    notes: list[str] = []
-    try:
-        config = transformers.CONFIG_MAPPING[data["model_type"]].from_dict(_local(data, notes))
-        notes += check_file(config, data)
-        with without_weights():
-            model = _class_of(config, transformers, notes)._from_config(config)
-    except Exception as error:
-        raise InputError(f"{file} does not describe a model: {error}") from error
-    batch = _batch(model, sizes, notes)
+def from_config(file: Path, sizes: Sizes, **building: Any) -> Example:
+    """`building` are the keywords of `build_model`."""
+    model: Any = build_model(file, **building)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    notes = list(vars(base).get(NOTES, ()))
+    batch = _batch(base, sizes, notes)
     unlabelled = {key: value for key, value in batch.items() if key not in _FOR_THE_LOSS}
-    if config.is_encoder_decoder and type(model).__name__.endswith(_LABEL_FOR_EACH_TOKEN):
+    if base.config.is_encoder_decoder and type(base).__name__.endswith(_LABEL_FOR_EACH_TOKEN):
         unlabelled["decoder_input_ids"] = batch["labels"]
     return Example(model, batch, notes=tuple(dict.fromkeys(notes)), inference_input=unlabelled)
-
-
-def _local(data: Any, notes: list[str]) -> Any:
-    """Return a config without the settings that would fetch weights or kernels."""
-    if not isinstance(data, dict):
-        return data
-    kept = {}
-    for key, value in data.items():
-        if key.endswith(("_implementation", "_implementation_internal")):
-            if value not in (None, "eager", "sdpa"):
-                notes.append(f"The config's {key}, {value}, is not followed; the default is used.")
-                continue
-        elif key == "quantization_config":
-            notes.append("The config's quantization is not followed; the weights count at full size.")
-            continue
-        elif key == "auto_map":
-            notes.append("The config names remote code, which is not run; this is transformers' own model.")
-            continue
-        kept[key] = False if key == "use_pretrained_backbone" else _local(value, notes)
-    return kept
-
-
-def _class_of(config: Any, transformers: Any, notes: list[str]) -> Any:
-    for name in config.architectures or ():
-        found = getattr(transformers, name, None)
-        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
-            return found
-        notes.append(f"transformers has no architecture {name!r}; the usual one for this config is used.")
-    for name in _AUTO_MAPPINGS:
-        mapping = getattr(transformers, name)
-        if type(config) in mapping:
-            found = mapping[type(config)]
-            return found[0] if isinstance(found, tuple) else found
-    raise InputError('it names no "architectures".')
 
 
 def _batch(model: Any, sizes: Sizes, notes: list[str]) -> dict[str, Any]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import os
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from fxmem._utils.display import as_path
 from fxmem.capture.models import factories, huggingface, vision
+from fxmem.capture.models.configs import file_on_disk, file_on_hub
 from fxmem.capture.models.example import Example, Sizes
 from fxmem.errors import InputError
 
@@ -18,30 +19,29 @@ _ZOOS = {
 }
 
 
-def load(name: str, sizes: Sizes) -> Example:
+def load(name: str, sizes: Sizes, **building: Any) -> Example:
+    """`building` are the keywords of `build_model`, for a model that comes from a config."""
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
-        return huggingface.from_hub(rest, sizes)
+        return huggingface.from_config(file_on_hub(rest), sizes, **building)
     if prefix in _ZOOS:
         names, build = _ZOOS[prefix]
         if rest.lower() not in (known := names()):
             raise InputError(f"{prefix} has no model {rest!r}.{_suggestion(rest, known)}")
+        _refuse(building)
         return build(rest.lower(), sizes)
     if match := re.fullmatch(r"(.+\.py):(\w+)", name):
+        _refuse(building)
         return factories.from_factory(as_path(match[1]), match[2], sizes)
     if name.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {name}:build.")
-    path = as_path(name)
-    if os.path.isfile(path / "config.json"):
-        return huggingface.from_config(path / "config.json", sizes)
-    if os.path.isfile(path) or name.lower().endswith(".json"):
-        return huggingface.from_config(path, sizes)
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise InputError(f"{name!r} is no model's name, no config.json and no folder that holds one.")
-    return huggingface.from_hub(name, sizes) if "/" in name else _by_bare_name(name, sizes)
+    file = file_on_disk(name)
+    if file is None and "/" not in name:
+        return _by_bare_name(name, sizes, building)
+    return huggingface.from_config(file or file_on_hub(name), sizes, **building)
 
 
-def _by_bare_name(name: str, sizes: Sizes) -> Example:
+def _by_bare_name(name: str, sizes: Sizes, building: dict[str, Any]) -> Example:
     known, absent = [], []
     for zoo, (names, build) in _ZOOS.items():
         try:
@@ -49,15 +49,24 @@ def _by_bare_name(name: str, sizes: Sizes) -> Example:
         except InputError:
             absent.append(zoo)
         if name.lower() in known:
+            _refuse(building)
             return build(name.lower(), sizes)
     if suggestion := _suggestion(name, known):
         raise InputError(f"No model is named {name!r}.{suggestion} For a Hugging Face id write hf:{name}.")
     try:
-        return huggingface.from_hub(name, sizes)
+        file = file_on_hub(name)
     except InputError as error:
         if absent:
             raise InputError(f"{error} If it is a model of {' or '.join(absent)}, install that.") from error
         raise
+    return huggingface.from_config(file, sizes, **building)
+
+
+def _refuse(building: dict[str, Any]) -> None:
+    """The step converts any model's dtype."""
+    for key, value in building.items():
+        if value is not None and key != "dtype":
+            raise InputError(f"--{key} applies only to a Hugging Face id or a config.json.")
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:

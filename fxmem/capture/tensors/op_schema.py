@@ -24,6 +24,7 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # These update running statistics in training, though their schemas do not say so.
 _UNDECLARED_WRITES = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
 # CUDA takes host tensors in these: copies, indices and lengths.
+_PAGED = "bitsandbytes::optimizer_update_"  # the state may be in managed memory, which passes for the host's
 _MIXES_DEVICES = {"copy_", "_to_copy", "index", "index_put", "index_put_", "_index_put_impl_"}
 _MIXES_DEVICES |= {"_pack_padded_sequence", "_foreach_copy_", "_ctc_loss", "_ctc_loss_backward"}
 # These read values, though their tags do not say so.
@@ -118,7 +119,7 @@ def _describe(op: Any) -> Operator:
         has_out=has_out,
         updates_statistics=name in _UNDECLARED_WRITES,
         takes_device=any(a.name == "device" and a.kwarg_only for a in arguments),
-        mixes_devices=name in _MIXES_DEVICES,
+        mixes_devices=name in _MIXES_DEVICES or op.name().startswith(_PAGED),
         is_composite=is_composite(op),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         dropout=next(

@@ -1,7 +1,8 @@
-"""Quantized optimizer states: tensor subclasses around plain tensors, and kernels written in Python."""
+"""Quantized weights and states: tensor subclasses around plain tensors, and kernels written in Python."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -31,7 +32,17 @@ def rewrapped(tensor: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> t
     """Return a wrapper like `tensor` around its converted inner tensors."""
     names, context = tensor.__tensor_flatten__()
     inner = {name: convert(getattr(tensor, name)) for name in names}
+    if isinstance(context, dict):
+        with dispatch.untraced():
+            device = inner[names[0]].device
+        context = {key: _on(device, item) for key, item in context.items()}
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def _on(device: torch.device, item: Any) -> Any:
+    """torchao's NF4 tensor takes its device from a record in its context, not from its inner tensors."""
+    is_record = dataclasses.is_dataclass(item) and isinstance(getattr(item, "device", None), torch.device)
+    return dataclasses.replace(item, device=device) if is_record else item
 
 
 def wrapper_of_stand_ins(args: Any, kwargs: dict[str, Any]) -> Any:

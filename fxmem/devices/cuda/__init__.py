@@ -6,6 +6,7 @@ from fxmem._torch.operators import name_of
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda import (  # noqa: F401 - importing them enters their rules
     attention,
+    bitsandbytes,
     convolution,
     indexing,
     layers,

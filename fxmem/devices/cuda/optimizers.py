@@ -26,7 +26,3 @@ def _norms(call: OpCall) -> Scratch:
 
 CUDA.outputs_of(*_IN_PLACE)(lambda call: None)
 CUDA.outputs_of("_amp_update_scale_")(lambda call: call.self)
-# bitsandbytes 0.50, backends/cuda/ops.py: these update their arguments in one launch.
-CUDA.scratch_of("bitsandbytes::optimizer_update_8bit_blockwise", "bitsandbytes::optimizer_update_32bit")(
-    lambda call: 0
-)

@@ -1,0 +1,131 @@
+"""Optimizers by name: those of torch.optim, and those of transformers' `TrainingArguments(optim=)`."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import importlib
+import importlib.util
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem.errors import InputError
+
+
+def parse_optimizer(optimizer: Any) -> Any:
+    """Return what a name stands for. Anything else that may be an optimizer is returned as it is."""
+    if isinstance(optimizer, str):
+        return _named(optimizer)
+    if isinstance(optimizer, nn.Module) or not (
+        optimizer is None or callable(optimizer) or isinstance(optimizer, torch.optim.Optimizer)
+    ):
+        raise InputError(
+            "optimizer= must be a name, a class, a function of the parameters, an instance or None, "
+            f"not {type(optimizer).__name__}."
+        )
+    return optimizer
+
+
+def make_optimizer(make: Callable[..., Any], model: nn.Module, trainable: list[nn.Parameter]) -> Any:
+    """Call a class, or a function of the parameters. Those that stand for a name see the model too."""
+    return make(trainable, model) if isinstance(make, TrainerOptimizer) or make is _muon else make(trainable)
+
+
+def paged_bytes(optimizers: Iterable[Any]) -> int:
+    """Return the size of the states that bitsandbytes keeps in managed memory."""
+    states = [getattr(each, "state", {}) for each in {id(each): each for each in optimizers}.values()]
+    entries = [entry for state in states for entry in state.values() if isinstance(entry, dict)]
+    items = [item for entry in entries for item in entry.values()]
+    return sum(item.numel() * item.element_size() for item in items if getattr(item, "is_paged", False))
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerOptimizer:
+    """Makes the optimizer that transformers' `Trainer` makes for `optim=name`."""
+
+    name: str
+    kind: type
+    keywords: Mapping[str, Any]
+
+    def __call__(self, parameters: Iterable[nn.Parameter], model: nn.Module | None = None) -> Any:
+        optimizer = self.kind(parameters, **self.keywords)
+        if model is not None and self.keywords.get("optim_bits") == 8:  # as in Trainer.create_optimizer
+            manager = optimizer.mng = object.__new__(type(optimizer.mng))  # not the process's
+            manager.initialize()
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):
+                    manager.register_module_override(module, "weight", {"optim_bits": 32})
+        return optimizer
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    """Muon takes the hidden layers' matrices alone, and leaves the other parameters to AdamW."""
+
+    def __init__(self, matrices: list[nn.Parameter], others: list[nn.Parameter]) -> None:
+        self._parts = (torch.optim.Muon(matrices), torch.optim.AdamW(others))
+        super().__init__([group for part in self._parts for group in part.param_groups], {})
+        for part in self._parts:
+            part.state = self.state
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for part in self._parts:
+            part.step()
+
+
+def _muon(parameters: Iterable[nn.Parameter], model: nn.Module | None = None) -> torch.optim.Optimizer:
+    modules = list(model.modules()) if model is not None else []
+    heads = [module.get_output_embeddings() for module in modules if hasattr(module, "get_output_embeddings")]
+    tables = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    outer = {id(getattr(module, "weight", None)) for module in (*heads, *tables)}
+    parameters = list(parameters)
+    others = [p for p in parameters if p.dim() != 2 or id(p) in outer]
+    matrices = [p for p in parameters if p.dim() == 2 and id(p) not in outer]
+    if not matrices:
+        raise InputError("Muon updates the matrices of hidden layers, and the model trains none.")
+    return MuonWithAdamW(matrices, others) if others else torch.optim.Muon(matrices)
+
+
+def _named(given: str) -> Any:
+    name = given.strip().lower()
+    classes = {
+        key.lower(): value
+        for key, value in vars(torch.optim).items()
+        if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+    }
+    if found := classes.get(name.removeprefix("torch.optim.")):
+        return _muon if name == "muon" else found
+    known: list[str] = []
+    if importlib.util.find_spec("transformers") is not None:
+        known = [
+            member.value for member in importlib.import_module("transformers.training_args").OptimizerNames
+        ]
+    if (name := name.removeprefix("transformers.")) in known:
+        return _of_the_trainer(name)
+    close = difflib.get_close_matches(name, [*classes, *known], n=1)
+    raise InputError(
+        f"optimizer={given!r} is not in torch.optim, which has: "
+        f"{', '.join(sorted(value.__name__ for value in classes.values()))}. "
+        + ("Nor is it" if known else "With transformers installed, it may also be")
+        + f" a name for TrainingArguments(optim=).{f' Did you mean {close[0]!r}?' if close else ''}"
+    )
+
+
+def _of_the_trainer(name: str) -> TrainerOptimizer:
+    from transformers.training_args import OptimizerNames, TrainingArguments
+
+    # A real TrainingArguments would set up the process's devices.
+    defaults = {field.name: field.default for field in dataclasses.fields(TrainingArguments)}
+    arguments: Any = types.SimpleNamespace(**defaults | {"optim": OptimizerNames(name)})
+    try:
+        from transformers import Trainer
+
+        return TrainerOptimizer(name, *Trainer.get_optimizer_cls_and_kwargs(arguments))
+    except (ImportError, ValueError) as error:
+        raise InputError(
+            f"transformers cannot make optimizer={name!r} from its name alone: {str(error).rstrip('.')}. "
+            "An instance works too."
+        ) from error
