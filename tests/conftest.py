@@ -58,6 +58,14 @@ def pytest_runtest_call():
         pytest.skip(f"needs {error.name}")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def default_workspace():
+    """Torch reads CUBLAS_WORKSPACE_CONFIG once, so no test that sets it may be the first to ask."""
+    from fxmem._torch.allocator import workspaces
+
+    workspaces("cublas", (8, 0))
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     import torch

@@ -75,7 +75,9 @@ class RealTensors:
             apply=lambda cls, args, kwargs: apply.__get__(None, cls)(*args, **kwargs)
         )
         try:
-            with for_this_thread(calls, "apply", self.call):
+            # An `apply` that was bound beforehand still ties a real tensor to the graph, and autograd would
+            # then go on in that GPU's thread, which has none of this thread's patches.
+            with for_this_thread(calls, "apply", self.call), torch.autograd.set_multithreading_enabled(False):
                 owner.apply = classmethod(lambda cls, *args, **kwargs: calls.apply(cls, args, kwargs))
                 yield
         finally:

@@ -281,7 +281,7 @@ def test_real_training_in_another_thread_is_unaffected():
     assert meanwhile == [train()] * 2
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_a_model_that_is_on_a_gpu_allocates_nothing_there():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)), torch.ones(8, 64)
     expected = fxmem.analyze(model, x, autocast="fp16").peak_bytes
