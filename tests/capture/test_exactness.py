@@ -1,4 +1,4 @@
-"""The predicted CPU peak is the measured one."""
+"""The predicted peak is the measured one."""
 
 import copy
 import logging
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fxmem
 from benchmarks.meter import true_peak
 from benchmarks.workloads import Case, trainer
+from tests.capture.on_device import assert_exact_on, assert_predicted
 from tests.truth import SCALARS, assert_exact
 
 
@@ -42,13 +43,13 @@ class Cube(torch.autograd.Function):
 def reshaped_in_place(m, x):
     y = m.a(x).clone()
     y.unsqueeze_(0).transpose_(1, 2)
-    buffer = torch.empty(0)
+    buffer = x.new_empty(0)
     torch.mul(x, 2, out=buffer)
     return y[0].t() * buffer
 
 
 def assigned_data(m, x):
-    scale = torch.ones(1)
+    scale = x.new_ones(1)
     scale.data = x * 2
     return m.a(x) * scale
 
@@ -81,7 +82,7 @@ FORWARDS = {
         lambda h: m.b(h.sin()).cos(), m.a(x), use_reentrant=True, preserve_rng_state=False
     ),
     "checkpoint": lambda m, x: checkpoint(lambda h: m.b(h.sin()).cos(), m.a(x), use_reentrant=False),
-    "gather": lambda m, x: m.a(x).gather(1, torch.zeros(len(x), 2, dtype=torch.long)),
+    "gather": lambda m, x: m.a(x).gather(1, x.new_zeros(len(x), 2, dtype=torch.long)),
     "split": lambda m, x: sum(m.a(x).tensor_split(torch.tensor([32]), dim=1)),
     "bias after matmul": lambda m, x: m.b(m.a(x).view(8, -1, 64).transpose(0, 1)),
     "known mask": lambda m, x: m.a(x[x[:, 0] > 0]).exp(),
@@ -98,8 +99,8 @@ FORWARDS = {
 
 
 @pytest.mark.parametrize("name", FORWARDS)
-def test_forward_patterns(name):
-    assert assert_exact(Lambda(FORWARDS[name]), torch.randn(512, 64)).warnings == []
+def test_forward_patterns(device, name):
+    assert assert_exact_on(device, Lambda(FORWARDS[name]), torch.randn(512, 64)).warnings == []
 
 
 def mlp():
@@ -123,9 +124,38 @@ def mlp():
     ],
 )
 @pytest.mark.parametrize("batch", [2, 512])
-def test_step_keywords(step, batch):
+def test_step_keywords(device, step, batch):
     target = torch.randint(100, (batch,))
-    assert_exact(mlp(), torch.randn(batch, 64), loss=F.cross_entropy, target=target, **step)
+    assert_exact_on(device, mlp(), torch.randn(batch, 64), loss=F.cross_entropy, target=target, **step)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("step", [{}, {"autocast": "bf16"}, {"autocast": "fp16"}, {"dtype": "bf16"}], ids=str)
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (mlp, (512, 64)),
+        (lambda: nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), (8, 32, 32)),
+        (lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.MaxPool2d(2)), (8, 3, 32, 32)),
+        (lambda: nn.Sequential(nn.Linear(64, 64), nn.RMSNorm(64), nn.LogSoftmax(-1)), (512, 64)),
+    ],
+    ids=["mlp", "attention", "convolution", "rms norm"],
+)
+def test_cudas_own_kernels_and_autocast(build, shape, step):
+    assert_exact_on("cuda", build(), torch.randn(shape), **step)
+
+
+@pytest.mark.cuda
+def test_what_a_batch_on_the_gpu_keeps_on_the_host_stays_there():
+    class Packing(nn.Linear):
+        def forward(self, x, lengths):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths).data)
+
+    x = torch.randn(12, 3, 32, device="cuda")
+    assert (
+        assert_predicted(Packing(32, 32).cuda(), (x, torch.tensor([12, 7, 2]))).breakdown["inputs"]
+        == x.nbytes
+    )
 
 
 def test_measure_agrees_with_an_independent_meter():
@@ -148,23 +178,28 @@ def test_tied_weights_count_once_and_frozen_ones_get_no_gradient():
     assert report.breakdown["optimizer"] == 2 * 4 * 500 * 64 + 4
 
 
-def test_a_target_that_the_loss_closes_over_is_counted():
-    target = torch.randn(512, 100)
-    report = assert_exact(mlp(), torch.randn(512, 64), loss=lambda output: F.mse_loss(output, target))
+def test_a_target_that_the_loss_closes_over_is_counted(device):
+    target = torch.randn(512, 100, device=device)
+    report = assert_exact_on(
+        device, mlp(), torch.randn(512, 64), loss=lambda output: F.mse_loss(output, target)
+    )
     assert report.breakdown["inputs"] == 4 * 512 * (64 + 100)
 
 
-def test_parameters_that_share_one_storage():
-    model, flat = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(2))), torch.randn(3, 64, 64)
+def test_parameters_that_share_one_storage(device):
+    model, flat = (
+        nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(2))),
+        torch.randn(3, 64, 64, device=device),
+    )
     model[0].weight.data, model[1].weight.data = flat[0], flat[2]
-    assert assert_exact(model, torch.randn(4, 64)).breakdown["parameters"] == flat.nbytes
+    assert assert_exact_on(device, model, torch.randn(4, 64)).breakdown["parameters"] == flat.nbytes
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
 @pytest.mark.parametrize("owner", [nn.utils, nn.utils.parametrizations], ids=["hook", "parametrization"])
-def test_weights_that_are_computed(owner, name):
-    assert_exact(getattr(owner, name)(nn.Linear(64, 64)), torch.randn(256, 64))
+def test_weights_that_are_computed(device, owner, name):
+    assert_exact_on(device, getattr(owner, name)(nn.Linear(64, 64)), torch.randn(256, 64))
 
 
 def test_traced_and_compiled_models_are_analysed_as_eager_ones():
@@ -176,7 +211,7 @@ def test_traced_and_compiled_models_are_analysed_as_eager_ones():
         assert report.peak_bytes == eager and "Compiled" in report.warnings[0]
 
 
-def test_lora_on_a_model_that_checkpoints():
+def test_lora_on_a_model_that_checkpoints(device):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
     config = transformers.LlamaConfig(
         hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=4, vocab_size=50
@@ -184,19 +219,19 @@ def test_lora_on_a_model_that_checkpoints():
     model, ids = transformers.LlamaForCausalLM(config), torch.randint(50, (4, 64))
     model.gradient_checkpointing_enable()
     model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["q_proj"], lora_dropout=0.1))
-    assert_exact(model, {"input_ids": ids, "labels": ids})
+    assert_exact_on(device, model, {"input_ids": ids, "labels": ids})
 
 
-def test_an_optimizer_instance_that_has_stepped():
-    model, x = mlp(), torch.randn(4, 64)
+def test_an_optimizer_instance_that_has_stepped(device):
+    model, x = mlp().to(device), torch.randn(4, 64, device=device)
     optimizer = torch.optim.Adam(model.parameters())
     model(x).sum().backward()
     optimizer.step()
-    report = assert_exact(model, x, optimizer=optimizer)
-    assert report.peak_bytes == fxmem.analyze(model, x, device="cpu", optimizer="adam").peak_bytes
+    report = assert_exact_on(device, model, x, optimizer=optimizer)
+    assert report.peak_bytes == fxmem.analyze(model, x, device=device, optimizer="adam").peak_bytes
 
 
-def test_own_step_with_clipping_and_a_held_result():
+def test_own_step_with_clipping_and_a_held_result(device):
     def step(model, batch, optimizer):
         output = model(batch["x"])
         loss = F.cross_entropy(output, batch["y"])
@@ -206,15 +241,15 @@ def test_own_step_with_clipping_and_a_held_result():
         optimizer.step()
         return output
 
-    assert_exact(mlp(), {"x": torch.randn(512, 64), "y": torch.randint(100, (512,))}, step=step)
+    assert_exact_on(device, mlp(), {"x": torch.randn(512, 64), "y": torch.randint(100, (512,))}, step=step)
 
 
-def test_inference_mode_inside_a_step():
+def test_inference_mode_inside_a_step(device):
     def step(model, x, optimizer):
         with torch.inference_mode():
             return model(x.view(-1, 64))
 
-    assert_exact(mlp(), torch.randn(512, 64), step=step)
+    assert_exact_on(device, mlp(), torch.randn(512, 64), step=step)
 
 
 def test_a_model_on_the_meta_device_is_predicted_like_a_real_one():
@@ -261,7 +296,7 @@ def test_a_padded_batch_takes_the_branch_that_builds_a_mask():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_random_programs(seed):
+def test_random_programs(device, seed):
     rng = random.Random(seed)
     choices = [
         lambda m, a, b: m.a(a),
@@ -282,5 +317,5 @@ def test_random_programs(seed):
             registers[result] = function(m, registers[first], registers[second])
         return m.b(registers[0]) * registers[1]
 
-    report = assert_exact(Lambda(forward), torch.randn(256, 64))
+    report = assert_exact_on(device, Lambda(forward), torch.randn(256, 64))
     assert sum(report.breakdown.values()) == report.peak_bytes > SCALARS

@@ -213,7 +213,9 @@ ENTRIES = {
     "transform": lambda *args, **step: fxmem.transform(*args, **step).plan,
     "fit": functools.partial(fxmem.fit, max_size=128),
     "optimize": optimized,
-    "wrap": lambda model, x, **step: fxmem.handle_of(trained_once(fxmem.wrap(model, budget="100%", **step), x)).plan,
+    "wrap": lambda model, x, **step: (
+        fxmem.handle_of(trained_once(fxmem.wrap(model, budget="100%", **step), x)).plan
+    ),
 }
 
 

@@ -94,17 +94,25 @@ PROGRAMS = {
     ),
 }
 HALF, BFLOAT = torch.float16, torch.bfloat16
+SETTINGS = [(torch.float32, None), (HALF, None), (torch.float32, HALF), (HALF, HALF), (BFLOAT, BFLOAT)]
 
 
 @cuda_build
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_operations_are_those_that_torch_dispatches_for_cuda(name):
-    settings = [(torch.float32, None), (HALF, None), (torch.float32, HALF), (HALF, HALF), (BFLOAT, BFLOAT)]
     with FakeTensorMode():
-        expected = [logged(PROGRAMS[name], *setting) for setting in settings]
+        expected = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
     with capture_context(nn.Identity(), (), StepOptions.parse(), resolve_device("A100-80GB")):
-        found = [logged(PROGRAMS[name], *setting) for setting in settings]
+        found = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
     assert found == expected
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_operations_are_those_that_run_on_the_gpu_present(name):
+    expected = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
+    with capture_context(nn.Identity(), (), StepOptions.parse(), resolve_device("cuda")):
+        assert [logged(PROGRAMS[name], *setting) for setting in SETTINGS] == expected
 
 
 def test_every_operation_that_cuda_autocasts_has_a_policy():

@@ -1,6 +1,7 @@
 """Code that was written for a GPU runs as written under analysis, and the process is left as it was."""
 
 import functools
+import inspect
 import sys
 import threading
 import warnings
@@ -16,7 +17,17 @@ from fxmem.graph import operation
 
 MIB = 2**20
 CUDA = torch.device("cuda", 0)
-without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="about machines that have no GPU")
+
+
+def without_gpu(test):
+    on_cpu = pytest.mark.parametrize("device", ["cpu"])(test)
+    return pytest.mark.skipif(torch.cuda.is_available(), reason="about machines that have no GPU")(on_cpu)
+
+
+@pytest.fixture(autouse=True)
+def machine(device):
+    """Each test runs with no GPU in use, and with one that has a context."""
+    torch.ones(1, device=device)
 
 
 def run(body, device="A100-80GB", **step):
@@ -226,8 +237,21 @@ def test_libraries_and_imports_keep_no_answer_about_a_gpu_that_is_not_there(tmp_
 def process_state():
     owners = [torch, torch.cuda, torch.cuda.memory, torch.cuda.nvtx, torch.cuda.amp.common, torch.accelerator]
     owners += [torch.autograd, torch.autocast, torch.cuda.Stream, torch.cuda.Event, nn.RNNBase, torch.Tensor]
+    owners += [
+        torch.autograd.Function,
+        torch.cuda.random,
+        torch.cuda.CUDAGraph,
+        torch.accelerator.device_index,
+    ]
     return (
-        [{name: id(item) for name, item in vars(owner).items() if callable(item)} for owner in owners],
+        [
+            {
+                name: id(item)
+                for name, item in vars(owner).items()
+                if inspect.isroutine(item) or callable(item)
+            }
+            for owner in owners
+        ],
         [list(classes) for classes in foreach_classes()],
         torch._C._dispatch_get_registrations_for_dispatch_key("AutocastIPU"),
         torch._C._len_torch_function_stack(),
@@ -282,6 +306,7 @@ def test_real_training_in_another_thread_is_unaffected():
 
 
 @pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
 def test_a_model_that_is_on_a_gpu_allocates_nothing_there():
     model, x = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)), torch.ones(8, 64)
     expected = fxmem.analyze(model, x, autocast="fp16").peak_bytes

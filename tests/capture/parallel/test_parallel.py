@@ -246,3 +246,12 @@ def test_a_plan_keeps_its_regions_inside_the_units():
 def test_bad_input_names_its_cause(call, text):
     with pytest.raises(InputError, match=text):
         call()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("parallel", [DDP(4), FSDP(4)], ids=["DDP", "FSDP"])
+def test_a_model_on_a_gpu_is_predicted_like_one_on_the_host(parallel):
+    model, tokens = Transformer(depth=2), TOKENS.cuda()
+    expected = language(parallel, model, device="cuda")
+    found = fxmem.analyze(model.cuda(), tokens, parallel=parallel, loss=token_loss, target=tokens)
+    assert (found.breakdown, found.warnings) == (expected.breakdown, expected.warnings)

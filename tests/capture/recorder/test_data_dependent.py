@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxmem
-from tests.truth import assert_exact
+from tests.capture.on_device import assert_exact_on
 
 
 class Experts(nn.Module):
@@ -53,9 +53,9 @@ def test_experts_get_an_even_share_and_the_bound_covers_the_real_run(select):
     assert any("even spread" in warning and __file__ in warning for warning in report.warnings)
 
 
-def test_real_values_need_no_guess():
+def test_real_values_need_no_guess(device):
     frozen = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0)}
-    assert assert_exact(Experts(SELECTIONS[0]), X, real_values=True, **frozen).warnings == []
+    assert assert_exact_on(device, Experts(SELECTIONS[0]), X, real_values=True, **frozen).warnings == []
 
 
 def test_attention_without_dropout_draws_no_random_numbers():
@@ -127,7 +127,7 @@ def test_a_solvers_uncounted_workspace_is_reported():
 
 
 def put(y, rows):
-    mask = torch.zeros(len(y), dtype=torch.uint8)
+    mask = y.new_zeros(len(y), dtype=torch.uint8)
     mask[rows] = 1
     return mask
 
@@ -144,7 +144,7 @@ SAMPLERS = {
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_a_mask_selects_at_least_what_a_sampler_marked_and_no_more_where_that_is_known(name):
+def test_a_mask_selects_at_least_what_a_sampler_marked_and_no_more_where_that_is_known(name, device):
     sizes = []
 
     def sampled(y):
@@ -152,9 +152,9 @@ def test_a_mask_selects_at_least_what_a_sampler_marked_and_no_more_where_that_is
         sizes.append(len(chosen))
         return chosen
 
-    model = Steered(sampled)
-    model(X)
-    fxmem.analyze(model, X, device="cpu")
+    model, x = Steered(sampled).to(device), X.to(device)
+    model(x)
+    fxmem.analyze(model, x, device=device)
     assert set(sizes[1:]) == {len(X) if name == "broadcast" else sizes[0]}
 
 

@@ -1,0 +1,34 @@
+"""Compare predictions with real runs on either value of the `device` fixture."""
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import fxmem
+from fxmem.analysis import simulate
+from fxmem.capture import StepOptions, record
+from fxmem.devices.catalogue import resolve_device
+from fxmem.graph import NO_SCRATCH, operation
+from tests import host_cuda
+from tests.truth import assert_exact
+
+
+def assert_exact_on(device, model, example_input, **step):
+    """Move the model, the batch and the target to `device`, check the prediction, and return the report."""
+    if device == "cpu":
+        return assert_exact(model, example_input, **step)
+    example_input, step = tree_map_only(torch.Tensor, lambda t: t.to(device), (example_input, step))
+    return assert_predicted(model.to(device), example_input, **step)
+
+
+def assert_predicted(model, example_input, **step):
+    """For a step that is on a GPU: its bound holds, and where kernels have no scratch, its bytes are exact."""
+    report = fxmem.analyze(model, example_input, **step)
+    measured = fxmem.measure(model, example_input, **{**step, "real_values": False})
+    assert measured.peak_bytes <= min(report.upper_bound_bytes, measured.reserved_bytes)
+    if host_cuda.is_installed():
+        card = resolve_device("cuda")
+        recording = record(model, example_input, StepOptions.parse(**step), card)
+        for each in (*recording.warmup, *map(operation, recording.graph.nodes)):
+            each.scratch = NO_SCRATCH
+        assert simulate(recording, card).peak_bytes == measured.peak_bytes
+    return report
