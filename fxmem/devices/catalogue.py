@@ -273,6 +273,12 @@ def _present(index: int | None) -> Card:
     return reported
 
 
+def is_present_at(card: Card, index: int) -> bool:
+    """Say whether this machine's GPU `index` is `card`, by the catalogue's name or the driver's."""
+    name = torch.cuda.get_device_name(index)
+    return card.name == name or card in _candidates(name)
+
+
 _KIND_OF_DEVICE = re.compile(r"(cpu|cuda|gpu)(?::(\d+))?")
 
 

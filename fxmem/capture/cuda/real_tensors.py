@@ -18,6 +18,7 @@ from fxmem._torch import cuda as private
 from fxmem.capture.recorder.to_standins import Loader
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.swap import Role
+from fxmem.capture.tensors.standin import StandIn
 from fxmem.graph import Category
 
 _ROLE = Role(Category.INPUTS, "tensor from outside the model")
@@ -34,6 +35,15 @@ _LOOKS = frozenset(
         ),
     }
 )
+# Python chose these methods by the real tensor's class.
+_OVERRIDDEN: dict[Any, Any] = {
+    vars(private.TensorBase)["data"].__set__: vars(StandIn)["data"].__set__,
+    **{
+        getattr(Tensor, name): getattr(StandIn, name)
+        for name, member in vars(StandIn).items()
+        if isinstance(member, types.FunctionType) and hasattr(Tensor, name)
+    },
+}
 
 
 class RealTensors:
@@ -49,8 +59,11 @@ class RealTensors:
         if function in _LOOKS and id(args[0]) not in self._stand_ins:
             return run(function, args, kwargs)
         with private.no_function_modes():
-            args, kwargs = self._swapped(args), {name: self._swapped(item) for name, item in kwargs.items()}
-        result = run(function, args, kwargs)
+            swapped = self._swapped(args)
+            kwargs = {name: self._swapped(item) for name, item in kwargs.items()}
+        if function in _OVERRIDDEN and swapped[0] is not args[0]:
+            function = _OVERRIDDEN[function]
+        result = run(function, swapped, kwargs)
         return self._originals.get(id(result), result)  # `owner.total += 1` assigns the result
 
     def _swapped(self, item: Any) -> Any:

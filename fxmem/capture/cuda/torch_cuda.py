@@ -213,6 +213,11 @@ def cuda_runtime(recorder: Recorder, card: Card, device: torch.device) -> Iterat
     def has_bf16(original: Any, including_emulation: bool = True) -> bool:
         return told(including_emulation or card.capability >= (8, 0))(original, including_emulation)
 
+    def on_one_gpu(original: Any, wrapper: torch.nn.DataParallel, *args: Any, **kwargs: Any) -> Any:
+        if len(wrapper.device_ids) > 1:  # its replicas would run in threads of their own
+            recorder.warn("uses DataParallel; counted the whole batch on one GPU.")
+        return wrapper.module(*args, **kwargs)
+
     replacements: dict[str, Callable[..., Any]] = {
         "is_available": told(True),
         "is_initialized": told(True),
@@ -234,6 +239,7 @@ def cuda_runtime(recorder: Recorder, card: Card, device: torch.device) -> Iterat
             for name in replacements.keys() & vars(owner).keys():
                 if (owner, name) != (torch.accelerator, "get_device_capability"):  # that one lists dtypes
                     stack.enter_context(for_this_thread(owner, name, replacements[name]))
+        stack.enter_context(for_this_thread(torch.nn.DataParallel, "forward", on_one_gpu))
         for cls, name in itertools.product(_GRAPHS, ("capture_begin", "replay")):
             stack.enter_context(for_this_thread(cls, name, _refuse_graph))
         for holder, name, answer in (

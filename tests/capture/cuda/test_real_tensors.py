@@ -1,5 +1,6 @@
 """A step whose tensors are really on a GPU is analysed as the same step on the host is."""
 
+import copy
 import functools
 import types
 
@@ -132,6 +133,38 @@ def test_writes_to_a_tensor_from_outside_do_not_reach_it():
 
     fxmem.analyze(nn.Linear(16, 16).cuda(), torch.randn(8, 16, device="cuda"), loss=loss)
     assert owner.queue is queue and queue.tolist() == [1] * 16
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda n: n.tolist(),
+        int,
+        lambda n: n.cpu().numpy(),
+        lambda n: f"{n}",
+        lambda n: copy.deepcopy(n).item(),
+    ],
+)
+def test_the_values_of_a_tensor_from_outside_can_be_read(read):
+    held, seen = Opaque(torch.tensor(3, device="cuda")), set()
+    report = fxmem.analyze(
+        nn.Identity(), (), step=lambda *_: seen.add(int(read(held.get()[0]))), optimizer=None
+    )
+    assert (seen, report.warnings) == ({3}, [])
+
+
+@pytest.mark.gpus(2)
+@pytest.mark.filterwarnings("ignore:(?s).*imbalance")
+def test_data_parallel_is_counted_on_one_gpu_with_a_warning():
+    model, x = blocks().cuda(), torch.randn(8, 16, device="cuda")
+    report = fxmem.analyze(nn.DataParallel(model), x)
+    assert report.peak_bytes == fxmem.analyze(model, x).peak_bytes and "DataParallel" in report.warnings[0]
+
+
+@pytest.mark.host_cuda
+@pytest.mark.parametrize(("name", "index"), [("T4", 1), ("Tesla T4", 1), ("A100-40GB", 0), ("GPU:1", 1)])
+def test_measure_finds_a_card_by_its_name(name, index):
+    assert fxmem.measure(blocks(), torch.ones(2, 16), device=name).device == torch.cuda.get_device_name(index)
 
 
 def test_a_used_scaler_and_a_gpus_generator_are_left_as_they_were():
