@@ -21,7 +21,7 @@ from fxmem.capture.options import gpus_of
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import check_model
 from fxmem.config import Config, checked_config
-from fxmem.devices.catalogue import Card, names_a_card, resolve_device
+from fxmem.devices.catalogue import Card, is_present_at, names_a_card, resolve_device
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
 from fxmem.planning.planner import Planner, unplanned_recipe
@@ -186,7 +186,6 @@ def _present_device(options: StepOptions, own: list[torch.device]) -> torch.devi
     if not names_a_card(device) and torch.cuda.is_available():
         return options.gpu()
     for index in (*(gpu.index for gpu in own), *range(torch.cuda.device_count())):
-        present = resolve_device(f"cuda:{index}")
-        if present is not None and card.name in (present.name, torch.cuda.get_device_name(index)):
+        if is_present_at(card, index):
             return torch.device("cuda", index)
     raise InputError(f"measure really runs the step, and this machine has no device {device!r}. Use analyze.")
