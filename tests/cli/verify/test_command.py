@@ -10,7 +10,7 @@ import torch
 from fxmem.cli import main, verify
 
 ROOT = Path(__file__).parents[3]
-OPTIONAL = ("torchvision", "timm", "transformers", "peft", "matplotlib", "pygraphviz")
+OPTIONAL = ("torchvision", "timm", "transformers", "peft", "matplotlib", "graphviz", "pygraphviz")
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +93,7 @@ def test_an_interrupted_run_keeps_the_cases_that_it_finished(monkeypatch, capsys
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(verify.running, "make_plan", interrupt)
+    monkeypatch.setattr(verify.runner, "make_plan", interrupt)
     assert main(["verify", "--device", "cpu", "flash", "dropout", "--output", "run.json"]) == 130
     assert capsys.readouterr().err == "fxmem: interrupted\n"
     assert [result.name for result in verify.Run.load(Path("run.json")).results] == ["attention-flash"]
