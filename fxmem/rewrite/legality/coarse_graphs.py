@@ -80,7 +80,8 @@ def _coarse_trace(observer: Observer, path: str, module: nn.Module, inlinable: s
     call, switch = calls[0], getattr(vars(module).get("forward"), "cache", None)
     if switch is not None and module.training:
         call = replace(call, arguments=switch.turn_off(*call.arguments))
-    called = {*map(id, module.modules())} - inlinable | {id(module)}
+    descendants = {*map(id, module.modules())} - {id(module)}
+    called = descendants - inlinable
     while True:
         try:
             traced = checked_trace(observer, module, call, called, coarse=True).traced
@@ -94,3 +95,5 @@ def _coarse_trace(observer: Observer, path: str, module: nn.Module, inlinable: s
             name = getattr(refusal.culprit, "__name__", type(refusal.culprit).__name__)
             logger.debug("In the graph of %s, %s stays a call: %s.", path or "the model", name, refusal)
             called.add(id(refusal.culprit))
+            if refusal.culprit is module:  # the graph ran other operations, and any inlined module may be why
+                called |= descendants

@@ -180,7 +180,11 @@ class GraphBuilder(TorchFunctionMode):
             raise Untraceable(f"a child returns a {name}")
         contents = self._node(fields, (Scalar(value, object), name), {})
         layout = self.ask(lambda: layout_of(contents.example, []))
-        given = self._unpack(contents, layout, Fragility.STRUCTURE)
+        parts = dict(zip(layout[1], layout[2:], strict=True))
+        caches = [key for key, part in parts.items() if part == _OTHER and huggingface.is_cache(cls, key)]
+        rest = (*layout[:2], *(_NONE if key in caches else part for key, part in parts.items()))
+        given = self._unpack(contents, layout, Fragility.STRUCTURE, rest)
+        given |= {key: self.scalar(operator.getitem, (Scalar(contents, dict), key), object) for key in caches}
         with self.running():
             record = cls(**given)
         self._received.append((record, given))
@@ -277,14 +281,17 @@ class GraphBuilder(TorchFunctionMode):
         if node.meta[STEP] != PROLOGUE:
             self.fragility = max(self.fragility, fragility)
 
-    def _unpack(self, value: Value, layout: Layout, fragility: Fragility) -> Any:
+    def _unpack(self, value: Value, layout: Layout, fragility: Fragility, built: Layout | None = None) -> Any:
+        """Assert a value's layout, and return proxies that are laid out as `built`, by default the same."""
         if self.coarse:
             fragility = max(fragility, _fragility_of(layout))
         flat = self.scalar(unpack, (Scalar(value, tuple), layout), list)
         self._checks(value_of(flat).node, value, fragility)
         positions = iter(range(1 << 30))
         try:
-            return build(layout, lambda: Tensor.of(self._node(operator.getitem, (flat, next(positions)), {})))
+            return build(
+                built or layout, lambda: Tensor.of(self._node(operator.getitem, (flat, next(positions)), {}))
+            )
         except ValueError as error:
             raise Untraceable(f"a child returns {error}") from None
 

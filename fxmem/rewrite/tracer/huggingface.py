@@ -38,6 +38,11 @@ def is_output(cls: type) -> bool:
     return _is_a(cls, "utils.generic", "ModelOutput")
 
 
+def is_cache(cls: type, field: str) -> bool:
+    """Is this the field in which a model's result holds its key-value cache? A graph only hands it on."""
+    return is_output(cls) and field in ("cache", "past_key_values", "cache_params")
+
+
 def is_registry(value: Any) -> bool:
     """Is this the table of what each class can record? It grows with every model that the process builds,
     and a class's entry stays the same."""
@@ -65,15 +70,23 @@ def is_config(value: Any) -> bool:
     return _is_a(type(value), "configuration_utils", "PretrainedConfig")
 
 
-def result_flags(config: Any, passed: tuple[str, ...]) -> str:
+def result_flags(model: Any, passed: tuple[str, ...]) -> str:
     """Return the settings that decide which fields a model's result has, but for those that a call passes."""
+    flags = _config_flags(model.config, passed)
+    # Its own gradient checkpointing, which a trainer may switch on later, takes the cache out of the result.
+    if "use_cache" in flags and any(vars(part).get("gradient_checkpointing") for part in model.modules()):
+        return f"{flags} gradient_checkpointing"
+    return flags
+
+
+def _config_flags(config: Any, passed: tuple[str, ...]) -> str:
     flags = [
         f"{name}={getattr(config, name)}"
         for name in _RESULT_FLAGS
         if name not in passed and getattr(config, name, None)
     ]
     parts = [getattr(config, name, None) for name in config.sub_configs]
-    return " ".join(flags + [f"({result_flags(part, passed)})" for part in parts if part is not None])
+    return " ".join(flags + [f"({_config_flags(part, passed)})" for part in parts if part is not None])
 
 
 def is_inferred(config: Any, name: str) -> bool:

@@ -311,8 +311,8 @@ class _Tracer:
         with self._builder.running():
             config = getattr(child, "config", None)
         if huggingface.is_config(config):
-            flags = self._builder.ask(lambda: huggingface.result_flags(config, passed))
-            read = f"{self._guards.constant(huggingface.result_flags)}({variable}.config, {passed!r})"
+            flags = self._builder.ask(lambda: huggingface.result_flags(child, passed))
+            read = f"{self._guards.constant(huggingface.result_flags)}({variable}, {passed!r})"
             self._guards.require(f"hasattr({variable}, 'config') and {read} == {flags!r}", passing=True)
 
     def _meet_class(self, cls: Any) -> None:
