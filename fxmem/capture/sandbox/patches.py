@@ -1,4 +1,4 @@
-"""Replace a function for the capturing thread alone."""
+"""Replace a function for some threads alone."""
 
 from __future__ import annotations
 
@@ -9,19 +9,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
+def for_this_thread(
+    owner: Any, name: str, replacement: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Make this thread's calls of `owner.name` go to `replacement(original, *args, **kwargs)`."""
+    thread = threading.get_ident()
+    return where(lambda: threading.get_ident() == thread, owner, name, replacement)
+
+
 @contextlib.contextmanager
-def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Make this thread's calls of `owner.name` go to `replacement(original, *args, **kwargs)`.
+def where(
+    applies: Callable[[], bool], owner: Any, name: str, replacement: Callable[..., Any]
+) -> Iterator[None]:
+    """Make calls of `owner.name` go to `replacement(original, *args, **kwargs)` whenever `applies()`.
 
     Captures run one at a time, so patches are undone in the reverse of their order.
     """
     original = getattr(owner, name)
     inherited = name not in vars(owner)
-    thread: int | None = threading.get_ident()
+    active = True
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
+        if active and applies():
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
@@ -29,7 +39,7 @@ def for_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> I
         setattr(owner, name, patched)
         yield
     finally:
-        thread = None  # a module imported meanwhile may have kept `patched` under its own name
+        active = False  # a module imported meanwhile may have kept `patched` under its own name
         if inherited:
             delattr(owner, name)
         else:
