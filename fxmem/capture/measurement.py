@@ -17,7 +17,10 @@ from fxmem._torch import dispatch
 from fxmem._utils.units import format_bytes
 from fxmem.capture.options import StepOptions
 from fxmem.capture.sandbox import wrapped_models
-from fxmem.capture.sandbox.process_state import collect_cycles, explained, isolated
+from fxmem.capture.sandbox.backup import Backup
+from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.sandbox.process_state import collect_cycles, explained, isolated, python_generators
+from fxmem.capture.sandbox.reachable import Reachable
 from fxmem.capture.sandbox.swap import Role, Sandbox
 from fxmem.capture.train_loop import Loop, check_model
 from fxmem.errors import InputError
@@ -56,7 +59,45 @@ def measure_step(
             yield loop
 
     with isolated() as interrupts, torch.random.fork_rng(devices=gpus), explained():
-        return _on_gpu(start, device) if gpus else _on_cpu(start)
+        backup = Backup()
+        try:
+            if _may_write_elsewhere(model, options):
+                with torch.random.fork_rng(devices=gpus), python_generators():
+                    _watch(start, backup, 1 + (_CUDA_STEPS if gpus else 1))
+                backup.restore()
+            return _on_gpu(start, device) if gpus else _on_cpu(start)
+        finally:
+            backup.restore()
+
+
+def _may_write_elsewhere(model: nn.Module, options: StepOptions) -> bool:
+    """Say whether the step could write to a tensor that it gets no copy of."""
+    if options.step is not None:
+        return True
+    own = set(map(id, (*model.parameters(), *model.buffers())))
+    return any(
+        id(item) not in own if issubclass(type(item), torch.Tensor) else _is_cached(item)
+        for item in Reachable((model, options.loss)).objects
+    )
+
+
+def _is_cached(item: Any) -> bool:
+    """What `functools.cache` holds cannot be seen."""
+    return hasattr(type(item), "cache_info")
+
+
+def _watch(start: Callable[[], contextlib.AbstractContextManager[Loop]], backup: Backup, steps: int) -> None:
+    """Run the steps that will be measured under `backup`. Compiled code runs eagerly, to be seen."""
+    # The measured run meets the same error, unless running eagerly under a mode was its cause.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+        stack.enter_context(for_this_thread(*dispatch.dynamo_switch(), lambda *_: None))
+        for counter in dispatch.compiled_frame_counters():
+            stack.enter_context(for_this_thread(*counter, lambda *_: 1))
+        loop = stack.enter_context(start())
+        backup.leave_out(loop.sandbox.replacements)
+        with backup:
+            for _ in range(steps):
+                loop.step()
 
 
 def _may_stop_in(filename: str) -> bool:

@@ -50,16 +50,19 @@ class Loop:
         self.loss_text = "computed by your step" if options.step else "none"
         self.optimizer: Any = None
         self._device_type = device_type
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self._output: Any = None
         self._loss: torch.Tensor | None = None
         self._rank: Rank | None = None
 
+        _, example_input, target, self._loss_function, self._step_function, _ = sandbox.protect(
+            model, example_input, options.target, options.loss, options.step, options.optimizer
+        )
         sandbox.take_module(model, is_model=True)
         self.example_input = sandbox.take_data(example_input, "input")
-        self.target = sandbox.take_data(options.target, "target")
-        for function in (options.loss, options.step):
-            sandbox.take_function(function)
+        self.target = sandbox.take_data(target, "target")
+        sandbox.take_functions(self._loss_function, self._step_function)
+        sandbox.take_references()
         if not options.training:
             model.eval()
         elif not model.training:
@@ -91,7 +94,7 @@ class Loop:
             if not isinstance(given, torch.optim.Optimizer):
                 return
         if isinstance(given, torch.optim.Optimizer):
-            self._sandbox.take_optimizer(given)
+            self.sandbox.take_optimizer(given)
             held = {id(parameter) for group in given.param_groups for parameter in group["params"]}
             if trainable and held.isdisjoint(map(id, trainable)):
                 raise InputError("The optimizer holds none of this model's trainable parameters.")
@@ -100,7 +103,7 @@ class Loop:
             self.optimizer = given(trainable)
             if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
                 raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
-        for optimizer in self._sandbox.optimizers if options.step else [self.optimizer]:
+        for optimizer in self.sandbox.optimizers if options.step else [self.optimizer]:
             if self._rank is not None and optimizer is not None:
                 self._rank.adopt(optimizer)
             wrapped_models.lend(optimizer)
@@ -116,8 +119,8 @@ class Loop:
     def step(self) -> None:
         options = self.options
         with torch.set_grad_enabled(options.training):
-            if options.step is not None:
-                self._output = options.step(self.model, self.example_input, self.optimizer)
+            if self._step_function is not None:
+                self._output = self._step_function(self.model, self.example_input, self.optimizer)
             elif not options.training:
                 self._evaluate()
             else:
@@ -160,7 +163,7 @@ class Loop:
         (loss / count if count > 1 else loss).backward()
 
     def _loss_of(self, output: Any) -> torch.Tensor:
-        function = self.options.loss
+        function = self._loss_function
         if function is not None:
             self.loss_text = getattr(function, "__name__", type(function).__name__)
             return function(output) if self.target is None else function(output, self.target)

@@ -37,9 +37,8 @@ def isolated() -> Iterator[Interrupts]:
         # The caller may still be in the block that built the model. No real step runs there.
         torch.device("cpu") if torch.get_default_device().type == "meta" else contextlib.nullcontext(),
         wrapped_models.on_other_tensors(),
+        python_generators(),
     ):
-        numpy = sys.modules.get("numpy")
-        states = random.getstate(), numpy.random.get_state() if numpy else None
         collecting = gc.isenabled()
         try:
             gc.disable()
@@ -47,9 +46,19 @@ def isolated() -> Iterator[Interrupts]:
         finally:
             if collecting:
                 gc.enable()
-            random.setstate(states[0])
-            if numpy is not None:
-                numpy.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def python_generators() -> Iterator[None]:
+    """Rewind the global generators of Python and NumPy on exit."""
+    numpy = sys.modules.get("numpy")
+    states = random.getstate(), numpy.random.get_state() if numpy else None
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        if numpy is not None:
+            numpy.random.set_state(states[1])
 
 
 @contextlib.contextmanager

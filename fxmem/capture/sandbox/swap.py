@@ -1,20 +1,17 @@
 """Swap the tensors of a model, a batch and an optimizer for others, and afterwards put everything back.
 
 The swap is in place, so hooks, patched forwards and closures that name the user's objects see it too.
-Every container and helper object that can be reached is remembered, whether or not it holds a tensor.
+Everything that the step can reach is remembered, whether or not it holds a tensor.
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import dataclasses
-import dis
 import functools
-import random
+import io
 import sys
 import types
-from collections import OrderedDict, UserDict, UserList, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,18 +21,17 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fxmem._torch import dispatch
-from fxmem._utils.units import MIB
-from fxmem.capture.stack_trace import is_users
+from fxmem._torch import sandbox as private
+from fxmem._utils.bytecode import Variable
+from fxmem._utils.pytree import map_leaves
+from fxmem.capture.sandbox import files
+from fxmem.capture.sandbox.reachable import ATOMS, CONTAINERS, RECORDS, Entry, Reachable, base_of
+from fxmem.capture.sandbox.snapshot import Iterators, Snapshot
 from fxmem.capture.tensors import subclasses
 from fxmem.errors import InputError
 from fxmem.graph import Category
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
-_CONTAINERS = (dict, list, deque, set)
-_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList)
-_STATEFUL = (nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-_HELPER_DEPTH = 4  # objects within objects; beyond that lie trainers, datasets and loggers
-_MOST_SEARCHED = 1000  # entries; a longer container that a step names is data, with no running totals in it
+_HELPER_DEPTH = 4  # objects within a module's objects; a tensor further away is not the model's
 
 
 @dataclass(frozen=True)
@@ -53,24 +49,6 @@ class Role:
         return not (self.on_host or self.quantized)
 
 
-@dataclass(frozen=True)
-class _Variable:
-    """A name in a module's globals or, with no name, a closure's cell."""
-
-    holder: Any
-    name: str | None = None
-
-    def get(self) -> Any:
-        with contextlib.suppress(KeyError, ValueError):  # a builtin, or not assigned yet
-            return self.holder.cell_contents if self.name is None else self.holder[self.name]
-
-    def set(self, item: Any) -> None:
-        if self.name is None:
-            self.holder.cell_contents = item
-        else:
-            self.holder[self.name] = item
-
-
 class Sandbox:
     """Remembers what it visits, and replaces the tensors in it by `convert(tensor, role)`."""
 
@@ -81,16 +59,39 @@ class Sandbox:
     ) -> None:
         self._convert = convert
         self._convert_generator = convert_generator
-        self._generators: dict[int, tuple[Any, Callable[[], Any]]] = {}  # by id: replacement, rewinding
-        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor, Any]] = {}  # original, stand-in, its grad
+        self._generators: dict[int, torch.Generator] = {}  # the replacements, by id of the original
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # original and replacement
         self._seen: dict[int, Any] = {}
-        self._saved: list[tuple[Any, list[Any]]] = []
-        self._variables: list[_Variable] = []
-        self._named: list[tuple[_Variable, Any]] = []  # with what each held
-        self._named_containers: dict[int, tuple[Any, list[Any]]] = {}
-        self._rebound: list[tuple[_Variable, torch.Tensor]] = []
+        self._snapshot = Snapshot()
+        self._exits = contextlib.ExitStack()
+        self._reachable: Reachable | None = None
+        self._named: list[tuple[Any, Any]] = []  # the places that the loss or the step names
         self.roles: dict[int, Role] = {}  # by id of the replacement
         self.optimizers: list[torch.optim.Optimizer] = []
+
+    def protect(self, *roots: Any) -> tuple[Any, ...]:
+        """Keep files, and all that `roots` lead to, as they are. Return the roots to use in their place.
+
+        This comes before any tensor is swapped.
+        """
+        self._reachable = reachable = Reachable(roots)
+        for variable in reachable.variables:
+            self._snapshot.add_variable(variable)
+        for item in reachable.objects:
+            self._snapshot.add(item)
+        iterators = Iterators()
+        for place, item in reachable.places:
+            if (other := iterators.replaced(item)) is not item:
+                place.set(other)
+        for item in reachable.objects:
+            private.start_another_epoch(item)
+        opened = [item for item in reachable.objects if issubclass(type(item), io.IOBase)]
+        self._exits.enter_context(files.unchanged(opened))
+        return tuple(map(iterators.replaced, roots))
+
+    @property
+    def replacements(self) -> list[torch.Tensor]:
+        return [replacement for _, replacement in self._tensors.values()]
 
     def take_module(self, root: nn.Module, *, is_model: bool = False) -> None:
         modules = [(path, module) for path, module in root.named_modules() if id(module) not in self._seen]
@@ -145,92 +146,59 @@ class Sandbox:
 
     def take_data(self, data: Any, name: str) -> Any:
         """Return a batch, or a target, with its tensors replaced."""
-        return self._visit(data, Role(Category.INPUTS, name), _HELPER_DEPTH)
 
-    def take_function(self, function: Any, depth: int = 2) -> None:
-        """Take the modules, optimizers, schedulers and scalers that a loss or a step names."""
-        if isinstance(function, _STATEFUL) or _rewinding(function):
-            self._visit(function, None, 2)
-        elif isinstance(function, functools.partial):
-            for item in (function.func, *function.args, *function.keywords.values()):
-                self.take_function(item, depth)
-        elif isinstance(function, types.MethodType):
-            self._visit(function.__self__, None, 2)
-            self.take_function(function.__func__, depth)
-        elif isinstance(function, types.FunctionType) and depth:
-            variables = [_Variable(function.__globals__, name) for name in _globals_of(function.__code__)]
-            variables += map(_Variable, function.__closure__ or ())
-            self._variables += variables
-            for item in (*(variable.get() for variable in variables), *(function.__defaults__ or ())):
-                self.take_function(item, depth - 1)
-            for variable in variables if is_users(function.__code__.co_filename) else ():
-                self._watch_variable(variable)
-        elif depth == 2 and callable(function):
-            self._visit(function, None, 2)
+        def replaced(leaf: Any, path: str) -> Any:
+            return self._tensor(leaf, Role(Category.INPUTS, path)) if isinstance(leaf, torch.Tensor) else leaf
+
+        # What cannot be swapped in place, such as an object with slots, is copied.
+        return map_leaves(replaced, self._visit(data, Role(Category.INPUTS, name), _HELPER_DEPTH), name)
+
+    def take_functions(self, *functions: Any) -> None:
+        """Take the modules, optimizers and running totals that the code of a loss or a step leads to."""
+        named = Reachable(functions, by_name=True)
+        self._named = named.places
+        for item in named.objects:
+            if issubclass(type(item), nn.Module) and _is_eager(item):
+                self.take_module(item)
+        for item in named.objects:
+            if issubclass(type(item), torch.optim.Optimizer):
+                self.take_optimizer(item)
+        for place, item in named.places:
+            if _is_total(item):
+                self._set(place, self._outsider(item))
 
     def take_named_tensors(self) -> None:
-        """Also replace the tensors that the functions taken so far name as globals or in closures."""
-        for variable in self._variables:
-            tensor = variable.get()
-            if isinstance(tensor, torch.Tensor):
-                self._rebind(variable, tensor)
+        """Also replace the tensors that those functions name as globals or in closures."""
+        for place, item in self._named:
+            if type(place) is Variable and issubclass(type(item), torch.Tensor):
+                self._set(place, self._outsider(item))
+
+    def take_references(self) -> None:
+        """Put the replacements wherever else their tensors are held, as in a list of parameters."""
+        for place, item in self._reachable.places if self._reachable else ():
+            if id(item) in self._tensors:
+                place.set(self._tensors[id(item)][1])
 
     def restore(self) -> None:
         """Undo every change."""
-        for container, contents in self._named_containers.values():
-            before = set(map(id, contents))
-            if any(id(entry) not in before and _holds_tensor(entry) for entry in _contents(container)):
-                _refill(container, contents)
-        for variable, item in reversed(self._named):
-            if variable.get() is not item and _holds_tensor(variable.get()):
-                variable.set(item)
-        for container, contents in reversed(self._saved):
-            _refill(container, contents)
-        for variable, tensor in reversed(self._rebound):
-            variable.set(tensor)
-        for original, _, grad in self._tensors.values():
-            if original.is_leaf and original.grad is not grad:
-                original.grad = grad
-        for _, rewind in self._generators.values():
-            rewind()
-        for held in (self._saved, self._tensors, self._generators, self._seen, self.optimizers):
-            held.clear()
-        self._variables, self._rebound, self._named, self._named_containers = [], [], [], {}
+        try:
+            self._exits.close()
+        finally:
+            self._reachable, self._named = None, []
+            for held in (self._tensors, self._generators, self._seen, self.optimizers):
+                held.clear()
+            self._snapshot.restore()
 
-    def _watch_variable(self, variable: _Variable) -> None:
-        """Be ready to take back the tensors that a step leaves in a variable, or in what it holds."""
-        item = variable.get()
-        self._named.append((variable, item))
-        if _is_total(item):
-            self._rebind(variable, item)
-        self._watch(item, 3)
-
-    def _watch(self, item: Any, depth: int) -> None:
-        if type(item) in _ATOMS or isinstance(item, torch.Tensor) or callable(item) or not depth:
-            return
-        container = vars(item) if _is_helper(item) and not isinstance(item, _CONTAINERS) else item
-        known = id(container) in self._seen or id(container) in self._named_containers
-        if known or not isinstance(container, _CONTAINERS):
-            return
-        contents = _contents(container)
-        self._named_containers[id(container)] = container, contents
-        if len(contents) > _MOST_SEARCHED or isinstance(container, set):
-            return
-        base = _base(container)
-        for key, entry in list(
-            base.items(container) if isinstance(container, dict) else enumerate(container)
-        ):
-            if _is_total(entry):
-                base.__setitem__(container, key, self._outsider(entry))
-            self._watch(entry, depth - 1)
+    def _set(self, place: Any, item: Any) -> None:
+        if isinstance(place, Entry):
+            self._snapshot.add(place.owner)
+        else:
+            self._snapshot.add_variable(place)
+        place.set(item)
 
     def _outsider(self, tensor: torch.Tensor) -> torch.Tensor:
         role = Role(Category.INPUTS, "tensor from outside the model", on_host=tensor.is_cpu)
         return self._tensor(tensor, role)
-
-    def _rebind(self, variable: _Variable, tensor: torch.Tensor) -> None:
-        self._rebound.append((variable, tensor))
-        variable.set(self._outsider(tensor))
 
     def _tensor(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
         if id(tensor) in self.roles:
@@ -242,7 +210,8 @@ class Sandbox:
                 replacement = subclasses.rewrapped(tensor, lambda inner: self._tensor(inner, role))
             else:
                 replacement = self._convert(tensor, role)
-            self._tensors[id(tensor)] = (tensor, replacement, tensor.grad if tensor.is_leaf else None)
+            self._tensors[id(tensor)] = tensor, replacement
+            self._snapshot.add(tensor)
             self.roles[id(replacement)] = role
         return self._tensors[id(tensor)][1]
 
@@ -250,12 +219,12 @@ class Sandbox:
         if id(container) in self._seen:
             return False
         self._seen[id(container)] = container
-        self._saved.append((container, _contents(container)))
+        self._snapshot.add(container)
         return True
 
     def _visit(self, item: Any, role: Role | None, depth: int) -> Any:
         """Return `item` or its replacement. With no `role`, only tensors already replaced are swapped."""
-        if type(item) in _ATOMS:
+        if type(item) in ATOMS:
             return item
         if isinstance(item, torch.Tensor):
             if role is None:
@@ -274,7 +243,7 @@ class Sandbox:
             self.take_module(item)
         elif isinstance(item, torch.optim.Optimizer):
             self.take_optimizer(item)
-        elif isinstance(item, _CONTAINERS):
+        elif isinstance(item, CONTAINERS):
             self._remember(item)
             self._visit_entries(item, role, depth)
             if type(item) not in (dict, list, OrderedDict) and hasattr(item, "__dict__"):
@@ -283,11 +252,11 @@ class Sandbox:
             self._visit(item.__self__, None, depth)
         elif depth and isinstance(item, functools.partial):
             self._visit((item.func, *item.args, *item.keywords.values()), None, depth - 1)
-        elif (rewind := _rewinding(item)) is not None:
+        elif isinstance(item, torch.Generator):
             if id(item) not in self._generators:
-                is_torchs = isinstance(item, torch.Generator)
-                self._generators[id(item)] = self._convert_generator(item) if is_torchs else item, rewind
-            return self._generators[id(item)][0]
+                self._snapshot.add(item)
+                self._generators[id(item)] = self._convert_generator(item)
+            return self._generators[id(item)]
         elif depth and _is_helper(item):
             self._seen[id(item)] = item
             is_batch = role is not None and role.category is Category.INPUTS
@@ -295,13 +264,13 @@ class Sandbox:
         return item
 
     def _visit_entries(self, container: Any, role: Role | None, depth: int) -> None:
-        if isinstance(container, set) or not _contents(container):
+        if isinstance(container, set) or not base_of(container).__len__(container):
             return
-        base = _base(container)
+        base = base_of(container)
         for key, entry in list(
             base.items(container) if isinstance(container, dict) else enumerate(container)
         ):
-            if type(entry) in _ATOMS:
+            if type(entry) in ATOMS:
                 continue
             named = role
             if role is not None and (isinstance(entry, torch.Tensor) or role.category is Category.INPUTS):
@@ -311,6 +280,10 @@ class Sandbox:
                 base.__setitem__(container, key, new)
 
 
+def _is_eager(module: nn.Module) -> bool:
+    return not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+
+
 def _is_total(item: Any) -> bool:
     """Say whether `total += loss` could tie this real tensor to the step's graph."""
     return (
@@ -318,77 +291,11 @@ def _is_total(item: Any) -> bool:
     )
 
 
-def _holds_tensor(item: Any, depth: int = 3) -> bool:
-    if isinstance(item, torch.Tensor):
-        return True
-    if not depth or not isinstance(item, (tuple, *_CONTAINERS)):
-        return False
-    return any(_holds_tensor(entry, depth - 1) for entry in _contents(item))
-
-
-def _globals_of(code: types.CodeType) -> list[str]:
-    """Return the global names that a function, or one defined inside it, reads or sets."""
-    names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    inner = (item for item in code.co_consts if isinstance(item, types.CodeType))
-    return list(dict.fromkeys(names + [name for item in inner for name in _globals_of(item)]))
-
-
-def _rewinding(item: Any) -> Callable[[], Any] | None:
-    """For a generator, a small NumPy array or a dataclass with slots, return what puts it back as it is."""
-    if isinstance(item, torch.Generator):
-        saved = item.clone_state()  # its state as a tensor would count in a measurement
-        return lambda: item.set_state(saved.get_state())
-    if isinstance(item, random.Random) and not isinstance(item, random.SystemRandom):
-        return functools.partial(item.setstate, item.getstate())
-    numpy_random = sys.modules.get("numpy.random")
-    if numpy_random is not None and isinstance(item, numpy_random.RandomState):
-        return functools.partial(item.set_state, item.get_state(legacy=False))
-    if numpy_random is not None and isinstance(item, numpy_random.Generator):
-        return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
-    numpy = sys.modules.get("numpy")
-    if numpy is not None and type(item) is numpy.ndarray and item.flags.writeable and item.nbytes <= MIB:
-        return functools.partial(numpy.copyto, item, item.copy())
-    if dataclasses.is_dataclass(item) and not hasattr(item, "__dict__"):
-        held = [(f.name, getattr(item, f.name)) for f in dataclasses.fields(item) if hasattr(item, f.name)]
-        return functools.partial(_set_fields, item, held)
-    return None
-
-
-def _set_fields(item: Any, fields: list[tuple[str, Any]]) -> None:
-    for name, value in fields:
-        object.__setattr__(item, name, value)  # it may be frozen
-
-
 def _is_helper(item: Any) -> bool:
     """Say whether an object holds plain state. The standard library's locks, queues and loggers do not."""
     if isinstance(item, (type, types.ModuleType)) or not isinstance(getattr(item, "__dict__", None), dict):
         return False
     return (
-        isinstance(item, _RECORDS)
+        isinstance(item, RECORDS)
         or str(type(item).__module__).partition(".")[0] not in sys.stdlib_module_names
     )
-
-
-def _base(container: Any) -> Any:
-    """Return the built-in class of a container, whose methods bypass a subclass's checks."""
-    return next(base for base in (OrderedDict, dict, list, deque, set) if isinstance(container, base))
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        items = OrderedDict.items(container) if isinstance(container, OrderedDict) else dict.items(container)
-        return [part for pair in items for part in pair]
-    return list(container)
-
-
-def _refill(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if len(now) == len(contents) and all(a is b for a, b in zip(now, contents, strict=True)):
-        return
-    base = _base(container)
-    base.clear(container)
-    if isinstance(container, dict):
-        for key, entry in zip(contents[::2], contents[1::2], strict=True):
-            base.__setitem__(container, key, entry)
-    else:
-        (base.update if base is set else base.extend)(container, contents)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxmem
 from fxmem.capture.stack_trace import user_line
+from tests.spy import Spy
 
 pytestmark = pytest.mark.cuda
 
@@ -146,11 +147,11 @@ def test_writes_to_a_tensor_from_outside_do_not_reach_it():
     ],
 )
 def test_the_values_of_a_tensor_from_outside_can_be_read(read):
-    held, seen = Opaque(torch.tensor(3, device="cuda")), set()
+    held, seen = Opaque(torch.tensor(3, device="cuda")), Spy()
     report = fxmem.analyze(
-        nn.Identity(), (), step=lambda *_: seen.add(int(read(held.get()[0]))), optimizer=None
+        nn.Identity(), (), step=lambda *_: seen.append(int(read(held.get()[0]))), optimizer=None
     )
-    assert (seen, report.warnings) == ({3}, [])
+    assert (set(seen), report.warnings) == ({3}, [])
 
 
 @pytest.mark.gpus(2)

@@ -17,6 +17,7 @@ from fxmem.capture import StepOptions, capture_context
 from fxmem.capture.cuda.autocast import policy_names
 from fxmem.devices.catalogue import resolve_device
 from fxmem.graph import operation
+from tests.spy import Spy
 
 cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need a CUDA build of torch")
 
@@ -256,7 +257,7 @@ class Packed(nn.Module):
 )
 def test_real_values_pass_through_operations_that_only_cuda_has(build, shape):
     torch.manual_seed(0)
-    model, x, seen = build(), torch.randn(shape), []
+    model, x, seen = build(), torch.randn(shape), Spy()
 
     def step(model, x, _):
         output = tree_leaves(model(x))[0]

@@ -11,6 +11,7 @@ from torch import nn
 
 import fxmem
 from fxmem._torch.allocator import workspaces
+from tests.spy import Spy
 
 MIB = 2**20
 # These hand out raw pointers and library handles, or belong to CUDA graphs.
@@ -144,7 +145,7 @@ def test_streams_and_events_made_beforehand_mix_with_the_steps_own(owner):
 
 @cuda_build
 def test_the_cards_properties_have_every_field_of_torchs(machine):
-    names, seen = {name for name in dir(torch._C._CudaDeviceProperties) if name[0] != "_"}, []
+    names, seen = {name for name in dir(torch._C._CudaDeviceProperties) if name[0] != "_"}, Spy()
     run(lambda: seen.append(torch.cuda.get_device_properties(0)), "H100")
     assert names <= vars(seen[0]).keys() and (seen[0].name, seen[0].major) == ("H100", 9)
 

@@ -14,6 +14,7 @@ from torch import nn
 import fxmem
 from fxmem._torch.cuda import foreach_classes
 from fxmem.graph import operation
+from tests.spy import Spy
 
 MIB = 2**20
 CUDA = torch.device("cuda", 0)
@@ -94,7 +95,7 @@ def test_a_model_can_be_moved_inside_the_step():
 
 
 def test_backward_code_sees_the_gpu_too():
-    seen = []
+    seen = Spy()
 
     class Doubled(torch.autograd.Function):
         @staticmethod
@@ -218,20 +219,20 @@ def test_libraries_and_imports_keep_no_answer_about_a_gpu_that_is_not_there(tmp_
     (tmp_path / "own_settings.py").write_text("import torch\nHAS_GPU = torch.cuda.is_available()\n")
     monkeypatch.syspath_prepend(installed)
     monkeypatch.syspath_prepend(tmp_path)
-    seen = set()
+    seen = Spy()
 
     def body():
         import cached_library
         import own_settings
 
-        seen.add((cached_library.has_gpu(), own_settings.HAS_GPU, cached_library.capability()))
+        seen.append((cached_library.has_gpu(), own_settings.HAS_GPU, cached_library.capability()))
 
     try:
         run(body, "T4")
         run(body, "H100")
     finally:
         del sys.modules["cached_library"], sys.modules["own_settings"]
-    assert seen == {(False, False, (7, 5)), (False, False, (9, 0))}
+    assert set(seen) == {(False, False, (7, 5)), (False, False, (9, 0))}
 
 
 def process_state():
@@ -293,7 +294,7 @@ def test_real_training_in_another_thread_is_unaffected():
             optimizer.step()
         return [parameter.tolist() for parameter in model.parameters()], torch.cuda.is_available()
 
-    meanwhile = []
+    meanwhile = Spy()
 
     def body():
         with torch.autocast("cuda"):

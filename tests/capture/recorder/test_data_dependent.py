@@ -7,6 +7,7 @@ from torch import nn
 
 import fxmem
 from tests.capture.on_device import assert_exact_on
+from tests.spy import Spy
 
 
 class Experts(nn.Module):
@@ -145,7 +146,7 @@ SAMPLERS = {
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_a_mask_selects_at_least_what_a_sampler_marked_and_no_more_where_that_is_known(name, device):
-    sizes = []
+    sizes = Spy()
 
     def sampled(y):
         chosen = SAMPLERS[name](y, torch.where(y[:, 0] > 0)[0][:64])

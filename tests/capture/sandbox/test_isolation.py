@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 import fxmem
+from tests.spy import Spy
 
 
 class Messy(nn.Module):
@@ -211,7 +212,7 @@ def test_a_global_cache_filled_during_analysis_still_serves_real_training():
 
 
 def test_a_tensor_that_a_hook_took_says_what_it_is():
-    model, taken = nn.Linear(8, 8), []
+    model, taken = nn.Linear(8, 8), Spy()
     model.register_forward_hook(lambda module, args, output: taken.append(output))
     fxmem.analyze(model, torch.randn(4, 8), device="cpu")
     with pytest.raises(fxmem.FxmemError, match="has no data"):

@@ -31,7 +31,7 @@ def test_totals_and_logs_are_as_they_were(run, zero):
 
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     assert len({run(model, x, step=step, device="cpu").peak_bytes for _ in range(2)}) == 1
-    assert total is start and losses == [] and history == {"old": [1]} and calls
+    assert total is start and losses == [] and history == {"old": [1]} and not calls
     for each in (total, state["total"], meter.total):
         assert type(each) is type(start) and each == 0 and not getattr(each, "requires_grad", False)
     step(model, x, None)
