@@ -57,9 +57,14 @@ def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any
         if op == "call_module":
             args, target = (graph.create_node("get_attr", target, name="module"), *args), "__call__"
         op, target, args, kwargs = "call_function", _with_keywords(target), (args, kwargs), {}
-    copy = graph.create_node(op, target, args, kwargs, variable(node.name), node.type)
-    copy.meta = dict(node.meta)
-    return copy
+    twin = graph.create_node(op, target, args, kwargs, variable(node.name), node.type)
+    twin.meta = dict(node.meta)
+    return twin
+
+
+def codegen_of(graph: fx.Graph) -> fx.CodeGen:
+    """It holds what `on_generate_code` has set."""
+    return graph._codegen
 
 
 def variable(name: str) -> str:

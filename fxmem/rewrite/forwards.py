@@ -34,6 +34,10 @@ from fxmem.rewrite.tracer.trace import Traced
 
 logger = logging.getLogger("fxmem")
 
+EDITED = (
+    "A graph of this model has been edited, and {} would lose the edit. Use the original model, which has "
+    "the same weights, or this one's state_dict."
+)
 PATCH = "_fxmem_own_forward"  # where a `forward` that the user had set on the instance goes
 _MOST_VERDICTS = 4096
 _DECLINED: Any = object()
@@ -58,6 +62,7 @@ class Forward:
         self.own = own  # takes the module first
         self.recipe = recipe  # this module's part alone, with "" for its path
         self.site = Site(path or "of the whole model")
+        self.name = path or "the model"
         self.whole = False
         self.offloads = False
         self.whole_fallback = False
@@ -73,13 +78,52 @@ class Forward:
         module = self.module()
         if module is None:
             raise RewriteError("This forward has outlived its module. Keep the model, not only its forward.")
-        if not torch.is_grad_enabled():
+        if not (torch.is_grad_enabled() or self.is_edited):
             return self.own(module, *args, **kwargs)
-        if self.cache is not None and module.training:
+        if self.cache is not None and (module.training or self.is_edited):
             return self.cache.run(module, functools.partial(self._offloaded, module), args, kwargs)
         return self._offloaded(module, args, kwargs)
 
+    @property
+    def is_edited(self) -> bool:
+        return self.generated is not None and self.generated.is_edited
+
+    def run_edited(self, run: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Call an edited graph with a call's tensors. To fall back would be to drop the edit."""
+        assert self.generated is not None
+        inputs = self._inputs(self.generated, args, kwargs)
+        if inputs is None:
+            raise self._not_as_traced(
+                "the call has other arguments than the example, or shares other tensors"
+            )
+        try:
+            return run(module, *inputs)
+        except Unexpected as error:
+            raise self._not_as_traced(f"it met {error}") from None
+
+    def check_guards(self, module: nn.Module, inputs: Any) -> None:
+        assert self.generated is not None
+        if not _guards_hold(self.generated.traced, module):
+            raise self._not_as_traced(
+                "a training flag, an attribute, a child, a hook or a global that it read has changed"
+            )
+        if self.generated.admit is not None:
+            self.generated.admit(module, *inputs)
+
+    def _not_as_traced(self, why: str) -> RewriteError:
+        return RewriteError(
+            f"The graph of {self.name} does not hold for this call: {why}. An edited or interpreted graph "
+            "cannot fall back on the module's own forward. For such calls use the original model, which has "
+            "the same weights."
+        )
+
+    def _checked(self, module: nn.Module, /, *inputs: Any) -> Any:
+        self.check_guards(module, inputs)
+        return self.generated.run(module, *inputs)  # type: ignore[union-attr]
+
     def _offloaded(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self._run(module, *args, **kwargs)
         if not self.offloads:
             return self._call(module, args, kwargs)
         if not torch.compiler.is_compiling():
@@ -123,6 +167,8 @@ class Forward:
 
     def _run(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         generated = self.generated
+        if self.is_edited:
+            return self.run_edited(self._checked, module, args, kwargs)
         if generated is None or (generated.is_optional and torch.compiler.is_compiling()):
             return self.own(module, *args, **kwargs)
         result = self._run_program(generated, module, args, kwargs)
@@ -151,9 +197,7 @@ class Forward:
     def _run_program(self, generated: Generated, module: nn.Module, args: Any, kwargs: Any) -> Any:
         traced, compiling = generated.traced, torch.compiler.is_compiling()
         inputs = self._inputs(generated, args, kwargs)
-        if inputs is None or not traced.guard(module):
-            return _DECLINED
-        if ask(_is_outdated_when_compiled, traced) if compiling else _is_outdated(traced):
+        if inputs is None or not _guards_hold(traced, module):
             return _DECLINED
         if generated.admit is not None:
             try:
@@ -174,7 +218,7 @@ class Forward:
             return run() if safe else _DECLINED
         kind = None if safe else (shapes, *[(t.dtype, t.device) for t in inputs], Settings.now().autocast)
         verdict = self._verdicts.get(kind, safe or None)
-        if verdict is None:
+        if verdict is None or (verdict and generated.is_optional):  # such a graph must never cost a step
             return self._attempt(run, kind, module, inputs)
         try:
             return run() if verdict else _DECLINED
@@ -192,7 +236,7 @@ class Forward:
             return None
         # The same arguments may come by name in place of by position, or in another order.
         count, keys = len(expected[1]) - 1, expected[2][1]
-        names = _positional_names(self.own)
+        names = positional_names(self.own)
         if max(count, len(args)) > len(names) or kwargs.keys() & set(names[: len(args)]):
             return None
         given = {**dict(zip(names, args, strict=False)), **kwargs}
@@ -225,9 +269,17 @@ class Forward:
 
     def _stranded(self, error: Unexpected) -> RewriteError:
         return RewriteError(
-            f"The generated forward of {self.site.name} met {error}, too late to go back. Discard this "
+            f"The generated forward of {self.name} met {error}, too late to go back. Discard this "
             "step; the next one runs the module's own forward."
         )
+
+
+def _guards_hold(traced: Traced, module: nn.Module) -> bool:
+    if not traced.guard(module):
+        return False
+    return not (
+        ask(_is_outdated_when_compiled, traced) if torch.compiler.is_compiling() else _is_outdated(traced)
+    )
 
 
 def _is_outdated(traced: Traced) -> bool:
@@ -255,6 +307,6 @@ def _warn_once_compiled(compilation: Compilation, text: str) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+def positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
     parameters = list(inspect.signature(function).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)

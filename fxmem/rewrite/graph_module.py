@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx, nn
@@ -16,10 +16,11 @@ from fxmem._torch import rewrite as private
 from fxmem.errors import InputError, RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite import root_graph
-from fxmem.rewrite.forwards import Forward
+from fxmem.rewrite.forwards import EDITED, Forward
+from fxmem.rewrite.graph_edits import Graphs
 from fxmem.rewrite.install import install
 from fxmem.rewrite.shared_state import Link, Linked, sync
-from fxmem.rewrite.structural_copy import STATE, Copier, check_model, plain_class, structural_copy
+from fxmem.rewrite.structural_copy import STATE, Copier, check_model, is_edited, plain_class, structural_copy
 from fxmem.rewrite.techniques import kv_cache, mixed_precision
 from fxmem.rewrite.tracer.trace import Traced
 
@@ -36,8 +37,7 @@ class Rewrite:
     warnings: list[str]
     forward: Forward
     cache_casts: bool
-    graph: fx.Graph | None = None
-    code: str = ""
+    graphs: Graphs
     meta: dict[str, Any] | None = None
     link: Link | None = None  # to the original
 
@@ -66,53 +66,120 @@ class RewrittenModel(Linked, fx.GraphModule):
         state.meta = {} if state.meta is None else state.meta
         return state.meta
 
+    @meta.setter
+    def meta(self, meta: dict[str, Any]) -> None:
+        rewrite_of(self).meta = meta
+
     @property  # type: ignore[misc]
     def graph(self) -> fx.Graph:
-        return _printed(self).graph  # type: ignore[return-value]
+        return rewrite_of(self).graphs.root(self)
+
+    @graph.setter
+    def graph(self, graph: fx.Graph) -> None:
+        if not isinstance(graph, fx.Graph):
+            raise InputError(f"The graph must be a torch.fx.Graph, not a {type(graph).__name__}.")
+        rewrite_of(self).graphs.assign(self, graph)
 
     @property
     def code(self) -> str:
-        return _printed(self).code
+        return rewrite_of(self).graphs.code(self)
+
+    def named_graphs(self) -> Iterator[tuple[str, fx.Graph]]:
+        """Yield the model's graph as "", each generated forward by its module's path, and the body of each
+        region in those as "path:checkpoint_2_5". `recompile` makes edits to any of them take effect."""
+        return rewrite_of(self).graphs.named(self)
+
+    def recompile(self) -> Any:
+        """Make edits take effect. An edited graph runs in every call, and the model loses its `plan`."""
+        graphs = rewrite_of(self).graphs
+        graphs.recompile(self)
+        return graphs.root(self).python_code("self")
+
+    def add_submodule(self, target: str, m: nn.Module) -> bool:
+        """As fx's. The original model does not get the module."""
+        name, is_flat = target.partition(".")[0], root_graph.is_flat(rewrite_of(self).forward)
+        if isinstance(self, nn.Sequential) and not is_flat and name not in private.children(self):
+            raise RewriteError(
+                "The graph calls the forward of a Sequential, which would run the new module as its last "
+                "layer. Give `transform` an example input, so that it traces that forward."
+            )
+        return _change_children(self, target, functools.partial(super().add_submodule, target, m))
+
+    def delete_submodule(self, target: str) -> bool:
+        """As fx's, for a module that the graph does not use. The original model keeps it."""
+        if not target or target not in dict(self.named_modules(remove_duplicate=False)):
+            return False
+        graphs = rewrite_of(self).graphs
+        if graphs.uses(self, target):
+            raise RewriteError(f"The graph may still use {target!r}. Erase the nodes that lead to it first.")
+        graphs.pin(self)  # the model's own forward may need it
+        return _change_children(self, target, functools.partial(super().delete_submodule, target))
+
+    def delete_all_unused_submodules(self) -> None:
+        """As fx's, once the graph is edited. Until then the model's own forward may use any child."""
+        graphs = rewrite_of(self).graphs
+        if graphs.is_root_changed():
+            for path in [path for path, _ in self.named_modules() if path and not graphs.uses(self, path)]:
+                self.delete_submodule(path)
+
+    def print_readable(
+        self,
+        print_output: bool = True,
+        include_stride: bool = False,
+        include_device: bool = False,
+        colored: bool = False,
+        **_: Any,
+    ) -> str:
+        """Return `code`, with the shapes that a pass such as ShapeProp has noted in the model's graph."""
+        options = {"include_stride": include_stride, "include_device": include_device, "colored": colored}
+        code = rewrite_of(self).graphs.code(self, **options)
+        if print_output:
+            print(code)
+        return code
+
+    def to_folder(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise RewriteError(
+            "A transformed model cannot be written as source code, which would lack its regions and guards. "
+            "Use torch.save, or save its plan and its state_dict."
+        )
+
+    __reduce_package__ = to_folder
+
+    # What the nodes of the root graph reach the model by.
 
     @property
-    def fxmem_model(self) -> RewrittenModel:
-        """An fx graph has no other way to name the module that owns it."""
-        return self
+    def fxmem_model(self) -> root_graph.Handle:
+        calls = {node.target for node in rewrite_of(self).graphs.root(self).find_nodes(op="call_module")}
+        modules = self.named_modules(remove_duplicate=False)
+        return root_graph.Handle(self, [module for path, module in modules if path in calls])
+
+    @property
+    def fxmem_whole_model(self) -> root_graph.Handle:
+        return root_graph.Handle(self)
 
     @property
     def fxmem_forward(self) -> Forward:
         return rewrite_of(self).forward
 
-    def recompile(self) -> Any:
-        state = _printed(self)
-        assert state.graph is not None
-        if root_graph.listing(self, state.forward, state.graph) != state.code:
-            raise RewriteError(
-                "The graph of a transformed model shows what it runs, and cannot be edited. Edit the "
-                "model first, then transform it."
-            )
-        return state.graph.python_code("self")
-
-    def print_readable(self, print_output: bool = True, *args: Any, **kwargs: Any) -> str:
-        code = _printed(self).code
-        if print_output:
-            print(code)
-        return code
+    def fxmem_as_traced(self) -> nn.Module:
+        return rewrite_of(self).graphs.as_traced(self)
 
     def __str__(self) -> str:
-        return f"{self!r}\n\n{_printed(self).code}"
+        return f"{self!r}\n\n{rewrite_of(self).graphs.code(self)}"
 
     def __copy__(self) -> Any:
+        rewrite_of(self).graphs.recompile(self)  # the copy of any GraphModule runs the graph as it is now
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        _carry_over(self, twin)
+        _carry_over(self, twin, copy.copy)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        rewrite_of(self).graphs.recompile(self)
         twin = memo[id(self)] = object.__new__(type(self))
         cls: Any = rewrite_of(self).cls
         cls.__setstate__(twin, copy.deepcopy(_plain_state(self), memo))
-        _carry_over(self, twin)
+        _carry_over(self, twin, lambda value: copy.deepcopy(value, memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -120,6 +187,9 @@ class RewrittenModel(Linked, fx.GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = rewrite_of(self)
+        state.graphs.recompile(self)
+        if any(map(is_edited, self.modules())):
+            raise RewriteError(EDITED.format("saving it"))
         rewrite = {"recipe": state.recipe.to_dict(), "warnings": state.warnings}
         if issubclass(state.cls, fx.GraphModule):  # its class is made on the spot, and has no name to save
             plain, _ = structural_copy(self)
@@ -192,7 +262,8 @@ def rewrite_in_place(
     forward = install(model, recipe, cls=cls, mark=mark, problems=problems, known=known)
     # Autocast's cache would hold every cast weight until forward ends, which regions are there to avoid.
     cache_casts = not recipe.regions and mark is None
-    vars(model)[STATE] = Rewrite(cls, recipe, [*warnings, *(problems or ())], forward, cache_casts)
+    warnings = [*warnings, *(problems or ())]
+    vars(model)[STATE] = Rewrite(cls, recipe, warnings, forward, cache_casts, Graphs(forward, recipe))
     for problem in problems or ():
         logging.getLogger("fxmem").warning("%s", problem)
 
@@ -239,6 +310,10 @@ def rewritten_class(cls: Any, shadowed: tuple[str, ...]) -> type[RewrittenModel]
 
 def _run(model: Any, args: Any, kwargs: Any) -> Any:
     state = model._fxmem
+    if any(isinstance(value, fx.Proxy) for value in (*args, *kwargs.values())):
+        return root_graph.add_to_trace(model, state.forward, state.graphs.root(model), args, kwargs)
+    if state.graphs.edited is not None:
+        return state.graphs.edited(model, state.forward, args, kwargs)
     dtype = state.recipe.cast_dtype
     if dtype is None:
         return state.forward(*args, **kwargs)
@@ -278,15 +353,16 @@ def _plain_state(model: nn.Module) -> Any:
     return {key: value for key, value in state.items() if key != STATE} if isinstance(state, dict) else state
 
 
-def _carry_over(model: nn.Module, twin: nn.Module) -> None:
+def _carry_over(model: nn.Module, twin: nn.Module, copied: Callable[[Any], Any]) -> None:
     state = rewrite_of(model)
     forward = state.forward.for_module(twin)
-    vars(twin)[STATE] = Rewrite(state.cls, state.recipe, list(state.warnings), forward, state.cache_casts)
+    graphs = Graphs(forward, state.recipe, state.graphs.edited, copied(state.graphs.traced_children))
+    vars(twin)[STATE] = Rewrite(
+        state.cls, state.recipe, list(state.warnings), forward, state.cache_casts, graphs, copied(state.meta)
+    )
 
 
-def _printed(model: RewrittenModel) -> Rewrite:
+def _change_children(model: nn.Module, target: str, change: Callable[[], bool]) -> bool:
     state = rewrite_of(model)
-    if state.graph is None:
-        state.graph = root_graph.root_graph(model, state.forward, state.recipe)
-        state.code = root_graph.listing(model, state.forward, state.graph)
-    return state
+    apart = change if state.link is None else functools.partial(state.link.keep_apart, model, change)
+    return state.graphs.change_children(model, target, apart)

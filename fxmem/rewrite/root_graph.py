@@ -1,96 +1,295 @@
-"""The graph and the listing through which a user sees a model's regions and casts."""
+"""The graph of a transformed model itself: its traced forward, with nodes for what the rewrite adds to it.
+
+Every branch on a technique that the graph needs is in this file.
+"""
 
 from __future__ import annotations
 
+import functools
 import inspect
-from typing import Any
+import itertools
+import operator
+from collections.abc import Callable, Collection, Generator, Iterator
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
+import torch
 from torch import fx, nn
 
-from fxmem._torch.fx_names import placeholder
+from fxmem._torch import rewrite as private
+from fxmem._torch.fx_names import KEYWORD, placeholder
 from fxmem.recipes import Recipe
-from fxmem.rewrite.forwards import Forward
-from fxmem.rewrite.techniques import mixed_precision
+from fxmem.rewrite.codegen import copy_graph, is_region
+from fxmem.rewrite.forwards import Forward, positional_names
+from fxmem.rewrite.techniques import kv_cache, mixed_precision
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+Label = tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]  # a target, its arguments and keywords
+_HANDLE = "fxmem_model"
+_PRINTABLE = (type(None), bool, int, float, str)
 
 
-def checkpoint_in(model: nn.Module, path: str, what: str) -> Any:
-    """Return the forward that runs a descendant's region when the model calls that descendant."""
-    return model.get_submodule(path).forward
+def _node_target(function: _Function) -> _Function:
+    """Give a function a short name in the code, and keep dead-code elimination from it."""
+    function.__module__ = "fxmem"
+    return fx.node.has_side_effect(function)  # type: ignore[return-value]
 
 
-def offload_in(model: nn.Module, path: str, what: str) -> Any:
-    """Return the forward that sends what a descendant saves to the host."""
-    return model.get_submodule(path).forward
+@_node_target
+def checkpoint_in(model: nn.Module, path: str, what: str) -> None:
+    """A label: the module at `path` has a checkpoint region, which applies whenever it is called."""
 
 
-def chunked_loss_in(model: nn.Module, path: str, chunk_rows: int) -> Any:
-    """Return the forward of a head whose logits exist only `chunk_rows` rows at a time."""
-    return model.get_submodule(path).forward
+@_node_target
+def offload_in(model: nn.Module, path: str, what: str) -> None:
+    """A label: what the module at `path` saves for backward goes to the host."""
 
 
-def call_forward(forward: Any, args: Any, kwargs: Any) -> Any:
-    return forward(*args, **kwargs)
+@_node_target
+def chunked_loss_in(model: nn.Module, path: str, chunk_rows: int) -> None:
+    """A label: the logits of the head at `path` exist only `chunk_rows` rows at a time."""
 
 
-def root_graph(model: nn.Module, root: Forward, recipe: Recipe) -> fx.Graph:
-    """Return the model's generated program if it has one, else a graph that calls its own forward."""
-    graph = fx.Graph()
-    program = root.generated.graph if root.generated and not (recipe.cast_dtype or root.whole) else None
-    if program is None:
-        args, kwargs = _placeholders(graph, model)
+LABELS = (checkpoint_in, offload_in, chunked_loss_in)
+
+
+@_node_target
+def check_guards(model: Any, *inputs: Any) -> None:
+    """Raise if the model's own forward might now do something else than was traced."""
+    model.fxmem_forward.check_guards(model.fxmem_as_traced(), inputs)
+
+
+@_node_target
+def call_forward(model: Any, args: Any, kwargs: Any, more: Any) -> Any:
+    """Run the model's forward with its regions. Arguments that are at their defaults are not passed."""
+    parameters = inspect.signature(model.forward).parameters if kwargs else {}
+    given = {key: value for key, value in kwargs.items() if not _is_same(value, parameters[key].default)}
+    return model.fxmem_forward(*args, **given, **dict(more))  # fx.Interpreter gives `**more` as a list
+
+
+@_node_target
+def call_model(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    return model.forward(*args, **kwargs)
+
+
+@_node_target
+def run_with_casts(
+    model: nn.Module, dtype: torch.dtype, cache_casts: bool, *inputs: Any, exits: ExitStack | None = None
+) -> tuple[Any, ...]:
+    """Turn the casts on until `cast_back`. The inputs pass through, so that no pass moves work above it."""
+    casts = mixed_precision.casting(dtype, cache_casts, model)
+    next(casts)
+    if exits is not None:
+        exits.callback(casts.close)
+    return casts, *inputs
+
+
+@_node_target
+def cast_back(model: nn.Module, dtype: torch.dtype, casts: Generator[None, None, None], output: Any) -> Any:
+    casts.close()
+    return mixed_precision.cast_back(output, dtype, model)
+
+
+@_node_target
+def unfilled_cache(model: Any, has_labels: bool, output: Any) -> Any:
+    """Put a cache that raises where the model's own forward would have returned one."""
+    would_fill = model.fxmem_forward.cache.would_fill(model, has_labels)
+    return kv_cache.with_unfilled_cache(output) if would_fill else output
+
+
+class Handle(nn.Module):
+    """Leads a graph to its model, for which fx has no kind of node.
+
+    A pass that builds a new GraphModule makes this a child of it. The new one thereby has the weights that
+    only regions use. No attribute leads to the model, or `delete_all_unused_submodules` would gut it.
+    """
+
+    model = None
+
+    def __init__(self, model: nn.Module, called: Collection[nn.Module] = ()) -> None:
+        super().__init__()
+        private.children(self)["model"] = model
+        self.called = tuple(called)  # passes look these up under the names that the graph calls them by
+
+    def get(self) -> nn.Module:
+        return private.children(self)["model"]
+
+    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Any:
+        return super().named_modules({*(memo or ()), *self.called}, prefix, remove_duplicate)
+
+
+def is_flat(root: Forward) -> bool:
+    """Can the root's traced forward stand in the graph node for node?"""
+    return root.generated is not None and not (root.whole or root.offloads or root.loss or root.is_head)
+
+
+def why_not_flat(root: Forward) -> str:
+    if root.generated is not None:
+        return (
+            "The forward runs inside a region, offloading or the chunked loss. Its graph is named ':forward'."
+        )
+    return (
+        "The forward has no traced graph: there was no example input, or the 'fxmem' logger gave the reason\n"
+        "at level DEBUG."
+    )
+
+
+def write_root_graph(graph: fx.Graph, model: nn.Module, root: Forward, recipe: Recipe) -> None:
+    """Fill an empty graph with all but the labels."""
+    generated = root.generated if is_flat(root) else None
+    if generated is None:
+        inputs = _signature_placeholders(graph, model)
     else:
-        module, *inputs = program.find_nodes(op="placeholder")
-        values = {node: graph.placeholder(node.name) for node in inputs}
-    itself = graph.create_node("get_attr", "fxmem_model", name="model")
+        inputs = [placeholder(graph, name) for name in _tensor_names(root)]
+    itself, values = model_node(graph), inputs
+    if generated is not None:
+        graph.call_function(check_guards, (itself, *inputs))
+    if recipe.cast_dtype is not None:
+        opened = graph.call_function(run_with_casts, (itself, recipe.cast_dtype, not recipe.regions, *inputs))
+        casts, *values = (
+            graph.create_node("call_function", operator.getitem, (opened, index), name=name)
+            for index, name in enumerate(["casts", *(node.name for node in inputs)])
+        )
+    if generated is None:
+        output = graph.call_function(call_forward, (itself, *_arranged(inputs, values)))
+    else:
+        known = dict(zip(generated.graph.find_nodes(op="placeholder"), (itself, *values), strict=True))
+        output = copy_graph(generated.graph, graph, known)
+        if root.cache is not None:
+            has_labels = "labels" in {node.meta[KEYWORD] for node in inputs}
+            output = graph.call_function(unfilled_cache, (itself, has_labels, output))
+    if recipe.cast_dtype is not None:
+        output = graph.call_function(cast_back, (itself, recipe.cast_dtype, casts, output))
+    graph.output(output)
+
+
+def find_model_node(graph: fx.Graph) -> fx.Node | None:
+    handles = graph.find_nodes(op="get_attr")
+    return next((user for node in handles if node.target == _HANDLE for user in node.users), None)
+
+
+def model_node(graph: fx.Graph) -> fx.Node:
+    """Return the node whose value is the model, and add it at the insertion point if there is none."""
+    return find_model_node(graph) or graph.create_node(
+        "call_method", "get", (graph.create_node("get_attr", _HANDLE),), name="model"
+    )
+
+
+def reaches_any_child(graph: fx.Graph) -> bool:
+    """Does the graph hand the model to code that it does not show?"""
+    itself, harmless = (
+        find_model_node(graph),
+        (*LABELS, check_guards, run_with_casts, cast_back, unfilled_cache),
+    )
+    users = () if itself is None else itself.users
+    return any(user.target not in harmless and not is_region(user.target) for user in users)
+
+
+def labels_of(model: nn.Module, root: Forward, recipe: Recipe) -> Iterator[Label]:
+    """Yield a label for each part of the recipe that is no node of the graph."""
     for region in recipe.regions:
-        if region.module or program is None:
-            forward = _forward_at(model, root, region.module)
+        forward = forward_at(model, root, region.module)
+        if forward is not None and (region.module or not is_flat(root)):
             what = "the whole call"
-            if region.nodes is not None and forward is not None and forward.generated is not None:
+            if region.nodes is not None and forward.generated is not None:
                 texts = forward.generated.traced.texts
                 what = f"{texts[region.nodes[0]]} ... {texts[region.nodes[1] - 1]}"
-            graph.call_function(
-                offload_in if region.offload else checkpoint_in, (itself, region.module, what)
-            )
+            yield offload_in if region.offload else checkpoint_in, (region.module, what), {}
     if recipe.loss is not None:
         for head in recipe.loss.heads:
-            graph.call_function(chunked_loss_in, (itself, head), {"chunk_rows": recipe.loss.chunk_rows})
-    if program is not None:
-        values[module] = itself
-        graph.output(graph.graph_copy(program, values))
-        return graph
-    forward_node = graph.create_node("get_attr", "fxmem_forward", name="own_forward")
-    if recipe.cast_dtype is None:
-        graph.output(graph.call_function(call_forward, (forward_node, args, kwargs)))
-    else:
-        arguments = (recipe.cast_dtype, not recipe.regions, itself, forward_node, args, kwargs)
-        output = graph.call_function(mixed_precision.run_with_casts, arguments)
-        graph.output(graph.call_function(mixed_precision.cast_back, (output, recipe.cast_dtype, itself)))
-    return graph
+            yield chunked_loss_in, (head,), {"chunk_rows": recipe.loss.chunk_rows}
 
 
-def listing(model: nn.Module, root: Forward, graph: fx.Graph) -> str:
-    """Return the graph's code, then each distinct generated forward with the modules that run it."""
-    source = graph.python_code("self").src
-    users: dict[str, list[str]] = {}
-    for path, _ in model.named_modules():
-        forward = _forward_at(model, root, path)
-        if forward is not None and forward.generated is not None:
-            users.setdefault(forward.generated.listing, []).append(repr(path) if path else "the model")
-    parts = [f"# The generated forward of {', '.join(paths)}\n{text}" for text, paths in users.items()]
-    return "\n\n\n".join([source[source.index("def forward(") :].strip(), *parts]) + "\n"
-
-
-def _placeholders(graph: fx.Graph, model: nn.Module) -> tuple[Any, Any]:
-    parameters = inspect.signature(model.forward).parameters.values()
-    if all(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in parameters):
-        return tuple(placeholder(graph, parameter.name) for parameter in parameters), {}
-    return graph.placeholder("*args"), graph.placeholder("**kwargs")
-
-
-def _forward_at(model: nn.Module, root: Forward, path: str) -> Forward | None:
+def forward_at(model: nn.Module, root: Forward, path: str) -> Forward | None:
     try:
         forward = vars(model.get_submodule(path)).get("forward") if path else root
     except AttributeError:  # the user has removed it since
         return None
     return forward if isinstance(forward, Forward) else None
+
+
+def bind_to_model(graph: fx.Graph) -> bool:
+    """Make a copy of the graph take the model and an ExitStack first, for the model's own calls.
+
+    Return whether it has casts.
+    """
+    with graph.inserting_before(None):
+        exits = graph.placeholder("exits")
+        exits.target = exits.name
+    with graph.inserting_before(exits):
+        module = graph.placeholder("self")
+    while (itself := find_model_node(graph)) is not None:
+        handle = itself.all_input_nodes[0]
+        itself.replace_all_uses_with(module)
+        graph.erase_node(itself)
+        if not handle.users:
+            graph.erase_node(handle)
+    for node in graph.find_nodes(op="call_function", target=unfilled_cache):  # the call's switch knows better
+        node.target, node.args = operator.getitem, (node.args, -1)
+    casts = graph.find_nodes(op="call_function", target=run_with_casts)
+    for node in casts:
+        node.update_kwarg("exits", exits)
+    return bool(casts)
+
+
+def add_to_trace(model: Any, root: Forward, graph: fx.Graph, args: Any, kwargs: Any) -> Any:
+    """Answer a call from `fx.symbolic_trace` with the graph's nodes, or with one node if they do not fit."""
+    tracer: Any = next(value.tracer for value in (*args, *kwargs.values()) if isinstance(value, fx.Proxy))
+    prefix = f"{tracer.path_of_module(model)}.".lstrip(".")
+    plain = ("tuple", ("tuple", *[("tensor",)] * len(args)), ("dict", ()))
+    fits = root.generated is not None and root.generated.traced.assumptions.layout == plain
+    if kwargs or not (fits and is_flat(root)) or len(graph.find_nodes(op="placeholder")) != len(args):
+        handle = tracer.create_proxy("get_attr", f"{prefix}fxmem_whole_model", (), {})
+        return tracer.create_proxy("call_function", call_model, (handle.get(), args, kwargs), {})
+    values = dict(zip(graph.find_nodes(op="placeholder"), args, strict=True))
+    *nodes, output = graph.nodes
+    for node in nodes:
+        if node not in values:
+            target = f"{prefix}{node.target}" if node.op in ("get_attr", "call_module") else node.target
+            arguments: Any = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = tracer.create_proxy(node.op, target, *arguments)
+    return fx.map_arg(output.args[0], values.__getitem__)
+
+
+def _tensor_names(root: Forward) -> Iterator[str]:
+    """Name each tensor of the example after the argument that it is, or is part of."""
+    assert root.generated is not None
+    _, (_, *args), (_, keywords, *values) = root.generated.traced.assumptions.layout
+    names = itertools.chain(positional_names(root.own), itertools.repeat("arg"))
+    for name, layout in (*zip(names, args, strict=False), *zip(keywords, values, strict=True)):
+        yield from [name] if layout == ("tensor",) else (f"{name}_{n}" for n in range(_tensors_in(layout)))
+
+
+def _tensors_in(layout: Any) -> int:
+    parts = {"tuple": 1, "list": 1, "dict": 2, "returns": 2, "keyed": 3}
+    return sum(map(_tensors_in, layout[parts[layout[0]] :])) if layout[0] in parts else layout[0] == "tensor"
+
+
+def _signature_placeholders(graph: fx.Graph, model: nn.Module) -> list[fx.Node]:
+    """Add the forward's own parameters, or `*args` and `**kwargs` if fx could not print them."""
+
+    def is_printable(p: inspect.Parameter) -> bool:
+        is_required = p.default is p.empty and p.kind in (p.POSITIONAL_OR_KEYWORD, p.VAR_KEYWORD)
+        return is_required or (type(p.default) in _PRINTABLE and p.kind is not p.POSITIONAL_ONLY)
+
+    parameters = inspect.signature(model.forward).parameters.values()
+    if not all(map(is_printable, parameters)):
+        return [graph.placeholder("*args"), graph.placeholder("**kwargs")]
+    add = functools.partial(placeholder, graph)
+    return [
+        graph.placeholder("**kwargs") if p.kind is p.VAR_KEYWORD else add(p.name, p.default)
+        for p in parameters
+    ]
+
+
+def _arranged(inputs: list[fx.Node], values: list[fx.Node]) -> tuple[Any, Any, Any]:
+    """Return the last three arguments of `call_forward`."""
+    pairs = list(zip(inputs, values, strict=True))
+    starred = {node.target: value for node, value in pairs if KEYWORD not in node.meta}
+    required = tuple(value for node, value in pairs if KEYWORD in node.meta and not node.args)
+    optional = {node.meta[KEYWORD]: value for node, value in pairs if node.args}
+    return starred.get("*args", required), optional, starred.get("**kwargs", {})
+
+
+def _is_same(value: Any, default: Any) -> bool:
+    return type(value) is type(default) and value == default

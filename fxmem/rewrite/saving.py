@@ -5,7 +5,8 @@ from __future__ import annotations
 import copyreg
 from typing import Any
 
-from fxmem.rewrite.forwards import Forward
+from fxmem.errors import RewriteError
+from fxmem.rewrite.forwards import EDITED, Forward
 from fxmem.rewrite.graph_module import load_graph_module, load_model
 from fxmem.rewrite.install import load_forward
 
@@ -13,6 +14,8 @@ __all__ = ["load_forward", "load_graph_module", "load_model"]
 
 
 def _reduce_forward(forward: Forward) -> tuple[Any, ...]:
+    if forward.is_edited:
+        raise RewriteError(EDITED.format("saving it"))
     return load_forward, (forward.module(), forward.recipe.to_dict())
 
 

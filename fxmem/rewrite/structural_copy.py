@@ -18,7 +18,7 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.capture.stack_trace import is_installed
 from fxmem.errors import InputError, RewriteError
-from fxmem.rewrite.forwards import PATCH
+from fxmem.rewrite.forwards import EDITED, PATCH, Forward
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.bytecode_refs import is_library
 
@@ -59,6 +59,13 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
     return type(module) if state is None else state.cls
 
 
+def is_edited(module: nn.Module) -> bool:
+    state, forward = vars(module).get(STATE), vars(module).get("forward")
+    if state is not None:
+        return state.graphs.edited is not None or state.forward.is_edited
+    return isinstance(forward, Forward) and forward.is_edited
+
+
 def is_parallel(module: nn.Module) -> bool:
     return not _torch_classes(module).isdisjoint(_WRAPPERS)
 
@@ -91,6 +98,8 @@ def structural_copy(
     copier, warnings = copier or Copier(), []
     for path, module in model.named_modules():
         where = path or "The model"
+        if is_edited(module):
+            raise RewriteError(EDITED.format("planning or rewriting it again"))
         if isinstance(module, torch.jit.ScriptModule):
             warnings.append(f"{where} is a TorchScript module, so the original shares its training flag.")
         if STATE in vars(module):

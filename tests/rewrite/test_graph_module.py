@@ -230,14 +230,6 @@ def test_the_graph_and_the_code_show_every_region(capsys):
     assert torch.equal(fx.Interpreter(rewritten.eval()).run(X), rewritten(X))
 
 
-def test_an_edited_graph_is_refused_rather_than_ignored():
-    rewritten = blockwise(Stack())
-    rewritten.recompile()
-    rewritten.graph.erase_node(next(n for n in rewritten.graph.nodes if "checkpoint" in n.name))
-    with pytest.raises(RewriteError, match="cannot be edited"):
-        rewritten.recompile()
-
-
 def test_attributes_named_like_a_graph_modules_stay_the_models_own():
     class Network(Stack):
         def __init__(self):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -43,6 +44,17 @@ def run_with_casts(
             return forward(*args, **kwargs)
         with _SensitiveInFloat32():
             return forward(*args, **kwargs)
+
+
+def casting(dtype: torch.dtype, cache_casts: bool, model: nn.Module) -> Generator[None, None, None]:
+    """The same casts, from the generator's first step until it is closed or dropped."""
+    weight = _first_weight(model)
+    with ExitStack() as stack:
+        if weight is not None and weight.device.type != "meta":
+            stack.enter_context(torch.autocast(weight.device.type, dtype=dtype, cache_enabled=cache_casts))
+            if weight.device.type == "cpu":
+                stack.enter_context(_SensitiveInFloat32())
+        yield
 
 
 def cast_back(output: Any, dtype: torch.dtype, model: nn.Module) -> Any:
