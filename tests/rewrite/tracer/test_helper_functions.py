@@ -9,6 +9,7 @@ from torch import nn
 
 from fxmem.rewrite import apply
 from fxmem.rewrite.tracer import records
+from tests.random_models import assert_trains_alike
 from tests.rewrite.rewriting import Block, Stack, batches, check
 from tests.rewrite.tracer.coarse import coarse_recipe, root_trace
 from tests.rewrite.tracer.test_guards import CARRIERS
@@ -163,3 +164,22 @@ def test_a_change_between_steps_is_followed(name, monkeypatch):
     assert lean(X).loss == before
     change(3.0)
     assert lean(X).loss == model(X).loss != before
+
+
+def test_a_child_that_returns_something_else_later():
+    class Penalty(nn.Module):
+        on = False
+
+        def forward(self, x):
+            return x.square().mean() if self.on else None
+
+    def forward(self, x):
+        x = self.blocks[1](self.blocks[0](x))
+        penalty = self.penalty(x)
+        return x.mean() if penalty is None else x.mean() + penalty
+
+    model = a_model(forward)
+    model.penalty = Penalty()
+    lean, reference = check(model, [X], with_graph)
+    lean.penalty.on = reference.penalty.on = True
+    assert_trains_alike(lean, reference, [X, X])

@@ -236,3 +236,14 @@ def test_a_plan_under_a_budget_has_the_graph_and_keeps_its_peak_under_autocast(g
     gradients = [[p.grad for p in each.parameters()] for each in (lean, reference)]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
     assert calls == [True]
+
+
+@pytest.mark.cuda
+def test_the_graph_runs_on_cuda(graph_calls):
+    model = causal("llama").to("cuda")
+    batch = {name: tensor.to("cuda") for name, tensor in masked(4, 48, True).items()}
+    lean = fxmem.transform(model, batch, budget="min")
+    _, reference = rewritten(model, lean.recipe)
+    calls = graph_calls(lean, "model.layers.1")
+    assert_trains_alike(lean, reference, [batch])
+    assert calls and all(calls)
