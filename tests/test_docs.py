@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -34,13 +35,33 @@ def test_a_modules_examples_give_what_they_show(name):
     assert result.attempted and not result.failed
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))])
-def test_a_pages_python_blocks_run_in_order(page):
+def run_blocks(page):
     text, namespace = text_of(page), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         # Leading blank lines give a traceback the page's own line numbers.
         source = "\n" * text.count("\n", 0, block.start(2)) + textwrap.dedent(block[2])
         exec(compile(source, str(ROOT / page), "exec"), namespace)
+    return namespace
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))])
+def test_a_pages_python_blocks_run_in_order(page):
+    run_blocks(page)
+
+
+@pytest.mark.cuda
+def test_the_readmes_example_analyses_draws_transforms_and_trains_on_a_gpu():
+    pytest.importorskip("pygraphviz")
+    torch.cuda.init()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    found = run_blocks("README.md")
+    weights, plan = list(found["model"].parameters()), found["lean"].plan
+    assert found["images"].is_cuda and all(weight.is_cuda for weight in weights)
+    assert "<svg" in Path("heatmap.svg").read_text(encoding="utf-8")
+    assert torch.cuda.max_memory_allocated() - before <= plan.budget_bytes < found["report"].peak_bytes
+    moments = [found["optimizer"].state[weight]["exp_avg"] for weight in weights]
+    assert all(moment.isfinite().all() and moment.any() for moment in moments)
 
 
 @pytest.mark.parametrize("page", PAGES)
