@@ -49,7 +49,7 @@ class Pair:
     """Gives torch and the simulation the same requests."""
 
     def __init__(self, expandable, capacity, streams):
-        self._capacity, self._streams, self._live, self._tensor = capacity, streams, [], None
+        self._capacity, self._streams, self.live, self._tensor = capacity, streams, [], None
         self._unused = falling()
         if expandable:
             self.model = ExpandableAllocator(capacity)
@@ -71,11 +71,11 @@ class Pair:
             self.model.capacity, self.model.out_of_memory = self._capacity, False
             self.empty_cache()
         else:
-            self._live.append((tensor, block))
+            self.live.append((tensor, block))
         return tensor is not None
 
     def free(self, rng, used_on):
-        tensor, block = self._live.pop(rng.randrange(len(self._live)))
+        tensor, block = self.live.pop(rng.randrange(len(self.live)))
         for stream in used_on:
             tensor.record_stream(self._streams[stream])
         self.model.free(block)
@@ -108,6 +108,7 @@ def run_trace(seed, expandable, streams):
                 seen["saved by a retry" if fitted else "out of memory"] += model.retries - retries
             real = tuple(now - before for now, before in zip(counters(), start, strict=True))
             assert (model.allocated, model.reserved, model.retries) == real, f"seed {seed}, request {index}"
+        pair.live.clear()
     return seen
 
 

@@ -3,8 +3,12 @@ import sys
 from collections import OrderedDict
 from itertools import pairwise
 
-import graphviz
 import pytest
+
+pytest.importorskip("graphviz")
+pytest.importorskip("pygraphviz", minversion="2")
+
+import graphviz
 import torch
 from torch import nn
 
@@ -18,8 +22,6 @@ from fxmem.report.heatmap.zoom import zoom
 from fxmem.rewrite import apply
 from tests.recordings import op, recording, report_of, storage
 from tests.report.pictures import NAMES, Drawn, odd_report
-
-pytest.importorskip("pygraphviz", minversion="2")
 
 
 @pytest.fixture(scope="module")
