@@ -13,7 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+
+import fxmem
 
 Case = tuple[nn.Module, Any, dict[str, Any]]
 
@@ -338,3 +341,55 @@ def vit(fp16: bool = False) -> Case:
 
     model = torchvision.models.vit_l_16(num_classes=10)
     return model, (torch.empty(64, 3, 224, 224), _ids(64)), {"step": step, "optimizer": "adam"}
+
+
+# Family, layers, width, inner width, heads, key-value heads, vocabulary, and whether the head is tied.
+_FINE_TUNED = {
+    "Qwen2.5-1.5B": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
+    "SmolLM2-1.7B": ("llama", 24, 2048, 8192, 32, 32, 49152, True),
+    "TinyLlama-1.1B": ("llama", 22, 2048, 5632, 32, 4, 32000, False),
+}
+
+
+def _repeated_sdpa(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    groups = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        output = F.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def qlora(model: str, batch: int, length: int, sdpa: bool = False) -> Case:
+    import peft
+    from transformers import AttentionInterface, AutoConfig
+
+    family, layers, width, inner, heads, key_value_heads, vocabulary, is_tied = _FINE_TUNED[model]
+    config = AutoConfig.for_model(
+        family,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=key_value_heads,
+        vocab_size=vocabulary,
+        tie_word_embeddings=is_tied,
+        use_cache=False,
+    )
+    AttentionInterface.register("repeated_heads", _repeated_sdpa)
+    with torch.device("cpu"):
+        attention = "repeated_heads" if sdpa else "eager"
+        base = fxmem.build_model(config, dtype="float16", quantization="nf4", attention=attention)
+        base = peft.prepare_model_for_kbit_training(base)
+        base.enable_input_require_grads()
+        lora = peft.LoraConfig(r=32, lora_alpha=64, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+        adapted = peft.get_peft_model(base, lora, low_cpu_mem_usage=True)
+
+    def step(model: nn.Module, ids: Tensor, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.zero_grad()
+        output = model(input_ids=ids, labels=ids)
+        output.loss.backward()
+        optimizer.step()
+
+    return adapted, _ids(batch, length), {"step": step}

@@ -22,6 +22,7 @@ from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.process_state import collect_cycles, explained, isolated, python_generators
 from fxmem.capture.sandbox.reachable import Reachable
 from fxmem.capture.sandbox.swap import Role, Sandbox
+from fxmem.capture.tensors.quantized import is_pending
 from fxmem.capture.train_loop import Loop, check_model
 from fxmem.errors import InputError
 
@@ -48,6 +49,9 @@ def measure_step(
 ) -> Measurement:
     check_model(model)
     wrapped_models.announce(model, example_input, options)
+    for name, parameter in model.named_parameters():
+        if is_pending(parameter) and not parameter.is_meta:
+            raise InputError(f"{name} is not quantized yet. Move the model to its device first, with .to().")
     gpus = [device] if device.type == "cuda" else []
 
     if not gpus and dispatch.is_profiling():
@@ -125,6 +129,10 @@ def _on_copies(
     def copy(tensor: torch.Tensor, role: Role) -> torch.Tensor:
         if tensor.is_meta:
             raise InputError(f"{role.name} is on the meta device; measure needs real tensors. Use analyze.")
+        if getattr(tensor, "is_paged", False):
+            raise InputError(
+                "measure cannot copy a paged optimizer's state. Pass its name or a new instance."
+            )
         place = torch.device("cpu") if role.on_host else device
         dtype = (
             options.dtype

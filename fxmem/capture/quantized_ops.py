@@ -13,12 +13,13 @@ import torch.nn.functional as F
 
 from fxmem._torch import dispatch
 from fxmem.capture.sandbox.patches import for_this_thread
-from fxmem.capture.tensors.quantized import code_cache_kept
-from fxmem.capture.tensors.standin import HOST
+from fxmem.capture.tensors.quantized import code_cache_kept, is_quantized
+from fxmem.capture.tensors.standin import HOST, StandIn
 
 # Up to here every GPU multiplies by the packed weight. Some do so up to 1,536 rows, by tables that each
 # release tunes anew. Those calls count as dequantizing, which backward does in any case.
 _FUSED_ROWS = 4
+_PEFTS = "dequantize_module_weight"
 
 
 @contextlib.contextmanager
@@ -35,6 +36,9 @@ def bitsandbytes_ops(*, on_gpu: bool) -> Iterator[None]:
             stack.enter_context(for_this_thread(functional, "get_paged", _paged))
             for name in ("fill", "prefetch_tensor"):
                 stack.enter_context(for_this_thread(functional, name, lambda *_, **__: None))
+            for name, module in list(sys.modules.items()):
+                if name.startswith("peft.tuners.") and _PEFTS in vars(module):
+                    stack.enter_context(for_this_thread(module, _PEFTS, _dequantized))
             # Optimizers leave their paged tensors, and the ids of their parameters, in these two.
             pages = functional.GlobalPageManager.get_instance()
             overrides = bitsandbytes.optim.GlobalOptimManager.get_instance()
@@ -68,6 +72,17 @@ def _gemm_4bit(
         if not on_gpu:
             del centred
     return F.linear(x, ops.dequantize_4bit.default(weight, absmax, blocksize, kind, shape, x.dtype), bias)
+
+
+def _dequantized(original: Any, layer: Any) -> torch.Tensor:
+    """DoRA needs the whole weight, and peft knows a quantized one by its class, which a stand-in lacks."""
+    weight, functional = getattr(layer, "weight", None), sys.modules["bitsandbytes"].functional
+    if type(weight) is not StandIn or not is_quantized(weight):
+        return original(layer)
+    if hasattr(weight, "quant_state"):
+        return functional.dequantize_4bit(weight.data, weight.quant_state)
+    scales = vars(weight)["SCB"] if layer.state.SCB is None else layer.state.SCB
+    return functional.int8_vectorwise_dequant(weight.data, scales)
 
 
 def _paged(original: Any, *shape: int, dtype: torch.dtype = torch.float32, device: Any = None) -> Any:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxmem._utils.pytree import taking_gradients
+from fxmem.capture.optimizers import make_optimizer
 from fxmem.capture.options import StepOptions
 from fxmem.capture.parallel import Rank, rank_of
 from fxmem.capture.sandbox import wrapped_models
@@ -100,7 +101,7 @@ class Loop:
                 raise InputError("The optimizer holds none of this model's trainable parameters.")
             self.optimizer = given
         elif given is not None:
-            self.optimizer = given(trainable)
+            self.optimizer = make_optimizer(given, self.model, trainable)
             if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
                 raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
         for optimizer in self.sandbox.optimizers if options.step else [self.optimizer]:

@@ -120,7 +120,9 @@ def _class_of(config: Any, notes: list[str]) -> Any:
 
 def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
     """`from_pretrained` leaves some modules of some models in float32, such as T5's `wo` in float16."""
-    patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    kept = list(model._keep_in_fp32_modules or ()) if dtype is torch.float16 else []
+    kept += (model._keep_in_fp32_modules_strict or ()) if dtype.itemsize == 2 else ()
+    patterns = [pattern.replace("*", ".*") for pattern in kept]
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and any(re.search(pattern, name) for pattern in patterns):
             parameter.data = parameter.data.float()

@@ -10,7 +10,7 @@ import torch
 
 from fxmem.capture.models.build import build_model
 from fxmem.capture.models.example import DEFAULT_LENGTH, Example, Sizes
-from fxmem.capture.tensors.quantized import NOTES
+from fxmem.capture.tensors.quantized import NOTES, is_quantized
 from fxmem.errors import InputError
 
 _LABEL_FOR_EACH_TOKEN = ("LMHeadModel", "ForCausalLM", "ForMaskedLM", "ForConditionalGeneration")
@@ -23,6 +23,8 @@ def from_config(file: Path, sizes: Sizes, **building: Any) -> Example:
     model: Any = build_model(file, **building)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     notes = list(vars(base).get(NOTES, ()))
+    if model is base and any(map(is_quantized, model.parameters())):
+        notes.append("Quantized weights are frozen. With no adapters, only the other weights are trained.")
     batch = _batch(base, sizes, notes)
     unlabelled = {key: value for key, value in batch.items() if key not in _FOR_THE_LOSS}
     if base.config.is_encoder_decoder and type(base).__name__.endswith(_LABEL_FOR_EACH_TOKEN):

@@ -85,6 +85,8 @@ def _with_transformers(model: Any, settings: Any) -> None:
             continue
         parameter.data = parameter.data.to(dtypes[name])  # the new layers were made in float32
         setattr(module, key, as_loaded(parameter))
+        if is_quantized and hasattr(module, "quant_state"):
+            module.quant_state = module.weight.quant_state
         if not is_quantized and parameter.is_floating_point():
             parameter.requires_grad_()
     model.hf_quantizer = quantizer

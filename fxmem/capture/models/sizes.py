@@ -7,8 +7,8 @@ the defaults (CLIP, LLaVA, Gemma 3), so only there may a size be left out.
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
+import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -64,7 +64,7 @@ def check_object(config: Any, path: str = "") -> None:
 
 
 def _defaults(config: Any) -> dict[str, Any]:
-    return {field.name: field.default for field in dataclasses.fields(config)}
+    return {name: each.default for name, each in inspect.signature(type(config)).parameters.items()}
 
 
 def _at_default(config: Any) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def _at_default(config: Any) -> dict[str, Any]:
 
 def _parts(config: Any) -> Iterator[tuple[str, Any]]:
     for name in config.sub_configs:
-        if dataclasses.is_dataclass(part := getattr(config, name, None)):
+        if hasattr(part := getattr(config, name, None), "sub_configs"):
             yield name, part
 
 

@@ -27,7 +27,7 @@ from fxmem._utils.pytree import map_leaves
 from fxmem.capture.sandbox import files
 from fxmem.capture.sandbox.reachable import ATOMS, CONTAINERS, RECORDS, Entry, Reachable, base_of
 from fxmem.capture.sandbox.snapshot import Iterators, Snapshot
-from fxmem.capture.tensors import subclasses
+from fxmem.capture.tensors import quantized, subclasses
 from fxmem.errors import InputError
 from fxmem.graph import Category
 
@@ -111,6 +111,11 @@ class Sandbox:
                             tensors[name] = self._tensor(
                                 tensor, Role(category, prefix + name, path if is_model else None)
                             )
+            for state in quantized.states_of(module):
+                role = Role(
+                    Category.PARAMETERS, f"{prefix}weight", path if is_model else None, quantized=True
+                )
+                self._visit(state, role, 1)
         for path, module in modules:
             self._visit(vars(module), Role(Category.BUFFERS, path, path if is_model else None), _HELPER_DEPTH)
 
@@ -120,7 +125,7 @@ class Sandbox:
         self._seen[id(optimizer)] = optimizer
         self.optimizers.append(optimizer)
         kind = type(optimizer).__name__
-        quantized = any(
+        is_quantized = any(
             c.__module__.startswith(subclasses.QUANTIZING_LIBRARIES) for c in type(optimizer).__mro__
         )
         state = list(optimizer.state.items())
@@ -139,7 +144,7 @@ class Sandbox:
                     counter = isinstance(item, torch.Tensor) and name == "step" and id(owner) not in on_device
                     entry[name] = self._visit(
                         item,
-                        Role(Category.OPTIMIZER, f"{kind} {name}", on_host=counter, quantized=quantized),
+                        Role(Category.OPTIMIZER, f"{kind} {name}", on_host=counter, quantized=is_quantized),
                         1,
                     )
         self._visit(vars(optimizer), None, 2)
@@ -206,14 +211,32 @@ class Sandbox:
         if id(tensor) not in self._tensors:
             if nn.parameter.is_lazy(tensor):
                 raise InputError(f"{role.name} is lazy and has no shape yet. Run the model once first.")
-            if role.quantized and dispatch.is_wrapper_subclass(tensor):
-                replacement = subclasses.rewrapped(tensor, lambda inner: self._tensor(inner, role))
+            if quantized.is_quantized(tensor) or (role.quantized and dispatch.is_wrapper_subclass(tensor)):
+                replacement = self._quantized(tensor, replace(role, quantized=True))
+            elif getattr(tensor, "is_paged", False):
+                replacement = self._convert(tensor, replace(role, on_host=True))
             else:
                 replacement = self._convert(tensor, role)
             self._tensors[id(tensor)] = tensor, replacement
             self._snapshot.add(tensor)
             self.roles[id(replacement)] = role
         return self._tensors[id(tensor)][1]
+
+    def _quantized(self, tensor: torch.Tensor, role: Role) -> torch.Tensor:
+        """The scales have the role of the tensor that they belong to."""
+        if dispatch.is_wrapper_subclass(tensor):
+            wrapper = subclasses.rewrapped(tensor, lambda inner: self._tensor(inner, role))
+            if isinstance(tensor, nn.Parameter):
+                setattr(wrapper, dispatch.PARAMETER_FLAG, True)
+            return wrapper
+
+        def scales(inner: torch.Tensor, name: str) -> torch.Tensor:
+            return self._tensor(inner, replace(role, name=f"{role.name}.{name}"))
+
+        loaded = quantized.as_loaded(tensor)
+        replacement = self._convert(loaded, role)
+        vars(replacement).update(quantized.converted_attributes(loaded, scales))
+        return replacement
 
     def _remember(self, container: Any) -> bool:
         if id(container) in self._seen:

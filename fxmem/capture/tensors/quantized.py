@@ -82,7 +82,8 @@ def converted_attributes(holder: Any, convert: _Convert, prefix: str = "") -> di
     return attributes
 
 
-def int8_state(module: nn.Module) -> dict[str, Any] | None:
-    """Return the attributes that take over an 8-bit layer's weight and scales in its first forward."""
-    state = vars(module).get("state")
-    return vars(state) if type(state).__name__ == "MatmulLtState" else None
+def states_of(module: nn.Module) -> list[dict[str, Any]]:
+    """Return where a layer holds scales itself: an 8-bit one after a forward, a 4-bit one as a spare."""
+    spare = vars(module).get("quant_state")
+    found = (vars(module).get("state"), spare, getattr(spare, "state2", None))
+    return [vars(state) for state in found if type(state).__name__ in ("MatmulLtState", "QuantState")]

@@ -22,6 +22,12 @@ def _one_launch(call: OpCall) -> int:
     return copied(call.A)
 
 
+@CPU.scratch_of(*_named("int8_vectorwise_dequant"))
+@CUDA.scratch_of(*_named("int8_vectorwise_dequant"))
+def _two_products(call: OpCall) -> int:
+    return nbytes(call.result)
+
+
 # How many columns hold outliers depends on the values. They are few, and count as none.
 @CPU.outputs_of(*_named("int8_vectorwise_quant"))
 @CUDA.outputs_of(*_named("int8_vectorwise_quant"))
