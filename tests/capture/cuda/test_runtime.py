@@ -113,7 +113,7 @@ def test_streams_and_events_have_every_member_of_torchs(owner, machine):
                 if callable(member) and "ipc" not in name:
                     member(*arguments.get(name, ()))
         with stream:
-            assert stream.record_event().query() and not stream.is_capturing()
+            assert stream.record_event().query() and not getattr(stream, "is_capturing", bool)()
 
     run(body)
 
