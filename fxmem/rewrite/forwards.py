@@ -103,7 +103,7 @@ class Forward:
 
     def check_guards(self, module: nn.Module, inputs: Any) -> None:
         assert self.generated is not None
-        if not _guards_hold(self.generated.traced, module):
+        if not _guards_hold(self.generated.traced, module, cautious=False):
             raise self._not_as_traced(
                 "a training flag, an attribute, a child, a hook or a global that it read has changed"
             )
@@ -274,8 +274,8 @@ class Forward:
         )
 
 
-def _guards_hold(traced: Traced, module: nn.Module) -> bool:
-    if not traced.guard(module):
+def _guards_hold(traced: Traced, module: nn.Module, cautious: bool = True) -> bool:
+    if not traced.guard(module, cautious):
         return False
     return not (
         ask(_is_outdated_when_compiled, traced) if torch.compiler.is_compiling() else _is_outdated(traced)

@@ -11,7 +11,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -22,30 +22,24 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite.codegen import copy_graph, is_region
 from fxmem.rewrite.forwards import Forward, positional_names
 from fxmem.rewrite.techniques import kv_cache, mixed_precision
+from fxmem.rewrite.tracer.runtime_asserts import node_target
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 Label = tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]  # a target, its arguments and keywords
 _HANDLE = "fxmem_model"
 _PRINTABLE = (type(None), bool, int, float, str)
 
 
-def _node_target(function: _Function) -> _Function:
-    """Give a function a short name in the code, and keep dead-code elimination from it."""
-    function.__module__ = "fxmem"
-    return fx.node.has_side_effect(function)  # type: ignore[return-value]
-
-
-@_node_target
+@node_target
 def checkpoint_in(model: nn.Module, path: str, what: str) -> None:
     """A label: the module at `path` has a checkpoint region, which applies whenever it is called."""
 
 
-@_node_target
+@node_target
 def offload_in(model: nn.Module, path: str, what: str) -> None:
     """A label: what the module at `path` saves for backward goes to the host."""
 
 
-@_node_target
+@node_target
 def chunked_loss_in(model: nn.Module, path: str, chunk_rows: int) -> None:
     """A label: the logits of the head at `path` exist only `chunk_rows` rows at a time."""
 
@@ -53,13 +47,13 @@ def chunked_loss_in(model: nn.Module, path: str, chunk_rows: int) -> None:
 LABELS = (checkpoint_in, offload_in, chunked_loss_in)
 
 
-@_node_target
+@node_target
 def check_guards(model: Any, *inputs: Any) -> None:
     """Raise if the model's own forward might now do something else than was traced."""
     model.fxmem_forward.check_guards(model.fxmem_as_traced(), inputs)
 
 
-@_node_target
+@node_target
 def call_forward(model: Any, args: Any, kwargs: Any, more: Any) -> Any:
     """Run the model's forward with its regions. Arguments that are at their defaults are not passed."""
     parameters = inspect.signature(model.forward).parameters if kwargs else {}
@@ -67,12 +61,12 @@ def call_forward(model: Any, args: Any, kwargs: Any, more: Any) -> Any:
     return model.fxmem_forward(*args, **given, **dict(more))  # fx.Interpreter gives `**more` as a list
 
 
-@_node_target
+@node_target
 def call_model(model: nn.Module, args: Any, kwargs: Any) -> Any:
     return model.forward(*args, **kwargs)
 
 
-@_node_target
+@node_target
 def run_with_casts(
     model: nn.Module, dtype: torch.dtype, cache_casts: bool, *inputs: Any, exits: ExitStack | None = None
 ) -> tuple[Any, ...]:
@@ -84,13 +78,13 @@ def run_with_casts(
     return casts, *inputs
 
 
-@_node_target
+@node_target
 def cast_back(model: nn.Module, dtype: torch.dtype, casts: Generator[None, None, None], output: Any) -> Any:
     casts.close()
     return mixed_precision.cast_back(output, dtype, model)
 
 
-@_node_target
+@node_target
 def unfilled_cache(model: Any, has_labels: bool, output: Any) -> Any:
     """Put a cache that raises where the model's own forward would have returned one."""
     would_fill = model.fxmem_forward.cache.would_fill(model, has_labels)

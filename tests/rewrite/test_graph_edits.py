@@ -145,6 +145,8 @@ def test_a_planned_architecture_takes_passes_and_edits(make):
     with torch.no_grad():
         torch.testing.assert_close(seeded(call, lean, inputs), double_first(expected))
     assert held_bytes(lean, inputs) < 1.1 * held
+    with torch.no_grad():
+        torch.testing.assert_close(call(lean.eval(), inputs), double_first(call(model.eval(), inputs)))
 
 
 @every_kind
@@ -276,6 +278,16 @@ def test_an_edited_graph_raises_where_the_forward_would_have_fallen_back():
     for run in (lean, fx.Interpreter(lean).run):
         with pytest.raises(RewriteError, match="an attribute"):
             run(X)
+
+
+def test_an_edited_graph_that_read_the_training_flag_raises_in_the_other_mode():
+    class Dropping(Stack):
+        def forward(self, x):
+            return nn.functional.dropout(super().forward(x), 0.5, self.training)
+
+    lean = doubled(rewritten(Dropping)[0])
+    with pytest.raises(RewriteError, match="a training flag"):
+        lean.eval()(X)
 
 
 def test_an_error_in_an_edited_graph_leaves_no_casts_on():

@@ -106,6 +106,8 @@ class Guards:
         self._lines: dict[str, bool] = {}  # to whether it may differ while the graph stays the same
         self._names: dict[str, str] = {}
         self._constants: dict[str, Any] = {}
+        # While set, conditions only forestall a runtime assert. A graph with no fallback runs without them.
+        self.precaution = False
 
     def name(self, expression: str) -> str:
         """Return a variable that holds the value of an expression."""
@@ -124,11 +126,11 @@ class Guards:
 
     def require(self, condition: str, passing: bool = False) -> None:
         """Add a condition; a `passing` one, such as a training flag, says nothing about the model's code."""
-        self._lines[f"if not ({condition}): return False"] = passing
+        self._lines[f"if {'cautious and ' * self.precaution}not ({condition}): return False"] = passing
 
-    def compile(self, with_passing: bool) -> Callable[[nn.Module], bool]:
+    def compile(self, with_passing: bool) -> Callable[..., bool]:
         lines = [line for line, passing in self._lines.items() if with_passing or not passing]
-        source = "\n    ".join([f"def guard({ROOT}):", *lines, "return True"])
+        source = "\n    ".join([f"def guard({ROOT}, cautious=True):", *lines, "return True"])
         namespace = dict(self._constants)
         exec(compile(source, "<fxmem guard>", "exec"), namespace)
         return namespace["guard"]

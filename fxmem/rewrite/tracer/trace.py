@@ -57,7 +57,7 @@ class Traced:
     inlined: frozenset[str]
     fragility: Fragility
     fingerprint: str
-    guard: Callable[[nn.Module], bool]
+    guard: Callable[..., bool]  # of the module, and whether to check the precautions too
     has_same_code: Callable[[nn.Module], bool]  # the guard without training flags and hooks
     surroundings: Snapshot  # the globals and closures that the code names
     ambient: Ambient
@@ -280,7 +280,9 @@ class _Tracer:
             self._opaque[path] = None
             builder.check_context()
             if type(result) is not Tensor:
+                self._guards.precaution = True
                 _ = module_proxy.training  # what a module returns often depends on it
+                self._guards.precaution = False
                 if builder.coarse:
                     self._guard_result_flags(module, subject.variable, kwargs)
             elif not builder.assumes_tensors:
