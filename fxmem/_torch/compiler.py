@@ -76,8 +76,9 @@ def copy_before(node: fx.Node, source: fx.Node) -> fx.Node:
     return copy
 
 
-def never_a_frame(function: Callable[..., Any]) -> None:
-    """Run a function as Python when compiled code calls it; what it calls is still compiled."""
+def never_a_frame(function: Callable[..., Any], with_callees: bool = False) -> None:
+    """Run a function as Python when compiled code calls it. By default, what it calls is still compiled."""
     frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if with_callees else actions.DEFAULT)
     frames.set_code_exec_strategy(function.__code__, strategy)

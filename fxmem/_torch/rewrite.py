@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -141,24 +142,6 @@ def is_batching_or_dual() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def attention_backends() -> tuple[bool, ...]:
-    """Return the switches that `sdpa_kernel` sets."""
-    c = torch._C
-    return (
-        c._get_flash_sdp_enabled(),
-        c._get_mem_efficient_sdp_enabled(),
-        c._get_math_sdp_enabled(),
-        c._get_cudnn_sdp_enabled(),
-    )
-
-
-def set_attention_backends(switches: Sequence[bool]) -> None:
-    c = torch._C
-    setters = (c._set_sdp_use_flash, c._set_sdp_use_mem_efficient, c._set_sdp_use_math, c._set_sdp_use_cudnn)
-    for setter, switch in zip(setters, switches, strict=True):
-        setter(switch)
-
-
 def function_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()
 
@@ -182,3 +165,17 @@ def hollow_tensor(cls: type[Any]) -> Any:
     `autograd.Function` cannot hand it back unnoticed."""
     with without_function_modes():
         return torch.Tensor._make_wrapper_subclass(cls, (0,), requires_grad=True)
+
+
+def is_saved_as_input(tensor: torch.Tensor) -> bool:
+    """In a pack hook: is this other than an output of the operation that saves it?"""
+    node = tensor.grad_fn
+    return node is None or node._sequence_nr() < torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+
+
+def called_module(frame: types.FrameType) -> nn.Module | None:
+    """Return the module of which this frame is the call."""
+    return frame.f_locals["self"] if frame.f_code is _CALL else None
+
+
+_CALL = nn.Module._call_impl.__code__

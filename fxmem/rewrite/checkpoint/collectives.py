@@ -1,7 +1,7 @@
-"""What a region receives from other ranks is kept, so that its repetition need not communicate.
+"""What a region receives from other ranks is kept, so that its recomputation need not communicate.
 
 Ranks may run different regions, since plans and guards follow each one's batch. A collective that only some
-of them repeat would never return.
+of them recompute would never return.
 """
 
 from __future__ import annotations
@@ -84,7 +84,9 @@ class Replaying(_Exchanges):
             return op(*args, **kwargs)
         expected, arrived = next(self._received, (None, None))
         if expected is not op:
-            raise RewriteError(f"A region calls {op} when backward repeats it, which it did not in forward.")
+            raise RewriteError(
+                f"A region calls {op} when backward recomputes it, which it did not in forward."
+            )
         filled = distributed.filled_by(op, args, kwargs)
         if filled is None:
             return map_leaves(_copied, arrived)

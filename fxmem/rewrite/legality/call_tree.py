@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+import types
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,13 +16,19 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem._torch.dispatch import CALL_OVERRIDE, current_autograd_node
 from fxmem.capture.context import CaptureContext
+from fxmem.capture.tensors.standin import StandIn
+from fxmem.graph import Storage
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES, leaves, map_leaves
+from fxmem.rewrite.state.bytecode_refs import is_library
+from fxmem.rewrite.state.effects import EffectWatch
 from fxmem.rewrite.state.kernel_flags import Settings
-from fxmem.rewrite.state.snapshots import Snapshot
+from fxmem.rewrite.state.region_state import RegionState
+from fxmem.rewrite.state.uncounted import EXPOSING
 from fxmem.rewrite.techniques.mixed_precision import cast_back, run_with_casts
 from fxmem.rewrite.tracer.proxy import Untraceable
 
 aten = torch.ops.aten
+_GET_DATA, _SET_DATA = vars(StandIn)["data"].fget.__code__, vars(StandIn)["data"].fset.__code__
 
 
 @dataclass(eq=False, slots=True)
@@ -36,7 +44,7 @@ class Event:
     inside: list[Event] = field(default_factory=list)
     settings: Settings | None = None  # None for an operation
     body: Event | None = None  # of a module with hooks: the call of its `forward`
-    spoils_regions: bool = False  # it has a hook that changes values, or changes an object that it is given
+    spoils_regions: bool = False  # by a hook that changes values, a changed argument, or an effect
 
     def walk(self) -> Iterator[Event]:
         """Yield the module calls below this one, outermost first."""
@@ -44,6 +52,50 @@ class Event:
             if event.settings is not None:
                 yield event
                 yield from event.walk()
+
+
+class Exposure(NamedTuple):
+    """Code took hold of a storage in a way that lets it write past the version counter."""
+
+    position: int  # in the capture context's operations
+    storage: Storage
+    is_recorded: bool  # such a write is among the operations, as one through `.data` is
+
+
+class _Effects(EffectWatch):
+    """Marks the calls that have an effect, and lists the exposures."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def note(self, effect: str) -> None:
+        event = self._observer.current
+        # Between a hooked module's call and its body are the hooks, which are not called again.
+        if event.target is not None and id(event) not in self._observer.in_hooks:
+            event.spoils_regions = True
+
+    def see(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        super().see(frame, event, argument)
+        if event == "c_call" and argument.__name__ in EXPOSING:
+            self._expose(argument.__self__, frame, False)
+        elif event == "call" and frame.f_code is _SET_DATA:
+            tensor, source = frame.f_locals["self"], frame.f_locals["source"]
+            run = self._observer.run
+            # A quantized layer casts its bias once, and sets its weight to the same memory in each call.
+            is_same = isinstance(source, StandIn) and run.storage_of(source) is run.storage_of(tensor)
+            if source.dtype is tensor.dtype and not is_same:
+                self._expose(tensor, frame.f_back, False)
+        elif event == "call" and (frame.f_code.co_name in EXPOSING or frame.f_code is _GET_DATA):
+            self._expose(frame.f_locals.get("self"), frame.f_back, frame.f_code is _GET_DATA)
+
+    def _expose(self, tensor: Any, caller: types.FrameType | None, is_recorded: bool) -> None:
+        home = caller and caller.f_globals.get("__name__")
+        if isinstance(tensor, StandIn) and not is_library(home):
+            run = self._observer.run
+            self._observer.exposures.append(
+                Exposure(len(run.operations), run.storage_of(tensor), is_recorded)
+            )
 
 
 class Observer(private.DispatchMode):
@@ -54,11 +106,25 @@ class Observer(private.DispatchMode):
         self.run = run
         self.calls: dict[int, list[Event]] = {}  # of each module's `forward`, by the module's id
         self.current = Event(None, (), 0)
+        self._obstacles: dict[int, bool] = {}
+        self.exposures: list[Exposure] = []
+        self.in_hooks: set[int] = set()  # the calls of hooked modules, as opposed to their bodies
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         event = Event(func, (args, kwargs or {}), len(self.run.operations))
         guesses = len(self.run.guesses)
-        event.result = func(*args, **(kwargs or {}))
+        profiler = sys.getprofile()
+        pauses = isinstance(getattr(profiler, "__self__", None), _Effects)  # it would slow the recorder down
+        try:
+            if pauses:
+                sys.setprofile(None)
+            event.result = func(*args, **(kwargs or {}))
+        finally:
+            if pauses:
+                sys.setprofile(profiler)
+        if func is aten._cudnn_rnn.default:
+            layers, _, dropout, train = args[9:13]
+            event.spoils_regions = bool(train and dropout and layers > 1)
         event.stop, event.guesses = len(self.run.operations), len(self.run.guesses) > guesses
         self.current.inside.append(event)
         return event.result
@@ -78,28 +144,37 @@ class Observer(private.DispatchMode):
                 run_with_casts(cast_dtype, False, model, call, args, kwargs), cast_dtype, model
             )
         loop = self.run.loop
-        if loop.options.step is None:
-            with self:
-                self.run.forward()
-        else:  # only the user's step knows how to call the model
+        if loop.options.step is not None:  # only the user's step knows how to call the model
             loop.build_optimizer()
-            with self:
-                loop.step()
+        run = self.run.forward if loop.options.step is None else loop.step
+        with self:
+            _Effects(self).run(run) if EffectWatch.is_possible() else run()
         for attributes, forward in patched:
             attributes["forward"] = forward
             if forward is None:
                 del attributes["forward"]
 
+    def _has_obstacle(self, module: nn.Module) -> bool:
+        """Does the module itself lead to state that cannot be copied?"""
+        if id(module) not in self._obstacles:
+            state = RegionState((), [module], copy_small=False)
+            self._obstacles[id(module)] = state.obstacle is not None
+        return self._obstacles[id(module)]
+
     def _watch(self, module: nn.Module, call: Callable[..., Any], is_body: bool) -> Callable[..., Any]:
         hooked = private.has_hooks(module)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if current_autograd_node() is not None:  # the model's own checkpoint repeats this call
+            if current_autograd_node() is not None:  # the model's own checkpoint recomputes this call
                 return call(*args, **kwargs)
             parent, guesses = self.current, len(self.run.guesses)
             event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=Settings.now())
             objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)]
-            snapshot = Snapshot(objects, copy_small=False) if objects else None
+            snapshot = RegionState(objects, every_attribute=True, copy_small=False) if objects else None
+            if hooked and not is_body:
+                self.in_hooks.add(id(event))
+            else:
+                event.spoils_regions = self._has_obstacle(module)
             self.current = event
             try:
                 result = call(*args, **kwargs)
@@ -108,7 +183,7 @@ class Observer(private.DispatchMode):
                 parent.inside.append(event)
             event.result, event.stop = _frozen(result), len(self.run.operations)
             event.guesses = len(self.run.guesses) > guesses
-            event.spoils_regions = snapshot is not None and snapshot.changed()
+            event.spoils_regions |= snapshot is not None and bool(snapshot.obstacle or snapshot.changed())
             if is_body and parent.target is module:
                 parent.body = event
             if is_body or not hooked:

@@ -1,4 +1,4 @@
-"""Which stretches of an observed forward pass can be repeated in backward."""
+"""Which stretches of an observed forward pass can be recomputed in backward."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 from fxmem.analysis.logits import Projection
 from fxmem.capture.context import CaptureContext
 from fxmem.graph import Category, Phase, Storage
-from fxmem.rewrite.legality.call_tree import Event
+from fxmem.rewrite.legality.call_tree import Event, Exposure
 from fxmem.rewrite.state.arg_spec import tensors_in
 from fxmem.rewrite.state.snapshots import is_small
 
@@ -18,10 +18,17 @@ Step = tuple[Sequence[Event], Iterable[torch.Tensor]]  # what one node runs, and
 
 
 class Hazards:
-    """A region cannot be repeated if something that it reads from before its start is overwritten in it or
-    after it. Small buffers are the exception: a region copies them."""
+    """A region cannot be recomputed if something that it reads from before its start is overwritten in it or
+    after it. Small buffers are the exception: a region copies them. A write that autograd does not count
+    rules out every region that has touched the storage by then, since it may change a saved tensor."""
 
-    def __init__(self, run: CaptureContext, model: nn.Module, chunked: Sequence[Projection] = ()) -> None:
+    def __init__(
+        self,
+        run: CaptureContext,
+        model: nn.Module,
+        chunked: Sequence[Projection] = (),
+        exposures: Sequence[Exposure] = (),
+    ) -> None:
         self._run, self._chunked = run, chunked
         self._born: dict[Storage, int] = {}
         self._last_write: dict[Storage, int] = {}
@@ -44,6 +51,13 @@ class Hazards:
             for tensor in (*module.buffers(recurse=False), *vars(module).values())
             if isinstance(tensor, torch.Tensor) and not tensor.requires_grad and is_small(tensor)
         }
+        phases = [operation.phase for operation in run.operations]
+        backward = phases.index(Phase.BACKWARD) if Phase.BACKWARD in phases else len(phases) + 1
+        self._bypassed: dict[Storage, int] = {}  # the last position at which each may be so written
+        for position, storage, is_recorded in exposures:
+            written = self._last_write.get(storage, -1) if is_recorded else position
+            if position <= written < backward and storage not in self._copied:
+                self._bypassed[storage] = written
 
     def allows_call(self, call: Event) -> bool:
         return self.limits(call.start, [([call], tensors_in(call.arguments))]) == [1]
@@ -56,6 +70,7 @@ class Hazards:
             stop = events[-1].stop if events else position
             tensors = list(tensors)
             spoiled = any(map(_spoils, events)) or self._touches_logits(position, stop, tensors)
+            spoiled = spoiled or self._is_bypassed(position, stop, tensors)
             spans.append(None if spoiled else self._overwritten(position, stop, tensors))
             position = stop
         limits = [len(steps)] * len(steps)
@@ -71,6 +86,17 @@ class Hazards:
                     if starts[start] <= written:
                         limits[start] = index
         return limits
+
+    def _is_bypassed(self, start: int, stop: int, tensors: Sequence[torch.Tensor]) -> bool:
+        if not self._bypassed:
+            return False
+        touched = {
+            s
+            for operation in self._run.operations[start:stop]
+            for s in (*operation.reads, *operation.allocates)
+        }
+        touched.update(map(self._run.storage_of, tensors))
+        return any(self._bypassed.get(storage, -1) >= start for storage in touched)
 
     def _touches_logits(self, start: int, stop: int, tensors: Sequence[torch.Tensor]) -> bool:
         """A region anywhere between a head and its chunked loss would make all the logits."""
@@ -95,4 +121,8 @@ class Hazards:
 
 
 def _spoils(event: Event) -> bool:
-    return event.guesses or event.spoils_regions or any(call.spoils_regions for call in event.walk())
+    return event.guesses or _has_a_spoiler(event)
+
+
+def _has_a_spoiler(event: Event) -> bool:
+    return event.spoils_regions or any(map(_has_a_spoiler, event.inside))

@@ -204,7 +204,8 @@ def _noting_why_not(result: LegalRegions) -> Iterator[None]:
 
 
 def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer: Observer) -> None:
-    hazards = Hazards(observer.run, modules[""], chunked_projections(observer.run.operations, result.loss))
+    chunked = chunked_projections(observer.run.operations, result.loss)
+    hazards = Hazards(observer.run, modules[""], chunked, observer.exposures)
     heads = result.loss.heads if result.loss else ()
     prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *heads)])
     inlined: set[int] = set()
@@ -228,7 +229,8 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
         result.warnings.append(
             f"{len(refused)} of {len(called)} blocks, {refused[0]} first, cannot be whole regions: they run "
             "without gradients, write to a cache or a weight, read values that depend on weights, have "
-            "a hook that changes values, or their input is overwritten."
+            "a hook that changes values or an effect that cannot be had twice (a file, a clock, cuDNN's RNN "
+            "dropout), or a tensor of theirs is overwritten."
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.switches import read_switches, write_switches
 
 
 @cache
@@ -20,12 +21,12 @@ def _device_types() -> tuple[str, ...]:
 
 
 class Settings(NamedTuple):
-    """Grad mode, autocast, the attention backends and the function modes at one moment."""
+    """Grad mode, autocast, the switches of `torch.backends` and the function modes at one moment."""
 
     grad: bool
     autocast: tuple[tuple[bool, torch.dtype], ...]
     weight_cache: bool
-    attention: tuple[bool, ...]
+    switches: tuple[Any, ...]
     modes: list[Any]
 
     @classmethod
@@ -34,7 +35,7 @@ class Settings(NamedTuple):
             torch.is_grad_enabled(),
             tuple([(torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in _device_types()]),
             torch.is_autocast_cache_enabled(),
-            private.attention_backends(),
+            read_switches(),
             private.function_modes(),
         )
 
@@ -61,5 +62,5 @@ class Settings(NamedTuple):
             for kind, (enabled, dtype) in zip(_device_types(), self.autocast, strict=True):
                 torch.set_autocast_enabled(kind, enabled)
                 torch.set_autocast_dtype(kind, dtype)
-        if self.attention != current.attention:  # these are the whole process's, so touch them sparingly
-            private.set_attention_backends(self.attention)
+        if self.switches != current.switches:  # these are the whole process's, so touch them sparingly
+            write_switches(self.switches)

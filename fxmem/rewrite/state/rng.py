@@ -30,8 +30,8 @@ def source_of(value: Any) -> Source | None:
     if numpy_random is not None:
         if isinstance(value, numpy_random.RandomState):
             return Source(value.get_state, value.set_state)
-        if isinstance(value, numpy_random.Generator):
-            bits = value.bit_generator
+        if isinstance(value, (numpy_random.Generator, numpy_random.BitGenerator)):
+            bits = getattr(value, "bit_generator", value)
             return Source(partial(getattr, bits, "state"), partial(setattr, bits, "state"))
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import functools
 import io
 import sys
@@ -29,7 +30,7 @@ from fxmem.rewrite.state.bytecode_refs import (
 )
 from fxmem.rewrite.state.rng import Draws, Source, global_sources, source_of
 
-_SMALL_BYTES = 64 * 1024
+SMALL_BYTES = 64 * 1024
 _DEPTH = 5  # of containers and helper objects below a module
 _WIDTH = 256  # a longer container is a log or a table: it is restored, but its items are not looked into
 _REWINDS = frozenset(
@@ -45,7 +46,7 @@ HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainM
 def is_small(tensor: torch.Tensor) -> bool:
     """Is this tensor cheap enough to copy on every call? Batch norm's kernels write to their statistics
     without counting it, so only a copy protects those, and all vectors pass."""
-    return tensor.dim() <= 1 or tensor.numel() * tensor.element_size() <= _SMALL_BYTES
+    return tensor.dim() <= 1 or tensor.numel() * tensor.element_size() <= SMALL_BYTES
 
 
 class Snapshot:
@@ -78,7 +79,7 @@ class Snapshot:
         self._containers: list[tuple[Any, Any]] = []
         self._holders: list[int] = []  # positions of the containers with tensors that are not parameters
         self._variables: list[tuple[Variable, Any]] = []
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._seen: set[int] = set()
         self._code: set[References] = set()
         for root in roots:
@@ -104,7 +105,7 @@ class Snapshot:
 
     def mark(self) -> tuple[Any, ...]:
         """Return what `changed` compares with."""
-        tensors = [pair[0] for pair in (*self.watched.values(), *self._copies.values())]
+        tensors = [pair[0] for pair in (*self.watched.values(), *self.copies.values())]
         return (*self._contents(), [(tensor, private.version(tensor)) for tensor in tensors])
 
     def changed(self, mark: tuple[Any, ...] | None = None) -> bool:
@@ -119,7 +120,7 @@ class Snapshot:
     def restore(self) -> None:
         """Undo for good what was changed since."""
         _write(self._containers, self._variables)
-        for tensor, copy in self._copies.values():
+        for tensor, copy in self.copies.values():
             tensor.data.copy_(copy)  # uncounted, as backward may already have saved the tensor
 
     def release_graphs(self) -> None:
@@ -132,9 +133,12 @@ class Snapshot:
         }
 
     @contextmanager
-    def rolled_back(self) -> Iterator[None]:
-        """Bring the state back for a while, with fresh copies of the copied tensors; then undo it all."""
-        fresh = {key: copy.clone() for key, (_, copy) in self._copies.items()}
+    def rolled_back(self) -> Iterator[dict[int, torch.Tensor]]:
+        """Bring the state back for a while, with fresh copies of the copied tensors; then undo it all.
+
+        Yield those copies, by the id of the tensor that each replaces.
+        """
+        fresh = {key: copy.clone() for key, (_, copy) in self.copies.items()}
         containers = self._containers.copy()
         for position in self._holders:
             live, saved = containers[position]
@@ -145,7 +149,7 @@ class Snapshot:
             for weight, was in toggled:
                 weight.requires_grad = was
             _write(containers, [(variable, fresh.get(id(v), v)) for variable, v in self._variables])
-            yield
+            yield fresh
         finally:
             _write(*present)
             for weight, was in toggled:
@@ -168,9 +172,11 @@ class Snapshot:
         elif depth == 0:
             return
         elif isinstance(value, (tuple, frozenset)):
-            if len(value) <= _WIDTH:
-                for item in value:
-                    self._visit(item, depth - 1)
+            if len(value) > _WIDTH:
+                self._visit_wide(value, value)
+                return
+            for item in value:
+                self._visit(item, depth - 1)
         elif isinstance(value, CONTAINERS):
             self._visit_container(value, depth)
             if (attributes := getattr(value, "__dict__", None)) and id(attributes) not in self._seen:
@@ -207,6 +213,9 @@ class Snapshot:
                 self._visit_container(attributes, depth)
             self._visit_attributes(value, slots_of(type(value)), depth)  # type: ignore[arg-type]
 
+    def _visit_wide(self, live: Any, items: Any) -> None:
+        """Meet a container that is too long to look into."""
+
     def _visit_attributes(self, owner: Any, names: Iterable[str], depth: int) -> None:
         self._seen.add(id(owner))
         for name in names:
@@ -218,11 +227,14 @@ class Snapshot:
         key = id(tensor)
         if isinstance(tensor, nn.Parameter):
             self._trained[key] = (tensor, tensor.requires_grad)
+            attributes = vars(tensor)  # a quantized layer keeps state there
+            names = [name for name in attributes if not name.startswith("_fxmem")] if attributes else ()
+            self._variables += [(Variable(attributes, name), attributes[name]) for name in names]
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
             self.watched[key] = (tensor, private.version(tensor))
         elif replaceable and (self._copy_large or (self._copy_small and is_small(tensor))):
-            if key not in self._copies:
-                self._copies[key] = (tensor, tensor.clone())
+            if key not in self.copies:
+                self.copies[key] = (tensor, tensor.clone())
         else:
             self.watched[key] = (tensor, private.version(tensor))
             self.watches_buffers = True
@@ -235,6 +247,7 @@ class Snapshot:
         if skip:
             items = [saved[key] for key in saved.keys() - skip]
         elif len(saved) > _WIDTH:
+            self._visit_wide(live, saved.values() if type(saved) is dict else saved)
             return
         else:
             items = list(saved.values()) if type(saved) is dict else saved
@@ -298,7 +311,7 @@ def slots_of(cls: Any) -> tuple[str, ...]:
 def is_small_array(item: Any) -> bool:
     """Is this a NumPy array that a snapshot copies?"""
     return (
-        _is_array(item) and item.nbytes <= _SMALL_BYTES and item.flags.writeable and not item.dtype.hasobject
+        _is_array(item) and item.nbytes <= SMALL_BYTES and item.flags.writeable and not item.dtype.hasobject
     )
 
 
@@ -315,7 +328,9 @@ def _without_graph(item: Any) -> Any:
 def _copy(live: Any) -> Any:
     if type(live) is dict:
         return live.copy()
-    if _is_array(live):
+    if isinstance(live, (bytearray, array.array)):
+        return live[:]
+    if hasattr(live, "tobytes"):
         return live.tobytes()
     return dict(live.items()) if isinstance(live, dict) else list(live)
 
@@ -329,6 +344,8 @@ def _map(function: Any, saved: Any) -> Any:
 def _same(live: Any, saved: Any) -> bool:
     if type(saved) is bytes:
         return live.tobytes() == saved
+    if isinstance(saved, (bytearray, array.array)):
+        return live == saved
     if len(live) != len(saved):
         return False
     if type(saved) is dict:
@@ -342,6 +359,9 @@ def _write(containers: Iterable[tuple[Any, Any]], variables: Iterable[tuple[Vari
             continue
         if type(saved) is bytes:
             live.flat = sys.modules["numpy"].frombuffer(saved, live.dtype)
+            continue
+        if isinstance(saved, (bytearray, array.array)):
+            live[:] = saved
             continue
         if type(saved) is not dict:
             live.clear()
