@@ -10,6 +10,7 @@ import fxmem
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
 from tests.random_models import train
+from tests.rewrite.checkpoint.recomputing import keeping, recomputing
 from tests.rewrite.engine_models import Steady, logged
 from tests.rewrite.rewriting import Block, Stack, batches, blockwise, look
 
@@ -33,9 +34,27 @@ def partly(model, example=X):
     return apply(model, found.recipe([*regions, Region(found.blocks[0])]))
 
 
-def compiled(model):
+def regions_in(graph):
+    modules = (module for module in graph.modules() if isinstance(module, torch.fx.GraphModule))
+    return sum(
+        "checkpoint" in str(node.target)
+        for module in modules
+        for node in module.graph.nodes
+        if node.op == "call_function"
+    )
+
+
+def compiled(model, fullgraph=True):
+    """Compile a model, whose `.regions` then lists how many the compiler got in each graph."""
+
+    def backend(graph, inputs):
+        regions.append(regions_in(graph))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
     torch.compiler.reset()
-    return torch.compile(model, backend="aot_eager", fullgraph=True)
+    regions, subject = [], torch.compile(model, backend=backend, fullgraph=fullgraph)
+    vars(subject)["regions"] = regions
+    return subject
 
 
 def values(history):
@@ -46,7 +65,9 @@ def values(history):
 def test_it_compiles_into_one_graph_and_updates_buffers_once(rewrite):
     model = Stack(Normed, depth=2)
     expected = train(copy.deepcopy(model), [X, X])
-    torch.testing.assert_close(values(train(compiled(rewrite(model)), [X, X])), values(expected))
+    subject = compiled(rewrite(model))
+    torch.testing.assert_close(values(train(subject, [X, X])), values(expected))
+    assert subject.regions == [2 if rewrite is blockwise else 3]
 
 
 class Counting(Normed):
@@ -69,8 +90,10 @@ class Breaking(Counting):
 def test_side_effects_happen_once_under_the_compiler_also_after_a_graph_break(block):
     model = Stack(block, depth=2)
     reference, rewritten = copy.deepcopy(model), blockwise(model)
-    torch.compiler.reset()
-    history = train(torch.compile(rewritten, backend="aot_eager"), [X, X])
+    subject = compiled(rewritten, fullgraph=False)
+    with recomputing(2 if block is Breaking else 0):
+        history = train(subject, [X, X])
+    assert block is Breaking or set(subject.regions) == {2}
     torch.testing.assert_close(values(history), values(train(reference, [X, X])))
     torch.testing.assert_close(rewritten.blocks[1].last, reference.blocks[1].last)
     assert rewritten.blocks[1].calls == 2
@@ -79,9 +102,9 @@ def test_side_effects_happen_once_under_the_compiler_also_after_a_graph_break(bl
 def test_casts_compile_into_one_graph():
     rewritten = blockwise(Stack(Normed, depth=2), None, torch.bfloat16)
     expected = train(copy.deepcopy(rewritten), [X])
-    torch.testing.assert_close(
-        values(train(compiled(rewritten), [X])), values(expected), atol=0.01, rtol=0.05
-    )
+    subject = compiled(rewritten)
+    torch.testing.assert_close(values(train(subject, [X])), values(expected), atol=0.01, rtol=0.05)
+    assert subject.regions == [2]
 
 
 GAIN = 1.0
@@ -100,6 +123,7 @@ def test_a_compiled_program_notices_a_changed_global_and_says_so(monkeypatch):
         with logged() as warnings:
             torch.testing.assert_close(subject(X), model(X))
         assert bool(warnings) == (gain == 3.0)
+    assert subject.regions == [3, 2]
 
 
 def test_offloading_adds_no_graph_break_and_says_what_it_does_instead():
@@ -109,6 +133,7 @@ def test_offloading_adds_no_graph_break_and_says_what_it_does_instead():
     with logged() as warnings:
         torch.testing.assert_close(values(train(subject, [X])), values(expected))
     assert ["cannot offload" in text for text in warnings] == [True]
+    assert subject.regions == [2]
 
 
 @pytest.mark.parametrize("rewrite", [blockwise, partly])
@@ -121,6 +146,18 @@ def test_blocks_that_are_compiled_one_by_one_share_their_graphs(rewrite):
         block.compile(backend=backend, fullgraph=True)
     model(X)
     assert len(graphs) == (1 if rewrite is blockwise else 2)  # its first block has one more region
+    assert all(map(regions_in, graphs))
+
+
+def test_a_compiled_layer_inside_a_region_is_compiled_once_and_recomputed():
+    graphs, model = [], blockwise(Stack(Steady, depth=2))
+    torch.compiler.reset()
+    wave = torch.compile(lambda x: x.sin().cos(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for block in model.blocks:
+        block.act.forward = wave
+    with keeping("", 0), recomputing(2):
+        train(model, [X] * 3)
+    assert len(graphs) == 1
 
 
 def test_models_of_many_classes_do_not_share_the_limit_on_compiling_again():
