@@ -16,6 +16,7 @@ from fxmem._torch import autograd as private
 from fxmem.capture.stack_trace import user_line
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
+from fxmem.rewrite.state.uncounted import Checksums, contents_of, updated_in_backward
 from fxmem.training.optimizer.freed_grad import SpentGradient, spent_gradient
 from fxmem.training.optimizer.partial_step import Updater
 from fxmem.training.optimizer.tied_embedding import Rows, tied_lookups
@@ -35,6 +36,7 @@ class _Slot:
     held: torch.Tensor | None = None  # its gradient, if the update has to wait for `step()`
     rows: tuple[Rows, ...] = ()  # parts of its gradient that were kept from autograd
     version: int | None = None  # when backward ended
+    checksum: Checksums | None = None  # after its update, for the writes that no version counts
     updated_at: int | None = None  # in a capture, the number of operations by then
 
 
@@ -175,12 +177,14 @@ class InBackward:
                 self._backwards.add(private.current_backward())
                 private.after_backward(self._after_backward)
             self._ready[id(parameter)] = slot
-            slot.version = slot.updated_at = None
+            slot.version = slot.updated_at = slot.checksum = None
             if slot.position in self._late or private.storage_users(parameter) > slot.users:
                 slot.held = parameter.grad
             else:
                 with private.keep_version(parameter):
                     self._updater.update(self._optimizer.param_groups[slot.position[0]], [parameter])
+                slot.checksum = Checksums([parameter])
+                updated_in_backward.add(id(parameter))
                 if isinstance(parameter, StandIn):
                     slot.updated_at = len(_operations(parameter))
             parameter.grad = slot.spent = spent_gradient(parameter, self._refuse)
@@ -192,6 +196,7 @@ class InBackward:
     def _end(self) -> None:
         if self._ready and not self._ended:
             self._ended = True
+            updated_in_backward.difference_update(self._ready)
             slots = self._ready.values()
             torch.autograd.graph.increment_version([slot.parameter for slot in slots if slot.held is None])
             for slot in slots:
@@ -217,6 +222,16 @@ class InBackward:
                 raise self._refuse("dropping or replacing a gradient between backward and optimizer.step()")
             if private.version(slot.parameter) != slot.version:
                 raise self._refuse("changing a weight between backward and optimizer.step()")
+        sums = [
+            (slot.checksum, Checksums([slot.parameter])) for slot in self._ready.values() if slot.checksum
+        ]
+        for device in {device for _, after in sums for device in after.devices}:
+            torch.cuda.synchronize(device)
+        if not all(before.agree(after) for before, after in sums):
+            raise self._refuse(
+                "changing a weight between its gradient and optimizer.step(), through `.data`, NumPy or a "
+                "storage; do it after the step"
+            )
 
     def _learn(self) -> None:
         slots = [slot for slot in self._ready.values() if slot.updated_at is not None]
@@ -278,5 +293,5 @@ def _operations(stand_in: Any) -> list[Any]:
 
 def _setting(value: Any) -> Any:
     if isinstance(value, torch.Tensor):  # a scheduler fills it in place
-        return id(value), private.version(value)
+        return id(value), private.version(value), contents_of(value)
     return tuple(map(_setting, value)) if isinstance(value, (list, tuple)) else value

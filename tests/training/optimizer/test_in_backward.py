@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import warnings
@@ -213,6 +214,12 @@ REFUSED = [
     (lambda m, o: (backward(m), o.zero_grad()), "skipped"),
     (lambda m, o: (backward(m), m.zero_grad(), o.step()), "dropping"),
     (lambda m, o: (backward(m), m[0][0].bias.detach().mul_(2), o.step()), "changing a weight"),
+    (lambda m, o: (backward(m), m[0][0].bias.data.mul_(2), o.step()), "through `.data`"),
+    (lambda m, o: (backward(m), m[0][0].weight.detach().numpy().fill(0), o.step()), "NumPy"),
+    (
+        lambda m, o: (backward(m), setattr(m[0][0].bias, "data", torch.ones_like(m[0][0].bias)), o.step()),
+        "storage",
+    ),
     (lambda m, o: (backward(m), o.step(), o.step()), "second optimizer.step"),
     (lambda m, o: backward(m, create_graph=True), "create_graph"),
     (lambda m, o: backward(m), "no optimizer.step"),
@@ -228,6 +235,29 @@ def test_a_loop_that_would_train_differently_is_refused(loop, cause):
         loop(model, optimizer)
     optimizer.zero_grad()
     turn(model, optimizer, *batch())
+
+
+@pytest.mark.parametrize("when", ["before backward", "in backward", "before the step", "after the step"])
+def test_weight_decay_through_data_trains_alike_or_is_refused(when, device):
+    def loop(model, optimizer):
+        def decay(now):
+            if now == when:
+                model[-1][0].weight.data.mul_(0.5)
+
+        for _ in range(2):
+            x = batch()[0].to(device).requires_grad_()
+            x.register_hook(lambda _: decay("in backward"))
+            loss = model(x).sum()
+            decay("before backward")
+            loss.backward()
+            decay("before the step")
+            optimizer.step()
+            decay("after the step")
+            optimizer.zero_grad()
+
+    is_refused = when in ("in backward", "before the step")
+    with pytest.raises(fxmem.RewriteError, match="NumPy") if is_refused else contextlib.nullcontext():
+        assert_trains_alike(mlp().to(device), adamw, loop, IN_BACKWARD, tolerance=0)
 
 
 def test_a_scheduler_that_fills_a_tensor_before_the_step_is_refused():
