@@ -202,6 +202,7 @@ def _run(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, device: t
         stack.enter_context(torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"))
         sandbox = Sandbox(stand_in)
         stack.callback(sandbox.restore)
+        sandbox.protect(model)
         sandbox.take_module(model, is_model=True)
         for module in model.modules():
             module.training = not isinstance(module, _RUNNING_NORMS)  # those refuse a batch of one

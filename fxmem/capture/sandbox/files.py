@@ -42,6 +42,7 @@ _DESCRIPTOR_WRITERS = ("write", "writev", "pwrite", "pwritev", "ftruncate", "sen
 _NATIVE_WRITERS = [
     *((f"safetensors{part}", "serialize_file", 1, "filename") for part in ("", ".torch", ".numpy")),
     ("pyarrow.feather", "write_feather", 1, "dest"),
+    ("pyarrow", "output_stream", 0, "source"),
     ("pyarrow.csv", "write_csv", 1, "output_file"),
     *(("pyarrow.ipc", name, 0, "sink") for name in ("new_file", "new_stream")),
     ("tokenizers", "Tokenizer.save", 1, "path"),
@@ -196,6 +197,14 @@ class _Step:
                 return original(*args[:position], locate(path), *args[position + 1 :], **kwargs)
             return original(*args, **{**kwargs, keyword: locate(path)})
 
+    def from_file(self, original: Any, filename: Any, shared: Any = None, *args: Any, **kwargs: Any) -> Any:
+        locate = self.overlay.writable if shared else self.overlay.readable
+        return self.native(locate, 0, "filename", original, filename, shared, *args, **kwargs)
+
+    def arrow_file(self, original: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        locate = self.overlay.readable if mode in ("r", "rb") else self.overlay.writable
+        return self.native(locate, 0, "path", original, path, mode, *args, **kwargs)
+
     @contextlib.contextmanager
     def torch_save(self, original: Any, file: Any) -> Iterator[Any]:
         """Save stand-ins as meta tensors, but only to a file: bytes in memory could go anywhere."""
@@ -268,6 +277,8 @@ def _replacements(step: _Step) -> Iterator[tuple[str, str, Callable[..., Any]]]:
     yield from (("safetensors.torch", name, _without_stand_ins) for name in private.SAFETENSORS_READERS)
     yield "logging", "FileHandler.__init__", _opening_late
     yield "transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_pretrained
+    yield "torch", "from_file", step.from_file
+    yield from (("pyarrow", name, step.arrow_file) for name in ("OSFile", "memory_map"))
     yield *private.ZIP_WRITER, step.torch_save
     yield StandIn.__module__, "StandIn.__reduce_ex__", step.reduce
 

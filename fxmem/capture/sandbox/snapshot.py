@@ -80,7 +80,8 @@ class Snapshot:
         if issubclass(kind, io.IOBase):
             return _undoing_file(item)
         if kind is mmap.mmap and not item.closed and len(item) <= _MOST_COPIED:
-            return functools.partial(_refill_map, item, item[:], item.tell())
+            contents = None if memoryview(item).readonly else item[:]
+            return functools.partial(_refill_map, item, contents, item.tell())
         if kind.__module__ == "sqlite3" and kind.__name__ in ("Connection", "Cursor"):
             return _read_only_database(getattr(item, "connection", item))
         return self._undoing_numpy(item) if "numpy" in sys.modules else None
@@ -103,10 +104,10 @@ class Snapshot:
         return None
 
 
-def _refill_map(mapped: mmap.mmap, contents: bytes, position: int) -> None:
+def _refill_map(mapped: mmap.mmap, contents: bytes | None, position: int) -> None:
     if not mapped.closed:
         mapped.seek(position)
-        if mapped[:] != contents:
+        if contents is not None and mapped[:] != contents:
             mapped[:] = contents
 
 

@@ -286,6 +286,13 @@ def test_a_mapped_file_is_put_back(folder):
     with open("last", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
         run_with(fxmem.analyze, lambda _: mapped.write(b"new"))
         assert mapped.tell() == 0
+    run_with(fxmem.measure, lambda _: torch.from_file("last", True, 4, dtype=torch.uint8).zero_())
+
+
+def test_a_refused_writer_leaves_the_file_that_pandas_has_opened(folder):
+    pandas, _ = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    with pytest.raises(fxmem.CaptureError, match="Parquet"):
+        run_with(fxmem.analyze, lambda _: pandas.DataFrame({"loss": [1]}).to_parquet("last"))
 
 
 def test_imports_and_prints_keep_working(tmp_path, monkeypatch, capfd):

@@ -135,6 +135,35 @@ def test_a_running_generator_is_refused_untouched(run, wrap):
     assert next(numbers) == 0
 
 
+@pytest.mark.parametrize("run", [fxmem.analyze, fxmem.measure])
+def test_a_hugging_face_trainer_and_its_progress_bar_stay_as_they_were(run, tmp_path):
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("accelerate")
+    from tqdm import tqdm
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=16, n_positions=4)
+    model, ids = transformers.GPT2LMHeadModel(config), torch.zeros(1, 4).long()
+    trainer = transformers.Trainer(
+        model, transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    )
+    trainer.create_optimizer_and_scheduler(10)
+    trainer.current_gradient_accumulation_steps, bar = 1, tqdm(total=10)
+
+    def step(model, batch, _):
+        loss = trainer.training_step(model, dict(batch))
+        trainer.optimizer.step(), trainer.lr_scheduler.step(), model.zero_grad()
+        trainer.log({"loss": loss.item()}), bar.update()
+        trainer.save_model()
+
+    def state():
+        parts = (model, trainer.optimizer, trainer.lr_scheduler)
+        return repr(([part.state_dict() for part in parts], trainer.state, bar.n, list(tmp_path.iterdir())))
+
+    with bar:
+        before = state()
+        run(model, {"input_ids": ids, "labels": ids}, step=step, device="cpu")
+        assert state() == before
+
+
 def test_measure_puts_back_tensors_that_it_cannot_find_or_copy(device):
     @functools.cache
     def hidden():
