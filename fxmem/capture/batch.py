@@ -38,7 +38,7 @@ class Batch:
     def __init__(self, inputs: Any, target: Any = None, dim: int = 0) -> None:
         if type(dim) is not int or dim < 0:
             raise InputError(f"batch_dim={dim!r} must be a whole number, 0 or more.")
-        self._inputs, self._target, self._dim = inputs, target, dim
+        self._inputs, self._target, self.dim = inputs, target, dim
         self._map(_refuse_uncuttable, lambda item: isinstance(item, PackedSequence))
         tensors = named_tensors(inputs, "inputs")
         shaped = [tensor for tensor in tensors.values() if tensor.dim() > dim]
@@ -69,6 +69,27 @@ class Batch:
         self._map(note, self._is_samples)
         return names
 
+    @property
+    def has_lists(self) -> bool:
+        """Does it hold a list with an entry for each sample?"""
+        leaves: list[Any] = []
+        self._map(lambda item, _: leaves.append(item) or item, self._is_samples)  # type: ignore[func-returns-value]
+        return any(map(self._is_samples, leaves))
+
+    def owners(self) -> dict[str, tuple[int | None, int]]:
+        """For each tensor that is cut: the dimension and a sample's run along it, or None and its sample."""
+        found: dict[str, tuple[int | None, int]] = {}
+
+        def note(item: Any, name: str) -> Any:
+            if isinstance(item, torch.Tensor) and (axis := self._axis(item, name)):
+                found[name] = axis.dim, axis.inner
+            for index, sample in enumerate(item) if self._is_samples(item) else ():
+                found.update(dict.fromkeys(named_tensors(sample, f"{name}[{index}]"), (None, index)))
+            return item
+
+        self._map(note, self._is_samples)
+        return found
+
     def part(self, start: int, stop: int) -> tuple[Any, Any]:
         """Return some samples' input and target, as views where that can be."""
         return self._mapped(
@@ -76,17 +97,23 @@ class Batch:
             lambda tensor, axis: self._along(tensor, axis, lambda t, dim: t.narrow(dim, start, stop - start)),
         )
 
-    def resized(self, size: int) -> tuple[Any, Any]:
-        """Return an input and a target of `size` samples, which repeat the example's, to analyse."""
+    def resized(self, size: int, in_order: bool = False) -> tuple[Any, Any]:
+        """Return an input and a target of `size` samples, which repeat the example's, to analyse.
+
+        With `in_order`, a batch that is sorted stays so.
+        """
+
+        def source(index: Any) -> Any:
+            return index * self.size // size if in_order else index % self.size
 
         def repeated(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-            return _picked(tensor, dim, size, lambda: torch.arange(size) % self.size)
+            return _picked(tensor, dim, size, lambda: source(torch.arange(size)))
 
         def copies(samples: list[Any]) -> list[Any]:
             def fresh(tensor: torch.Tensor) -> torch.Tensor:
                 return _like(tensor.detach().clone(), tensor)
 
-            return [map_tensors(fresh, samples[index % self.size]) for index in range(size)]
+            return [map_tensors(fresh, samples[source(index)]) for index in range(size)]
 
         return self._mapped(copies, lambda t, axis: _like(self._along(t.detach(), axis, repeated), t))
 
@@ -137,7 +164,7 @@ class Batch:
     def _axis(self, tensor: torch.Tensor, name: str) -> _Axis | None:
         if self._is_listed or not tensor.dim():
             return None
-        for dim in (self._dim, 0):
+        for dim in (self.dim, 0):
             if tensor.dim() > dim and tensor.shape[dim] == self.size:
                 return _Axis(dim)
         each, rest = divmod(len(tensor), self.size)
@@ -146,7 +173,7 @@ class Batch:
         is_label = name.startswith("target") or "label" in name
         if rest or not each or not (is_label or (self.size > 1 and each == self.length)):
             return None
-        return _Axis(0, outer=each) if self._dim else _Axis(0, inner=each)
+        return _Axis(0, outer=each) if self.dim else _Axis(0, inner=each)
 
     def _along(
         self, tensor: torch.Tensor, axis: _Axis, change: Callable[[Any, int], Any], side: int = 0

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from fxmem.capture.batch_counts import Formula, Formulas
+
 _CLASS_LOSSES = (F.cross_entropy, F.nll_loss)
 _PER_SAMPLE = (F.ctc_loss,)  # its mean is over samples, however long they are
 _WEIGHTED_MEANS = (F.mse_loss, F.l1_loss)  # these divide by the sum of their `weight`
 _REDUCTIONS = {torch.mean: "mean", torch.Tensor.mean: "mean", torch.sum: "sum", torch.Tensor.sum: "sum"}
-_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_DIVISIONS = (torch.div, torch.true_divide, torch.Tensor.div, torch.Tensor.__truediv__)
+RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 # Autograd nodes, by the start of their names, that hand a gradient on as it is; and those that scale it.
 _PASSING = ("Add", "Sub", "Neg", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Unsqueeze", "Stack")
@@ -34,6 +37,8 @@ class Term:
     labels: torch.Tensor | None = None  # class indices, if it is a mean over those that are not ignored
     ignore_index: int = -100
     class_weights: torch.Tensor | None = None
+    divisor: torch.Tensor | None = None  # if it is a sum that is divided by a count of the batch
+    formula: Formula | None = None  # of the labels, or of the divisor
 
     def count(self, labels: torch.Tensor) -> float:
         """Return what this loss divides by for these labels."""
@@ -47,8 +52,9 @@ class Term:
 class LossWatcher(TorchFunctionMode):
     """Notes the reductions in a forward and its loss, and the sequences that layers are given."""
 
-    def __init__(self) -> None:
+    def __init__(self, batch: Mapping[str, torch.Tensor] | None = None) -> None:
         super().__init__()
+        self._formulas = Formulas(batch or {})
         self._terms: dict[Any, Term] = {}
         self.sequences: set[tuple[int, int]] = set()  # the length and the number of them
 
@@ -57,15 +63,24 @@ class LossWatcher(TorchFunctionMode):
         result = func(*args, **kwargs)
         if torch.compiler.is_compiling():
             return result
-        if func in _REDUCTIONS or "reduction" in kwargs:
+        self._formulas.note(func, args, kwargs, result)
+        if func in _DIVISIONS and len(args) == 2 and (formula := self._formulas.get(args[1])):
+            above = self._terms.get(getattr(args[0], "grad_fn", None))
+            if above is not None and above.is_sum and not result.dim():
+                term = Term(result.grad_fn, result.detach().clone(), False, above.shape, None)
+                self.note(replace(term, divisor=args[1], formula=formula), result, args)
+        elif func in _REDUCTIONS or "reduction" in kwargs:
             is_number = isinstance(result, torch.Tensor) and not result.dim() and result.grad_fn is not None
-            if is_number and args and (term := _term(func, args, kwargs, result)):
-                self._terms[term.node] = term
+            if is_number and args and (found := _term(func, args, kwargs, result)):
+                self.note(replace(found, formula=self._formulas.get(found.labels)), result, args)
         elif func is F.multi_head_attention_forward and args[0].dim() == 3:
             self.sequences.add(tuple(args[0].shape[:2]))
-        elif func in _RECURRENT and args[0].dim() == 3:
+        elif func in RECURRENT and args[0].dim() == 3:
             self.sequences.add(tuple(args[0].shape[:2])[:: -1 if args[-1] else 1])
         return result
+
+    def note(self, term: Term, result: torch.Tensor, args: Any) -> None:
+        self._terms[term.node] = term
 
     def terms_of(self, loss: torch.Tensor) -> list[Term] | None:
         """Return the terms that the loss adds up, or None if it is anything else.

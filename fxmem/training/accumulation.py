@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import math
-import numbers
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 
 from fxmem._utils.pytree import map_tensors, named_tensors
 from fxmem._utils.units import parse_dtype
+from fxmem.analysis.samples import Verdict, check_samples, loss_of, signature
+from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
-from fxmem.capture.loss_reduction import LossWatcher, Term
+from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import as_call, check_model
+from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
+from fxmem.training import planning_copy
+from fxmem.training.loss_weights import SAY_HOW, Declared, Observed, Part, Ranks, tensors_by_name
+from fxmem.training.model_patch import patch_of
 
-_Part = tuple[Any, Any]  # a micro-batch's input and target
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_SAY_HOW = (
-    'Say what the loss is a mean over: mean_over="samples", mean_over=lambda inputs, target: (how many '
-    'tokens count), or mean_over="nothing" for a sum.'
-)
-_SEQUENCE_FIRST = (
-    "The batch's first dimension is the sequence to one of the model's layers, so cutting it would change "
-    "the result. Pass batch_dim=1, or batch_dim=0 if that is meant."
-)
-_INCOMPLETE = "The gradients so far are not the batch's: zero them."
+_MOST_VERDICTS = 64  # for one model
+_VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
 
 
 def accumulate(
@@ -43,6 +36,7 @@ def accumulate(
     loss: Callable[..., torch.Tensor] | None = None,
     target: Any = None,
     mean_over: str | Callable[[Any, Any], Any] | None = None,
+    per_micro_batch: Literal["batch_norm", "anything"] | None = None,
     batch_dim: int | None = None,
     autocast: torch.dtype | str | None = None,
     backward: Callable[[torch.Tensor], Any] | None = None,
@@ -51,8 +45,10 @@ def accumulate(
 
     With no `micro_batch`, `batch` and `target` are lists of micro-batches. Each term of the loss is weighted
     by its share of what it is a mean over: samples, or labels that are not ignored. A loss that fxmem cannot
-    read is refused until `mean_over` says how to weight it.
+    read is refused until `mean_over` says how to weight it. A model or a loss that mixes samples is refused
+    before anything changes, unless `per_micro_batch` says what may see one micro-batch at a time.
 
+    >>> import torch.nn.functional as F
     >>> model, x, y = nn.Linear(8, 3), torch.randn(10, 8), torch.tensor([0, 1, 2, -100, -100] * 2)
     >>> loss = accumulate(model, x, micro_batch=4, loss=F.cross_entropy, target=y)
     >>> (whole,) = torch.autograd.grad(F.cross_entropy(model(x), y), model.weight)
@@ -61,32 +57,33 @@ def accumulate(
     """
     with naming_the_line():
         check_model(model)
-        _check(loss, target, mean_over, backward)
+        _check(loss, target, mean_over, per_micro_batch, backward)
         dtype = None if autocast is None else parse_dtype(autocast, "autocast")
         parts, sizes = _micro_batches(batch, target, micro_batch, batch_dim, mean_over)
-        _warn_of_batch_norm(model, len(parts))
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        ranks = _Ranks(model, device, len(parts))
+        if len(parts) > 1 and per_micro_batch != "anything":
+            example = (batch, target) if micro_batch else parts[0]
+            step = StepOptions(loss=loss, optimizer=None, autocast=dtype).placed(model, None)
+            verdict = _verdict(model, example, batch_dim or 0, sum(sizes), step)
+            _refuse(verdict, model, mean_over, per_micro_batch, batch_dim)
+        ranks = Ranks(model, device, len(parts))
         if len(parts) == 1 and not ranks.groups:
             mean_over = "nothing"
-        weigher = _Declared(parts, sizes, mean_over, ranks) if mean_over else _Observed(parts, sizes, ranks)
-        length = Batch(batch, target).length if micro_batch and batch_dim is None and len(parts) > 1 else None
+        weigher = Declared(parts, sizes, mean_over, ranks) if mean_over else Observed(parts, sizes, ranks)
 
         for turn, index in enumerate(weigher.order):
             inputs, labels = _moved(parts[index], device)
             args, kwargs = as_call(inputs)
             with ranks.syncing(turn == len(parts) - 1):
                 casts = torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
-                with casts, LossWatcher() as watcher:
-                    value = _loss_of(model(*args, **kwargs), loss, labels)
-                if not turn and sizes[index] != length and (sizes[index], length) in watcher.sequences:
-                    raise InputError(_SEQUENCE_FIRST)
+                with casts, LossWatcher(tensors_by_name((inputs, labels))) as watcher:
+                    value = loss_of(model(*args, **kwargs), loss, labels)
                 (backward or torch.Tensor.backward)(weigher.weighted(index, value, watcher))
             del value, inputs, labels, args, kwargs
         return weigher.total()
 
 
-def _check(loss: Any, target: Any, mean_over: Any, backward: Any) -> None:
+def _check(loss: Any, target: Any, mean_over: Any, per_micro_batch: Any, backward: Any) -> None:
     for name, function in (("loss", loss), ("backward", backward)):
         if function is not None and (isinstance(function, type) or not callable(function)):
             raise InputError(
@@ -95,14 +92,16 @@ def _check(loss: Any, target: Any, mean_over: Any, backward: Any) -> None:
     if target is not None and loss is None:
         raise InputError("target= needs the loss= that takes it.")
     if not (callable(mean_over) or mean_over is None or mean_over in ("samples", "nothing")):
-        raise InputError(f"mean_over={mean_over!r} is not known. {_SAY_HOW}")
+        raise InputError(f"mean_over={mean_over!r} is not known. {SAY_HOW}")
+    if per_micro_batch not in (None, "batch_norm", "anything"):
+        raise InputError(f'per_micro_batch={per_micro_batch!r} must be "batch_norm", "anything" or None.')
     if not torch.is_grad_enabled():
         raise InputError("accumulate was called with gradients off.")
 
 
 def _micro_batches(
     batch: Any, target: Any, size: Any, dim: int | None, mean_over: Any
-) -> tuple[list[_Part], list[int]]:
+) -> tuple[list[Part], list[int]]:
     """Return the micro-batches, and how many samples each has."""
     if size is not None:
         if type(size) is not int or size < 1:
@@ -121,258 +120,47 @@ def _micro_batches(
     return parts, [Batch(*part, dim or 0).size if needs_sizes else 1 for part in parts]
 
 
-def _warn_of_batch_norm(model: nn.Module, count: int) -> None:
-    for path, module in model.named_modules() if count > 1 else ():
-        if isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None):
-            warnings.warn(
-                f"{path or 'The model'} is a BatchNorm, which sees one micro-batch at a time: the gradient "
-                "is not the whole batch's. In eval mode, or with GroupNorm, it would be.",
-                stacklevel=3,
-            )
-            return
+def _verdict(model: nn.Module, example: Part, dim: int, size: int, step: StepOptions) -> Verdict:
+    """Judge the step once for each kind of batch, and again if a switch of the model or loss changes."""
+    try:
+        batch = Batch(*example, dim)
+    except InputError as error:
+        return Verdict(str(error))
+    known = _VERDICTS.setdefault(model, {})
+    key = signature(model, step.loss, batch.part(0, 1)), dim, size.bit_length(), tuple(batch.unchanged)
+    if key not in known:
+        if len(known) == _MOST_VERDICTS:
+            known.clear()
+        plain = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        subject = planning_copy.PlanningCopy(plain, None, step)
+        if patch_of(plain) is not None or any(hasattr(p, "device_mesh") for p in plain.parameters()):
+            subject = planning_copy.of_example(plain, None, step)
+        card = None if step.device is None else resolve_device(step.device)
+        with planning_copy.unnoticed(subject):
+            known[key] = check_samples(subject.model, batch, size, step, card, as_it_is=True)
+    return known[key]
 
 
-def _moved(part: _Part, device: torch.device) -> _Part:
+def _refuse(verdict: Verdict, model: nn.Module, mean_over: Any, allowed: Any, dim: int | None) -> None:
+    if verdict.mixing:
+        is_sequence_first = not dim and any(getattr(m, "batch_first", None) is False for m in model.modules())
+        raise InputError(
+            f"Micro-batches may not give the whole batch's gradient. {verdict.mixing}\n"
+            + "If the batch's first dimension is the sequence, pass batch_dim=1. " * is_sequence_first
+            + 'Pass per_micro_batch="anything" to take each micro-batch as a batch of its own.'
+        )
+    if verdict.batch_norm and allowed is None:
+        raise InputError(
+            f"Micro-batches would not give the whole batch's gradient. {verdict.batch_norm}\n"
+            'Pass per_micro_batch="batch_norm" to let BatchNorm take them from each micro-batch, '
+            "or put it in eval mode."
+        )
+    if verdict.weighting and mean_over is None:
+        raise InputError(f"{verdict.weighting} {SAY_HOW}")
+
+
+def _moved(part: Part, device: torch.device) -> Part:
     """Move a micro-batch that is all on the host to the model, so that the rest of the batch stays there."""
     if device.type == "cpu" or not all(tensor.is_cpu for tensor in named_tensors(part, "").values()):
         return part
     return map_tensors(lambda tensor: tensor.to(device), part)
-
-
-def _loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> torch.Tensor:
-    if function is not None:
-        value = function(output) if target is None else function(output, target)
-    else:
-        value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-    if not isinstance(value, torch.Tensor) or value.numel() != 1:
-        cause = "loss= must return" if function else "With no loss=, the output or its `loss` must be"
-        raise InputError(f"{cause} a tensor with one element.")
-    if not value.requires_grad:
-        raise InputError("The loss does not depend on any trainable parameter.")
-    return value
-
-
-class _Ranks:
-    """The processes whose gradients DistributedDataParallel or `fully_shard` averages with this one's."""
-
-    def __init__(self, model: nn.Module, device: torch.device, count: int) -> None:
-        self._device, self._no_sync = device, getattr(model, "no_sync", None)
-        self.groups: list[Any] = []
-        if not (dist.is_available() and dist.is_initialized()):
-            return
-        mesh = next((p.device_mesh for p in model.parameters() if hasattr(p, "device_mesh")), None)
-        if mesh is None and self._no_sync is not None:
-            self.groups = [getattr(model, "process_group", None)]
-        elif mesh is not None:
-            self.groups = mesh.get_all_groups()
-        if mesh is not None or hasattr(model, "sharding_strategy"):
-            self._no_sync = None  # it would hold every gradient whole
-            mean, square = self.mean([count, count**2])
-            if not math.isclose(square, mean**2, rel_tol=1e-9):
-                raise InputError("A sharded model needs the same number of micro-batches on every rank.")
-
-    def mean(self, values: Sequence[float]) -> list[float]:
-        if not self.groups:
-            return list(values)
-        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
-        for group in self.groups:
-            dist.all_reduce(tensor, group=group)
-            tensor /= dist.get_world_size(group)
-        return tensor.tolist()
-
-    def syncing(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if is_last or self._no_sync is None else self._no_sync()
-
-
-def _widened(value: torch.Tensor) -> torch.Tensor:
-    return value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32))
-
-
-class _Declared:
-    """Weights each micro-batch's loss as `mean_over` says."""
-
-    def __init__(self, parts: list[_Part], sizes: list[int], mean_over: Any, ranks: _Ranks) -> None:
-        self.order = range(len(parts))
-        self._losses: list[torch.Tensor] = []
-        if mean_over == "nothing":
-            self._shares = [1.0] * len(parts)
-            return
-        counts = sizes if mean_over == "samples" else [_as_count(mean_over(*part)) for part in parts]
-        (total,) = ranks.mean([sum(counts)])
-        self._shares = [count and count / total for count in counts]
-
-    def weighted(self, index: int, loss: torch.Tensor, watcher: LossWatcher) -> torch.Tensor:
-        share = self._shares[index]
-        self._losses.append(_widened(loss) * share if share else torch.zeros_like(_widened(loss)))
-        if not share:
-            # A mean over nothing has gradients of 0/0. Backward still runs, since other ranks wait for it.
-            _without_gradients(loss)
-        return loss * share
-
-    def total(self) -> torch.Tensor:
-        return torch.stack(self._losses).sum()
-
-
-def _as_count(count: Any) -> float:
-    count = count.item() if isinstance(count, torch.Tensor) and count.numel() == 1 else count
-    if not isinstance(count, numbers.Real) or not 0 <= float(count) < math.inf:
-        raise InputError(f"mean_over= must return a number, 0 or more, not {count!r}.")
-    return float(count)
-
-
-def _without_gradients(loss: torch.Tensor) -> None:
-    """Make every node of the loss's graph hand on zeros, whatever it divides by."""
-
-    def zeros(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
-        return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
-
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen and not hasattr(node, "variable"):
-            seen.add(node)
-            waiting += [below for below, _ in node.next_functions]
-            if type(node).__name__.startswith(("Div", "Mul", "NllLoss")):
-                node.register_hook(zeros)
-
-
-class _Observed:
-    """Weights each term of the loss by its own count, known ahead from the batch and checked as it comes."""
-
-    def __init__(self, parts: list[_Part], sizes: list[int], ranks: _Ranks) -> None:
-        self._sizes, self._ranks = sizes, ranks
-        self._labels = [_labels_in(part) for part in parts]
-        # Labels that are all ignored do not show whether the model shifts them, so such a part does not lead.
-        lead = next((index for index, labels in enumerate(self._labels) if _vary(labels)), 0)
-        self.order = [lead, *(index for index in range(len(parts)) if index != lead)]
-        self._counts: list[list[float]] = []  # of each term in each micro-batch
-        self._totals: list[float] = []
-        self._elements: list[float] = []  # of each term in the leading micro-batch
-        self._samples = 0.0
-        self._turns: list[_Turn] = []
-
-    def weighted(self, index: int, loss: torch.Tensor, watcher: LossWatcher) -> torch.Tensor:
-        terms = watcher.terms_of(loss)
-        if not terms or (self._turns and len(terms) != len(self._counts)):
-            raise self._refusal("The loss is not a plain sum of means or sums that fxmem can see")
-        size = self._sizes[index]
-        loose = [term for term in terms if not term.is_sum and size not in term.shape]
-        if (
-            size > 1
-            and len(loose) >= size
-            and not any(len(term.shape) and term.shape[0] % size == 0 for term in loose)
-        ):
-            raise self._refusal("The loss seems to loop over the samples")
-        if not self._turns:
-            self._counts = [self._expected(term, index) for term in terms]
-            self._elements = [term.elements or 0 for term in terms]
-            self._samples, *self._totals = self._ranks.mean([sum(self._sizes), *map(sum, self._counts)])
-        shares = []
-        for position, term in enumerate(terms):
-            count = self._counts[position][index]
-            if not term.is_sum and not self._agrees(term, position, index):
-                raise self._refusal(
-                    "What the loss is a mean over does not follow from the batch or its labels"
-                )
-            shares.append(1.0 if term.is_sum else count and count / self._totals[position])
-        self._turns.append(_Turn(loss, terms, shares))
-        return loss
-
-    def _expected(self, term: Term, index: int) -> list[float]:
-        """Return a term's count in each micro-batch, from the labels that it was given in this one."""
-        if term.labels is None or term.is_sum:
-            return [float(size) for size in self._sizes]
-        seen = term.labels.flatten()
-        for name, tensor in self._labels[index].items():
-            for way, candidate in enumerate(_as_read(tensor, term.ignore_index)):
-                if candidate.numel() == len(seen) and torch.equal(candidate.flatten().to(seen), seen):
-                    if any(name not in labels for labels in self._labels):
-                        continue
-                    ways = (list(_as_read(labels[name], term.ignore_index)) for labels in self._labels)
-                    return [term.count(each[way]) for each in ways]
-        if term.shape == (len(seen), len(seen)) and torch.equal(seen, torch.arange(len(seen)).to(seen)):
-            raise self._refusal(
-                "The loss looks contrastive: it compares a micro-batch's samples with each other, so no "
-                "weights give the whole batch's gradient"
-            )
-        return [size * len(seen) / self._sizes[index] for size in self._sizes]
-
-    def _agrees(self, term: Term, position: int, index: int) -> bool:
-        if term.labels is not None:
-            return math.isclose(term.count(term.labels), self._counts[position][index], rel_tol=1e-9)
-        first, lead = self._elements[position], self._sizes[self.order[0]]
-        # A mean over weights has the same elements each time, and any shares that add up to one suit it.
-        count = term.elements
-        return count is None or count == first or count * lead == first * self._sizes[index]
-
-    def _refusal(self, cause: str) -> InputError:
-        return InputError(f"{cause}. {_SAY_HOW}" + (f" {_INCOMPLETE}" if self._turns else ""))
-
-    def total(self) -> torch.Tensor:
-        factors = torch.stack([turn.factors() for turn in self._turns])
-        known = factors.isfinite().all(dim=1)  # a loss scale may overflow, and its scaler then skips the step
-        if not torch.allclose(factors[known], factors[known][:1], rtol=1e-3, atol=0):
-            raise self._refusal("The loss scales one of its terms differently in each micro-batch")
-        weighted, rests = zip(*(turn.losses() for turn in self._turns), strict=True)
-        constant = torch.stack(rests).nanmean().nan_to_num(0.0)  # a mean over no labels is NaN
-        return torch.stack(weighted).sum() + constant * sum(self._sizes) / self._samples
-
-
-class _Turn:
-    """One micro-batch's backward, in which each term's gradient is scaled by its share."""
-
-    def __init__(self, loss: torch.Tensor, terms: list[Term], shares: list[float]) -> None:
-        self._loss, self._shares = _widened(loss), shares
-        self._values = [_widened(term.value).to(self._loss) for term in terms]
-        self._arrived: dict[int | None, torch.Tensor] = {}  # the gradient of each term; None: of the loss
-        loss.register_hook(lambda gradient: self._arrived.update({None: _widened(gradient)}))
-        for position, term in enumerate(terms):
-            term.node.register_prehook(self._scaler(position))
-
-    def _scaler(self, position: int) -> Callable[..., Any]:
-        def scale(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-            self._arrived[position] = _widened(gradients[0]).to(self._loss)
-            return gradients[0] * self._shares[position], *gradients[1:]
-
-        return scale
-
-    def factors(self) -> torch.Tensor:
-        """Return what the loss multiplies each term by."""
-        if None not in self._arrived:
-            raise InputError("backward= did not run the backward of the loss that it was given.")
-        return torch.stack([self._arrived[at] for at in range(len(self._shares))]) / self._arrived[None]
-
-    def losses(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return this micro-batch's part of the batch's terms, and what the loss adds to its terms."""
-        terms = self.factors() * torch.stack(self._values)
-        shares = terms.new_tensor(self._shares)
-        return torch.where(shares == 0, 0, terms * shares).sum(), self._loss - terms.sum()
-
-
-def _labels_in(part: _Part) -> dict[str, torch.Tensor]:
-    """Return the tensors that may be labels, the likeliest first."""
-    tensors = {**named_tensors(part[1], "target"), **named_tensors(part[0], "inputs")}
-    names = [name for name, t in tensors.items() if t.dtype in (torch.int64, torch.int32, torch.uint8)]
-    # Labels that equal the ids in one micro-batch may ignore tokens in the next, and come later in a call.
-    inputs = [name for name in reversed(names) if name.startswith("inputs")]
-    ranked = [name for name in names if name not in inputs] + sorted(inputs, key=lambda n: "label" not in n)
-    return {name: tensors[name] for name in ranked}
-
-
-def _vary(labels: dict[str, torch.Tensor]) -> bool:
-    likeliest = next(iter(labels.values()), None)
-    if likeliest is None or likeliest.dim() < 2:
-        return True
-    later = likeliest[..., 1:].flatten()
-    return bool((later != later[:1]).any())
-
-
-def _as_read(labels: torch.Tensor, ignore_index: int) -> Iterator[torch.Tensor]:
-    """Yield labels as losses read them: whole, or moved by one token as a causal model's are."""
-    labels = labels.long()
-    yield labels
-    if labels.dim() > 1:
-        yield labels[..., 1:]
-        yield F.pad(labels[..., 1:], (0, 1), value=ignore_index)
-        yield labels[1:]  # where the sequence comes first

@@ -42,16 +42,24 @@ def labelled(rng, size, length=6):
     return ids, labels
 
 
+def each(output, labels):
+    return F.cross_entropy(output.mT, labels, reduction="none")
+
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 WEIGHTS = torch.linspace(0.1, 3, 11).double()
 LOSSES = {
     "flat": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten()),
-    "classes second": lambda out, y: nn.CrossEntropyLoss(WEIGHTS, label_smoothing=0.1)(out.mT, y),
+    "classes second": lambda out, y: nn.CrossEntropyLoss(WEIGHTS.to(out), label_smoothing=0.1)(out.mT, y),
     "shifted": lambda out, y: F.cross_entropy(out[:, :-1].mT, y[:, 1:]),
     "padded shift": lambda out, y: F.nll_loss(out.log_softmax(-1).mT, F.pad(y, (0, 1), value=-100)[:, 1:]),
     "labels all kept": lambda out, y: F.cross_entropy(out.mT, y.clamp(min=0)),
     "sum": lambda out, y: F.cross_entropy(out.mT, y, reduction="sum"),
     "two terms": lambda out, y: 3 + F.cross_entropy(out.mT, y) / 2 + 0.1 * out.logsumexp(-1).square().mean(),
+    "labels changed": lambda out, y: F.cross_entropy(out.mT, torch.where(y < 0, y, 10 - y)),
+    "divided by hand": lambda out, y: each(out, y).sum() / (y != -100).sum(),
+    "masked": lambda out, y: (out[..., 0] * (mask := (y[:, :1] >= 0).to(out))).sum() / (mask.sum() + 0.5),
+    "count kept above zero": lambda out, y: each(out, y)[:, 1:].sum() / (y[:, 1:] >= 0).sum().clamp(min=1),
     "stacked": lambda out, y: torch.stack(
         [F.cross_entropy(out.mT, y), F.l1_loss(out, out.detach() * 2)]
     ).mean(),
@@ -59,13 +67,13 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_gradient_is_the_whole_batchs(name):
-    rng, model, loss = random.Random(name), tagger(), LOSSES[name]
+def test_the_gradient_is_the_whole_batchs(name, device):
+    rng, model, loss = random.Random(name), tagger().to(device), LOSSES[name]
     for _ in range(12):
         size = rng.randint(2, 11)
         ids, labels = labelled(rng, size)
         step = {"micro_batch": rng.randint(1, size), "loss": loss, "target": labels}
-        assert_whole(model, loss(model(ids), labels), ids, **step)
+        assert_whole(model, loss(model(ids.to(device)), labels.to(device)), ids, **step)
 
 
 def test_padding_as_the_ignored_index_and_a_flattened_target():
@@ -98,11 +106,11 @@ def test_earlier_gradients_stay_and_a_scaler_can_run_backward():
 
 @pytest.mark.parametrize("chunked", [False, True])
 @pytest.mark.parametrize("ignored", ["first", "later"])
-def test_a_causal_language_model(chunked, ignored):
+def test_a_causal_language_model(chunked, ignored, device):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes))
-    ids = torch.randint(50, (5, 8))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes)).to(device)
+    ids = torch.randint(50, (5, 8), device=device)
     labels = ids.clone()
     labels[slice(0, 2) if ignored == "first" else slice(2, 4)] = -100
     labels[4, 3:] = -100
@@ -113,17 +121,13 @@ def test_a_causal_language_model(chunked, ignored):
     assert_whole(model, whole, batch, tolerance=1e-6, micro_batch=2)
 
 
-def by_hand(output, labels):
-    return F.cross_entropy(output.mT, labels, reduction="none").sum() / (labels != -100).sum()
-
-
 UNREADABLE = {
-    "divided by hand": by_hand,
+    "weights that add up to one": lambda out, y: (each(out, y) / (y >= 0).sum()).sum(),
+    "count as a number": lambda out, y: each(out, y).sum() / (y >= 0).sum().item(),
     "mean over a mask": lambda out, y: F.cross_entropy(out.mT, y, reduction="none")[y != -100].mean(),
     "two means": lambda out, y: (
         F.cross_entropy(out.mT, y, reduction="none").mean() / (y >= 0).double().mean()
     ),
-    "labels changed": lambda out, y: F.cross_entropy(out.mT, torch.where(y < 0, y, 10 - y)),
 }
 
 
@@ -135,22 +139,8 @@ def test_a_count_that_cannot_be_known_is_refused_until_it_is_given(name):
     step = {"micro_batch": 2, "loss": loss, "target": labels}
     with pytest.raises(fxmem.InputError, match="mean_over="):
         fxmem.accumulate(model, ids, **step)
-    model.zero_grad()
+    assert not gradients(model)
     assert_whole(model, loss(model(ids), labels), ids, mean_over=lambda _, y: (y != -100).sum(), **step)
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda out: out.square().mean().sqrt(),
-        lambda out: F.cross_entropy(out @ out.T, torch.arange(len(out))),
-    ],
-)
-def test_a_loss_that_mixes_samples_is_refused_before_any_gradient(loss):
-    model = nn.Linear(4, 4)
-    with pytest.raises(fxmem.InputError, match="mean_over="):
-        fxmem.accumulate(model, torch.randn(6, 4), micro_batch=3, loss=loss)
-    assert model.weight.grad is None
 
 
 def test_a_sum_over_samples_is_never_taken_for_a_mean():
@@ -162,17 +152,33 @@ def test_a_sum_over_samples_is_never_taken_for_a_mean():
     assert_whole(model, step["loss"](model(x)), x, mean_over="nothing", **step)
 
 
-def test_batch_norm_in_training_is_warned_of():
-    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).double(), torch.randn(6, 4).double()
+def test_batch_norm_sees_micro_batches_only_on_request(device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device, torch.double)
+    x = torch.randn(6, 4, dtype=torch.double, device=device)
     step = {"micro_batch": 4, "loss": F.mse_loss, "target": x}
-    with pytest.warns(UserWarning, match="1 is a BatchNorm"):
-        fxmem.accumulate(copy.deepcopy(model), x, **step)
     assert_whole(model, F.mse_loss(model.eval()(x), x), x, **step)
+    with pytest.raises(fxmem.InputError, match=r'module 1 .*\n.*per_micro_batch="batch_norm"'):
+        fxmem.accumulate(model.train(), x, **step)
+    assert not model[1].num_batches_tracked
+    in_parts = F.mse_loss(torch.cat([model(x[:4]), model(x[4:])]), x)
+    assert_whole(model, in_parts, x, per_micro_batch="batch_norm", **step)
+    with pytest.raises(fxmem.InputError, match="`softmax`"):
+        fxmem.accumulate(model.append(nn.Softmax(0)), x, per_micro_batch="batch_norm", **step)
+    in_parts = F.mse_loss(torch.cat([model(x[:4]), model(x[4:])]), x)
+    assert_whole(model, in_parts, x, per_micro_batch="anything", **step)
+
+
+def test_a_model_that_optimize_has_changed(device):
+    model, loss = tagger().to(device), LOSSES["flat"]
+    ids, labels = (tensor.to(device) for tensor in labelled(random.Random(3), 5))
+    whole = loss(model(ids), labels)
+    fxmem.optimize(model, torch.optim.SGD(model.parameters()))
+    assert_whole(model, whole, ids, micro_batch=2, loss=loss, target=labels)
 
 
 @pytest.mark.parametrize("build", [lambda: nn.GRU(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0)])
-def test_a_sequence_is_not_cut_in_place_of_the_batch(build):
-    model, x = build().double(), torch.randn(7, 5, 4).double()
+def test_a_sequence_is_not_cut_in_place_of_the_batch(build, device):
+    model, x = build().to(device, torch.double), torch.randn(7, 5, 4).to(device, torch.double)
 
     def loss(output, target):
         return F.mse_loss(output[0] if isinstance(output, tuple) else output, target)
@@ -190,6 +196,7 @@ def test_a_sequence_is_not_cut_in_place_of_the_batch(build):
         ({"micro_batch": 2}, "one element"),
         ({"micro_batch": 2, "target": torch.ones(4)}, "needs the loss"),
         ({"micro_batch": 2, "loss": torch.mean, "mean_over": "tokens"}, "not known"),
+        ({"micro_batch": 2, "loss": torch.mean, "per_micro_batch": True}, '"batch_norm", "anything"'),
         ({"micro_batch": 2, "loss": torch.mean, "backward": id}, "did not run"),
     ],
 )
@@ -224,6 +231,15 @@ def on_one_rank(rank, store):
     fxmem.accumulate(ddp, own, micro_batch=2)
     torch.testing.assert_close(gradients(ddp), expected)
     assert len(reductions) == 1
+
+    def masked(output, labels):
+        return each(output, labels)[:, 1:].sum() / ((labels[:, 1:] >= 0).sum() + 3)
+
+    masked(model.net(ids), labels).backward()
+    ddp = nn.parallel.DistributedDataParallel(copy.deepcopy(model.net))
+    ddp.zero_grad()
+    fxmem.accumulate(ddp, own[0], micro_batch=2, loss=masked, target=own[1])
+    torch.testing.assert_close(gradients(ddp), gradients(model))
 
     fully_shard(model)
     with pytest.raises(fxmem.InputError, match="same number of micro-batches"):

@@ -1,0 +1,179 @@
+"""Capture the forward and the loss on two batches, and say what stands against cutting them up."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._utils.pytree import named_tensors
+from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
+from fxmem.analysis.samples.tracker import Numbers, SampleTracker
+from fxmem.capture import CaptureContext, Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture.batch import Batch
+from fxmem.capture.loss_reduction import RECURRENT, LossWatcher, Term
+from fxmem.capture.tensors.op_schema import tensors_in
+from fxmem.capture.tensors.standin import StandIn
+from fxmem.devices.catalogue import Card
+from fxmem.errors import CaptureError, InputError
+
+_FEWEST = 23  # smaller primes are the sides of common feature maps
+_MOST = 128  # a loop over the samples takes long to capture
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Each is a sentence about the step, or empty."""
+
+    mixing: str = ""  # why no weights for the micro-batches give the whole batch's gradient
+    batch_norm: str = ""  # the same, of BatchNorm alone
+    weighting: str = ""  # why the weights cannot be read from the loss
+
+
+def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> torch.Tensor:
+    if function is not None:
+        value = function(output) if target is None else function(output, target)
+    else:
+        value = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        cause = "loss= must return" if function else "With no loss=, the output or its `loss` must be"
+        raise InputError(f"{cause} a tensor with one element.")
+    if not value.requires_grad:
+        raise InputError("The loss does not depend on any trainable parameter.")
+    return value
+
+
+def check_samples(
+    model: nn.Module,
+    batch: Batch,
+    size: int,
+    options: StepOptions,
+    card: Card | None,
+    *,
+    as_it_is: bool = False,
+) -> Verdict:
+    """Judge a step on `size` samples like those of `batch`. `as_it_is` keeps modules in eval mode there."""
+    tensors = [*model.parameters(), *model.buffers(), *named_tensors(batch.part(0, 1)).values()]
+    taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
+    first = _prime(_FEWEST, taken)
+    modes = [(module, module.training) for module in model.modules()] if as_it_is else []
+    earlier: Numbers | None = None
+    for count in (first, _prime(max(first + 1, min(size, _MOST)), taken)):
+        inputs, target = batch.resized(count, in_order=True)
+        step = dataclasses.replace(options, target=target, parallel=None)
+        owners = Batch(inputs, target, batch.dim).owners()
+
+        def attempt(guesser: Guesser) -> tuple[Verdict, Numbers]:
+            with capture_context(model, inputs, step, card, guesser) as run:  # noqa: B023
+                for module, mode in modes:
+                    module.training = mode
+                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists)  # noqa: B023
+                return _judge(run, tracker, owners), tracker.numbers  # noqa: B023
+
+        try:
+            verdict, earlier = past_checks(attempt, inputs, step)
+        except CaptureError as error:
+            return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
+        if verdict.mixing:
+            break
+    return verdict
+
+
+def _prime(least: int, taken: set[int]) -> int:
+    primes = (n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+    return next(prime for prime in primes if all(length % prime for length in taken))
+
+
+def _judge(
+    run: CaptureContext, tracker: SampleTracker, owners: Mapping[str, tuple[int | None, int]]
+) -> Verdict:
+    loop = run.loop
+    tensors = named_tensors(loop.example_input, "inputs") | named_tensors(loop.target, "target")
+    for name, (dim, number) in owners.items():
+        state = Owned(None, 1, (number,)) if dim is None else Owned(dim, number, tracker.everyone)
+        tracker.assign(tensors[name], state)
+
+    def evaluate() -> tuple[torch.Tensor, _Watcher]:
+        with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:
+            return loss_of(loop.forward(), loop.options.loss, loop.target), watcher
+
+    loss, watcher = evaluate()
+    state = tracker.state_of(loss)
+    kept = [(name, t) for name, t in _kept(loop.model, loop.options.loss) if tracker.depends_on_samples(t)]
+    if kept and not isinstance(state, Mixed):  # does the next micro-batch read it?
+        names = {id(tensor) for tensor in tensors.values()}
+        for name, tensor in kept:
+            if id(tensor) not in names:
+                tracker.assign(tensor, Mixed(f"{name} carries samples from one micro-batch to the next"))
+        loss, watcher = evaluate()
+        state = tracker.state_of(loss)
+    if isinstance(state, Mixed):
+        return Verdict(f"{state.cause}.")
+    if isinstance(state, (Owned, Total)) and len(state.ids) < len(tracker.everyone):
+        return Verdict(
+            "The loss takes some of the samples and leaves out others, by their place in the batch."
+        )
+    norms = tracker.batch_norms
+    batch_norm = f"{norms[0]} takes statistics of the whole batch." if norms else ""
+    return Verdict("", batch_norm, watcher.doubt(loss, state))
+
+
+def _kept(model: nn.Module, loss: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors that modules hold beside their parameters."""
+    for prefix, root in (("model", model), ("loss", loss)):
+        for path, module in root.named_modules(prefix=prefix) if isinstance(root, nn.Module) else ():
+            held = {key: item for key, item in vars(module).items() if key != "_parameters"}
+            held.update(module.named_buffers(recurse=False))
+            yield from ((f"{path}.{key}", t) for key, item in held.items() for t in tensors_in(item))
+
+
+class _Watcher(LossWatcher):
+    """Holds the terms that `accumulate` will weight against what the operations do."""
+
+    def __init__(self, tracker: SampleTracker, batch: Mapping[str, torch.Tensor]) -> None:
+        super().__init__(batch)
+        self._tracker = tracker
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in RECURRENT and args[0].dim() == 2:
+            for start in tensors_in(args[2]):
+                self._tracker.order_like(start, args[0])
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def note(self, term: Term, result: torch.Tensor, args: Any) -> None:
+        """A loss function may divide by a count, where the term knows that count."""
+        tracker = self._tracker
+        state, given = tracker.state_of(result), [tracker.state_of(t) for t in args if type(t) is StandIn]
+
+        def is_plain(each: State) -> bool:
+            if isinstance(each, Owned) and each.is_selected and term.divisor is None:
+                is_counted = term.labels is not None and each.ids == tracker.everyone
+                return (term.is_sum or is_counted) and not each.is_divided
+            if isinstance(each, Total):
+                return term.divisor is not None and each.degree == 1 and not each.is_divided
+            return not (isinstance(each, Owned) and each.is_divided)
+
+        if isinstance(state, Total) and all(map(is_plain, given)):
+            tracker.assign(result, dataclasses.replace(state, degree=int(term.is_sum), is_divided=False))
+        term.value = result.detach().clone()
+        super().note(term, result, args)
+
+    def doubt(self, loss: torch.Tensor, state: State) -> str:
+        terms = self.terms_of(loss)
+        if not terms:
+            return "The loss is not a plain sum of means or sums that fxmem can see."
+        if getattr(state, "is_divided", False):
+            return "What the loss is a mean over does not follow from the batch or its labels."
+        for term in terms:
+            own = self._tracker.state_of(term.value)
+            if isinstance(own, Owned):
+                return "The loss seems to loop over the samples."
+            if (own.degree if isinstance(own, Total) else 0) != term.is_sum:
+                return "A term of the loss is neither a plain mean nor a plain sum over the samples."
+        return ""

@@ -1,0 +1,244 @@
+"""`accumulate` gives the whole batch's gradient, or refuses and leaves everything as it was."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import rnn
+
+import fxmem
+from fxmem._utils.pytree import map_tensors
+from fxmem.analysis.samples import loss_of
+from fxmem.capture.train_loop import as_call
+from fxmem.training import accumulation
+from tests.training.test_accumulation import assert_whole
+
+
+def assert_accepted(model, batch, device="cpu", **keywords):
+    model.to(device, torch.double)
+    batch, keywords = map_tensors(
+        lambda tensor: tensor.to(device, torch.double if tensor.is_floating_point() else None),
+        (batch, keywords),
+    )
+    args, kwargs = as_call(batch)
+    whole = loss_of(model(*args, **kwargs), keywords.get("loss"), keywords.get("target"))
+    assert_whole(model, whole, batch, 1e-6, **{"micro_batch": 2, **keywords})
+
+
+def places(tensor):
+    return torch.arange(len(tensor), device=tensor.device)
+
+
+def written(out, y):
+    made = out.new_zeros(len(out), 4)
+    made[:, :2] = out[:, 2:]
+    made[y > 0] += 1
+    made[1:, 3] = out[:-1, 0]
+    return made.square().mean()
+
+
+MIXING = {
+    "hardest quarter": lambda out, y: (out - y).square().sum(1).topk(len(y) // 4).values.mean(),
+    "hardest by sorting": lambda out, y: (out - y).flatten().sort().values[: len(y)].mean(),
+    "above the median": lambda out, y: (out * (out > out.median())).mean(),
+    "Cox": lambda out, y: (out[:, 0].logcumsumexp(0) - out[:, 0]).mean(),
+    "normalised advantages": lambda out, y: (out * (y - y.mean()) / y.std()).mean(),
+    "centred by a number": lambda out, y: (out * (y - y.mean().item())).mean(),
+    "scaled by a number of the output": lambda out, y: (out / (out.abs().max().item() + 1)).mean(),
+    "centred by NumPy": lambda out, y: (out * (y - float(y.cpu().numpy().mean()))).mean(),
+    "centred in place": lambda out, y: (out * y.clone().sub_(y.mean(0))).mean(),
+    "in-batch negatives": lambda out, y: F.cross_entropy(out @ y.T, places(out)),
+    "shifted negatives": lambda out, y: F.triplet_margin_loss(out, y, y.roll(1, 0)),
+    "pairs by broadcasting": lambda out, y: F.mse_loss(
+        out[:, :1].expand(-1, len(y)), y[:, 0].expand(len(y), -1)
+    ),
+    "distances": lambda out, y: torch.cdist(out, out).mean(),
+    "mixup": lambda out, y: F.mse_loss(out, y[torch.randperm(len(y))]),
+    "neighbours": lambda out, y: (out[1:] - out[:-1]).square().mean(),
+    "halves": lambda out, y: F.logsigmoid(out[: len(y) // 2] - out[-(len(y) // 2) :]).mean(),
+    "first sample": lambda out, y: out[0].square().mean(),
+    "all but the last": lambda out, y: out[:-1].square().mean(),
+    "by place": lambda out, y: (out[:, 0] * places(out)).mean(),
+    "by a whole place": lambda out, y: (out * (y.long() + places(out)[:, None])).mean(),
+    "temperature by size": lambda out, y: (out / len(y)).softmax(1)[:, 0].mean(),
+    "root of a mean": lambda out, y: F.mse_loss(out, y).sqrt(),
+    "Dice": lambda out, y: (out * y).sum() / (out.square().sum() + y.square().sum()),
+    "product of means": lambda out, y: (out.softmax(1).mean(0) * (y > 0).double().mean(0)).sum(),
+    "view across samples": lambda out, y: out.reshape(4, -1).logsumexp(1).mean(),
+    "write to a neighbour": written,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_loss_that_mixes_samples_is_refused_and_nothing_changes(name, device):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.1)).to(device, torch.double)
+    x, y = (torch.randn(8, width, dtype=torch.double, device=device) for width in (3, 4))
+    generator = torch.cuda if device == "cuda" else torch
+    before = generator.get_rng_state()
+    step = {"loss": MIXING[name], "target": y, "mean_over": "samples", "per_micro_batch": "batch_norm"}
+    with pytest.raises(fxmem.InputError, match=r"gradient\. (`\w+` at .*test_proof\.py|The loss takes some)"):
+        fxmem.accumulate(model, x, micro_batch=4, **step)
+    assert model[0].weight.grad is None
+    assert not model[1].num_batches_tracked
+    assert torch.equal(before, generator.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda out: out.mean(0).sum(),
+        lambda out: out.sum(0).mean(),
+        lambda out: out.mean() / len(out),
+        lambda out: (out * len(out)).mean(),
+        lambda out: out[out > 0].mean(),
+    ],
+)
+def test_a_term_that_is_not_what_its_last_call_says_is_not_weighted_by_it(loss):
+    with pytest.raises(fxmem.InputError, match="mean_over="):
+        fxmem.accumulate(nn.Linear(3, 4), torch.randn(8, 3), micro_batch=4, loss=loss)
+
+
+class Queue(nn.Linear):
+    def __init__(self, is_read):
+        super().__init__(3, 3)
+        self.is_read = is_read
+        self.register_buffer("centre", torch.zeros(3))
+
+    def forward(self, x):
+        result = super().forward(x - self.centre if self.is_read else x)
+        self.centre.copy_(x.mean(0))
+        return result
+
+
+def test_state_may_be_written_but_not_carried_to_the_next_micro_batch():
+    model, x, loss = Queue(is_read=False), torch.randn(6, 3), lambda out: out.square().mean()
+    assert_accepted(model, x, loss=loss)
+    model.is_read = True
+    with pytest.raises(fxmem.InputError, match=r"model\.centre carries samples"):
+        fxmem.accumulate(model, x.double(), micro_batch=2, loss=loss)
+
+
+def test_the_proof_is_made_again_only_when_a_switch_changes(monkeypatch):
+    proofs, check = [], accumulation.check_samples
+    monkeypatch.setattr(accumulation, "check_samples", lambda *a, **k: proofs.append(1) or check(*a, **k))
+    model = nn.Linear(3, 3)
+
+    def step(length, weight, spread=0.0):
+        def loss(out):
+            return weight * out.mean() + (spread * out.std() if spread else 0)
+
+        fxmem.accumulate(model, torch.randn(6, length, 3), micro_batch=2, loss=loss)
+
+    for length in range(2, 6):
+        step(length, weight=length / 10)
+    assert len(proofs) == 1
+    with pytest.raises(fxmem.InputError, match=r"`(std|var)`"):
+        step(2, 0.2, spread=0.1)
+
+
+# Each takes and returns [samples, 4, 4], along with two random dimensions.
+STAGES = [
+    lambda t, y, a, b: t.softmax(a),
+    lambda t, y, a, b: t.cumsum(a),
+    lambda t, y, a, b: t - t.mean(a, keepdim=True),
+    lambda t, y, a, b: t * y.amax(list({a, b}), keepdim=True),
+    lambda t, y, a, b: t + y.flip(a),
+    lambda t, y, a, b: t * y.roll(1, a),
+    lambda t, y, a, b: t.gather(a, y.argsort(a)),
+    lambda t, y, a, b: t.transpose(a, b).flatten(0, 1).tanh().log_softmax(-1).view(t.shape) * y,
+    lambda t, y, a, b: (t.movedim(a, -1) @ y.movedim(a, -1).mT @ y.movedim(a, -1)).movedim(-1, a) / 16,
+    lambda t, y, a, b: torch.cat([t, y], a).sin().chunk(2, a)[0] * y,
+    lambda t, y, a, b: torch.stack([*t.unbind(a)][::-1], a) * y,
+    lambda t, y, a, b: F.layer_norm(t.movedim(a, -1), t.shape[a : a + 1]).movedim(-1, a),
+    lambda t, y, a, b: F.avg_pool1d(t.movedim(a, -1), 3, 1, 1).movedim(-1, a),
+    lambda t, y, a, b: F.scaled_dot_product_attention(*[t.movedim(a, 1)[:, None]] * 3)[:, 0].movedim(1, a),
+    lambda t, y, a, b: t * torch.ones_like(t).cumsum(a),
+    lambda t, y, a, b: t * t.shape[a],
+    lambda t, y, a, b: t.index_select(a, torch.zeros(t.shape[a], dtype=torch.long)) + y,
+    lambda t, y, a, b: t.clone().index_fill_(a, torch.tensor([0]), 1.0),
+    lambda t, y, a, b: t.masked_fill(y > y.select(a, 0).unsqueeze(a), 0),
+    lambda t, y, a, b: t.movedim(a, -1).tril().movedim(-1, a),
+    lambda t, y, a, b: t.index_put((y > 0,), t[y > 0].cos()),
+]
+ENDS = [
+    lambda t, y, a: F.mse_loss(t, y),
+    lambda t, y, a: (t * y).sum(),
+    lambda t, y, a: t.square().sum(a).mean(),
+    lambda t, y, a: t.square().mean(a).sum(),
+    lambda t, y, a: t.norm(dim=a).mean(),
+    lambda t, y, a: F.cross_entropy(t.movedim(a, 1), y.argmax(a)),
+    lambda t, y, a: (t * (y > 0)).sum() / (y > 0).sum(),
+    lambda t, y, a: (t * y).mean() + t.narrow(a, 0, 1).square().mean(),
+]
+
+
+def test_a_random_loss_is_refused_or_gives_the_whole_batchs_gradient():
+    rng, accepted, refused = random.Random(0), 0, 0
+    for _ in range(120):
+        stages = [(rng.choice(STAGES), rng.randrange(3), rng.randrange(3)) for _ in range(rng.randint(1, 3))]
+        end, dim, size = rng.choice(ENDS), rng.randrange(3), rng.choice([4, 6, 7])
+
+        def loss(out, y, stages=stages, end=end, dim=dim):
+            for stage, a, b in stages:
+                out = stage(out, y, a, b)
+            return end(out, y, dim)
+
+        model, x, y = nn.Linear(3, 4), torch.randn(size, 4, 3), torch.randn(size, 4, 4)
+        try:
+            assert_accepted(model, x, loss=loss, target=y, micro_batch=rng.randint(1, 3))
+            accepted += 1
+        except fxmem.InputError:
+            assert model.weight.grad is None
+            assert dim == 0 or any(0 in dims for _, *dims in stages), "nothing touches the samples"
+            refused += 1
+    assert min(accepted, refused) > 30
+
+
+@pytest.mark.parametrize(
+    ("head", "kind", "more"),
+    [
+        ("CausalLM", "gpt2", {}),
+        ("CausalLM", "mixtral", {"num_key_value_heads": 1, "experts_implementation": "eager"}),
+        ("SequenceClassification", "llama", {}),
+        ("SequenceClassification", "deberta-v2", {"pooler_hidden_size": 16}),
+        ("MaskedLM", "bert", {}),
+        ("ImageClassification", "vit", {"image_size": 32}),
+    ],
+)
+def test_transformers_models_are_accepted(head, kind, more, device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=50, pad_token_id=0, **sizes, **more)
+    mask = torch.arange(8) < torch.tensor([8, 5, 8, 8, 3])[:, None]
+    ids = torch.randint(3, 50, (5, 8)) * mask
+    batch = {"input_ids": ids, "attention_mask": mask.long()}
+    batch = {"pixel_values": torch.randn(5, 3, 32, 32)} if kind == "vit" else batch
+    batch["labels"] = ids.masked_fill(~mask, -100) if head.endswith("LM") else torch.randint(2, (5,))
+    assert_accepted(getattr(transformers, f"AutoModelFor{head}").from_config(config).eval(), batch, device)
+
+
+def test_convolutional_and_window_models_are_accepted(device):
+    models = pytest.importorskip("torchvision.models")
+    step = {"loss": F.cross_entropy, "target": torch.randint(3, (3,))}
+    swin = models.SwinTransformer([4, 4], 8, [2], [2], [3, 3], num_classes=3)
+    resnet = models.resnet.BasicBlock(3, 3)
+    pooled = [nn.InstanceNorm2d(3), nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
+    for model in (swin, nn.Sequential(resnet, nn.MaxPool2d(2), *pooled)):
+        assert_accepted(model.eval(), torch.randn(3, 3, 16, 16), device, **step)
+
+
+class Packed(nn.LSTM):
+    def forward(self, x, lengths):
+        packed, (last, _) = super().forward(rnn.pack_padded_sequence(x, lengths.cpu(), enforce_sorted=False))
+        return rnn.pad_packed_sequence(packed)[0].sum(0)[:, :4] + last[-1]
+
+
+def test_packed_sequences_and_ctc_are_accepted(device):
+    x, lengths = torch.randn(6, 5, 4), torch.tensor([4, 6, 3, 6, 5])
+    step = {"loss": F.cross_entropy, "target": torch.randint(4, (5,)), "batch_dim": 1}
+    assert_accepted(Packed(4, 4, 2, bidirectional=True), (x, lengths), device, **step)
+    target = torch.randint(1, 4, (5, 2)), lengths, torch.tensor([2, 1, 1, 2, 2])
+    step = {"loss": lambda out, y: F.ctc_loss(out.log_softmax(-1), *y), "target": target, "batch_dim": 1}
+    assert_accepted(nn.Linear(4, 4), x, device, **step)
