@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from fxmem._utils.units import format_bytes
+from fxmem.analysis.samples import check_step
 from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
 from fxmem.devices.catalogue import CARDS, Card
@@ -89,6 +90,8 @@ def _smaller_batch(
     fits = f"Batch {sizes[low]} would fit ({format_bytes(found.peak_bytes)})"
     if options.step or not options.training:  # no accumulation was simulated
         return f"{fits}."
-    return (
-        f"{fits}; {options.accumulation * batch // sizes[low]} accumulation steps keep the effective batch."
+    steps, warning = (
+        options.accumulation * batch // sizes[low],
+        check_step(model, example_input, options, card).warning,
     )
+    return f"{fits}; {steps} accumulation steps keep the effective batch. {warning}".rstrip()

@@ -82,6 +82,10 @@ def is_batch_norm(name: str) -> bool:
     return "batch_norm" in name
 
 
+def takes_statistics(name: str, given: Mapping[str, Any]) -> bool:
+    return given.get("training", "_no_" not in name)
+
+
 def dims_of(op: Any, name: str, given: Mapping[str, Any], results: Sequence[torch.Tensor]) -> Dims | None:
     """Labels are aligned with a tensor's last dimensions, as broadcasting aligns them."""
     tensors = {key: found for key, item in given.items() if (found := tensors_in(item))}
@@ -134,7 +138,7 @@ def dims_of(op: Any, name: str, given: Mapping[str, Any], results: Sequence[torc
             {"input": steps, **dict.fromkeys(("hx", "cx", "hx_", "cx_"), state)}, [steps, state, state]
         )
     if is_batch_norm(name):  # a channel of its own for each sample is InstanceNorm
-        kept = tuple(dim if dim == 1 or not given.get("training") else None for dim in every)
+        kept = tuple(dim if dim == 1 or not takes_statistics(name, given) else None for dim in every)
         return Dims({"input": kept}, [kept])
     if name in ("native_layer_norm", "_fused_rms_norm"):
         return leading(first.dim() - len(given["normalized_shape"]), ["input"])

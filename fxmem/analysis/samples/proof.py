@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._utils.pytree import named_tensors
+from fxmem._utils.pytree import named_tensors, taking_gradients
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
 from fxmem.analysis.samples.tracker import Numbers, SampleTracker
 from fxmem.capture import CaptureContext, Guesser, StepOptions, capture_context, past_checks
@@ -25,6 +26,7 @@ from fxmem.errors import CaptureError, InputError
 
 _FEWEST = 23  # smaller primes are the sides of common feature maps
 _MOST = 128  # a loop over the samples takes long to capture
+_MOST_ELEMENTS = 2**24  # and indices into a large batch take long to follow
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,20 @@ class Verdict:
     mixing: str = ""  # why no weights for the micro-batches give the whole batch's gradient
     batch_norm: str = ""  # the same, of BatchNorm alone
     weighting: str = ""  # why the weights cannot be read from the loss
+
+    @property
+    def keyword(self) -> str:
+        return 'per_micro_batch="anything"' if self.mixing else 'per_micro_batch="batch_norm"'
+
+    @property
+    def warning(self) -> str:
+        """What an offer of micro-batches has to say."""
+        if not (self.mixing or self.batch_norm):
+            return ""
+        return (
+            f"Micro-batches may not give the whole batch's gradient: {self.mixing or self.batch_norm} "
+            f"fxmem.accumulate refuses them without {self.keyword}."
+        )
 
 
 def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> torch.Tensor:
@@ -59,12 +75,14 @@ def check_samples(
     as_it_is: bool = False,
 ) -> Verdict:
     """Judge a step on `size` samples like those of `batch`. `as_it_is` keeps modules in eval mode there."""
-    tensors = [*model.parameters(), *model.buffers(), *named_tensors(batch.part(0, 1)).values()]
+    sample = named_tensors(batch.part(0, 1)).values()
+    most = min(size, _MOST, _MOST_ELEMENTS // max(1, sum(tensor.numel() for tensor in sample)))
+    tensors = [*model.parameters(), *model.buffers(), *sample]
     taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
     first = _prime(_FEWEST, taken)
     modes = [(module, module.training) for module in model.modules()] if as_it_is else []
     earlier: Numbers | None = None
-    for count in (first, _prime(max(first + 1, min(size, _MOST)), taken)):
+    for count in (first, _prime(max(first + 1, most), taken)):
         inputs, target = batch.resized(count, in_order=True)
         step = dataclasses.replace(options, target=target, parallel=None)
         owners = Batch(inputs, target, batch.dim).owners()
@@ -73,6 +91,9 @@ def check_samples(
             with capture_context(model, inputs, step, card, guesser) as run:  # noqa: B023
                 for module, mode in modes:
                     module.training = mode
+                for module in model.modules():
+                    if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
+                        vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
                 tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists)  # noqa: B023
                 return _judge(run, tracker, owners), tracker.numbers  # noqa: B023
 
@@ -83,6 +104,26 @@ def check_samples(
         if verdict.mixing:
             break
     return verdict
+
+
+def check_step(
+    model: nn.Module, example: Any, options: StepOptions, card: Card | None, dim: int = 0
+) -> Verdict:
+    """Judge the built-in loop's step, which with no loss may take the sum of the outputs."""
+
+    def own_or_sum(output: Any) -> torch.Tensor:
+        try:
+            return loss_of(output, None, None)
+        except InputError:
+            return torch.stack([tensor.sum().real for tensor in taking_gradients(output)]).sum()
+
+    if options.loss is None:
+        options = dataclasses.replace(options, loss=own_or_sum, target=None)
+    try:
+        batch = Batch(example, options.target, dim)
+        return check_samples(model, batch, batch.size, options, card)
+    except InputError as error:
+        return Verdict(str(error))
 
 
 def _prime(least: int, taken: set[int]) -> int:

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import dispatch
-from fxmem.analysis.samples.op_dims import Labels, dims_of, is_batch_norm, is_pointwise
-from fxmem.analysis.samples.owners import Mixed, Owned, Shared, State, Total, moved, owned, stored, viewed
+from fxmem.analysis.samples.op_dims import Labels, dims_of, is_batch_norm, is_pointwise, takes_statistics
+from fxmem.analysis.samples.owners import Mixed, Owned, Shared, State, Total, moved, owned, viewed
+from fxmem.analysis.samples.states import MIXES, PLACE, SampleStates
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.stack_trace import user_line
 from fxmem.capture.tensors import subclasses
 from fxmem.capture.tensors.op_schema import MASKS, Kind, operator_of, tensors_in
-from fxmem.graph import Storage
 
 Numbers = dict[tuple[str, str, str], set[Any]]  # by line, operation and argument
 
@@ -26,8 +26,6 @@ _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "copy", "sum", "mea
 _GUARDS = {"clamp", "clamp_min", "maximum"}  # keep a count above zero
 _READS = {"index", "index_select", "gather", "masked_select"}
 _WRITES = {"index_put", "_index_put_impl", "index_add", "index_copy", "index_fill", "scatter", "scatter_add"}
-_PLACE = "treats a sample by its place in the batch"
-_MIXES = "mixes samples"
 
 
 class _Operand(NamedTuple):
@@ -36,50 +34,18 @@ class _Operand(NamedTuple):
     varies: Labels = ()  # the labels along which its values may differ
 
 
-class SampleTracker(dispatch.Mode):
+class SampleTracker(SampleStates, dispatch.Mode):
     """Stands above a recorder. `size` is a prime, so a new dimension of that size is the batch's.
 
     `earlier` has the Python numbers of a run on another batch. Any other came from the batch.
     """
 
     def __init__(self, recorder: Recorder, size: int, earlier: Numbers | None, has_lists: bool) -> None:
-        super().__init__()
+        super().__init__(recorder, size)
         self.numbers: Numbers = {("", "", "size"): {size}}
         self.batch_norms: list[str] = []  # those that take statistics of the batch, which count as apart
-        self.everyone = tuple(range(size))
-        self._recorder, self._size, self._earlier = recorder, size, earlier
-        self._states: dict[Storage, State] = {}
+        self._earlier = earlier
         self._has_lists = has_lists  # of Python values, one for each sample
-        self._blank: set[Storage] = set()  # filled with one value
-        self._name = ""
-
-    def state_of(self, tensor: torch.Tensor) -> State:
-        if not tensor.numel():
-            return Shared(is_uniform=True)
-        state = self._states.get(self._storage(tensor), Shared())
-        if isinstance(state, Owned):
-            found = viewed(state, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
-            return found or self._mixed("reads samples that a view has spread over several dimensions")
-        if isinstance(state, Shared) and not state.is_uniform:
-            for dim, size in enumerate(tensor.shape):
-                if size == self._size and not tensor.stride(dim):  # expanded to the batch
-                    return Owned(dim, 1, self.everyone)
-        return state
-
-    def depends_on_samples(self, tensor: torch.Tensor) -> bool:
-        return not isinstance(self._states.get(self._storage(tensor), Shared()), Shared)
-
-    def assign(self, tensor: torch.Tensor, state: State) -> None:
-        """Set the state of a tensor that fills its storage."""
-        self._states[self._storage(tensor)] = (
-            stored(state, tensor.stride()) if isinstance(state, Owned) else state
-        )
-
-    def order_like(self, start: torch.Tensor, packed: torch.Tensor) -> None:
-        """An RNN does not sort the zeros that it starts from as it sorts a packed batch."""
-        rows = self.state_of(packed)
-        if self._storage(start) in self._blank and isinstance(rows, Owned):
-            self.assign(start, owned(1, rows.listed(start.shape[1])))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_of(op), kwargs or {}
@@ -99,8 +65,7 @@ class SampleTracker(dispatch.Mode):
         given.update(zip(list(given), args, strict=False))
         self._name = name
         self._has_lists |= name == "_ctc_loss"  # its lengths are lists
-        self._blank -= set(map(self._storage, written))
-        if name in ("zeros", "new_zeros"):
+        if name.removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "empty"):
             self._blank.add(self._storage(results[0]))
         if operator.ignores_values or name in _FACTORIES | _FILLS:
             given = {key: item for key, item in given.items() if not tensors_in(item)}
@@ -110,6 +75,7 @@ class SampleTracker(dispatch.Mode):
         for tensor, state in zip(results, states, strict=False):
             if any(tensor is each for each in written):
                 self._write(tensor, state)
+                self._blank.discard(self._storage(tensor))
             else:
                 self.assign(tensor, state)
         return result
@@ -155,14 +121,14 @@ class SampleTracker(dispatch.Mode):
             state, channels = operands[0].state, results[0].shape[1]
             if isinstance(state, Owned) and state.dim == 1 and channels % self._size == 0:
                 return [state]
-            if given.get("training") and isinstance(state, Owned):
+            if takes_statistics(self._name, given) and isinstance(state, Owned):
                 self.batch_norms.append(self._place())
                 return [state]
         found = [
             self._merged(operands, _aligned(labels, result), dims.degree, result)
             for labels, result in zip(dims.results, results, strict=False)
         ]
-        return found + [self._mixed(_MIXES)] * (len(results) - len(found))
+        return found + [self._mixed(MIXES)] * (len(results) - len(found))
 
     def _operand(self, tensor: torch.Tensor, labels: Labels) -> _Operand:
         labels = _aligned(labels, tensor)
@@ -183,19 +149,19 @@ class SampleTracker(dispatch.Mode):
         places = {(None if s.dim is None else own[s.dim], s.run, s.ids) for s, own in owners}
         label, state = next(iter(places))[0], owners[0][0]
         if len(places) > 1 or (label is None and state.dim is not None):
-            return self._mixed(_MIXES)
+            return self._mixed(MIXES)
         is_position = any(s.is_position for s, _ in owners) or any(
             each.state == Shared() and label is not None and label in each.varies for each in operands
         )
         if is_position and result.dtype not in (torch.int32, torch.int64):
-            return self._mixed(_PLACE)
+            return self._mixed(PLACE)
         is_selected = any(s.is_selected for s, _ in owners)
         is_divided = any(s.is_divided for s, _ in owners)
         if label is None or label in labels:
             dim = None if label is None else labels.index(label)
             return Owned(dim, state.run, state.ids, is_selected, is_position, is_divided)
         if degree is None or is_position:
-            return self._mixed(_MIXES)
+            return self._mixed(MIXES)
         ids = frozenset(self.everyone if is_selected else state.ids)
         return Total(ids, degree, self._place(), is_divided or (is_selected and not degree))
 
@@ -294,13 +260,13 @@ class SampleTracker(dispatch.Mode):
             return None
         if name == "gather" and given["dim"] % source.dim() == state.dim:
             index = self._operand(given["index"], tuple(range(source.dim())))
-            picked = self._picked(state, given["index"], source.shape[state.dim]) or self._mixed(_MIXES)
+            picked = self._picked(state, given["index"], source.shape[state.dim]) or self._mixed(MIXES)
             found = self._merged([_Operand(picked, index.labels), index], index.labels, None, results[0])
             return [picked if isinstance(picked, Mixed) else found]
         if name == "repeat":
             return [replace(state, dim=state.dim + results[0].dim() - source.dim())]
         if name == "nonzero":
-            rows = self._read(results[0])[state.dim :: source.dim()]
+            rows = self._read(results[0], (..., state.dim))
             return [
                 replace(owned(0, [state.at(row) for row in rows]), is_selected=True) if rows else Shared()
             ]
@@ -353,7 +319,7 @@ class SampleTracker(dispatch.Mode):
             index, own = indices[state.dim], operands.pop(state.dim)
             rows = self._picked(state, index, source.shape[state.dim])
             if rows is None:
-                return self._mixed(_MIXES)
+                return self._mixed(MIXES)
             whole = _Operand(rows, own.labels)
             if isinstance(own.state, Owned):
                 operands[state.dim] = own._replace(state=replace(own.state, is_position=False))
@@ -363,9 +329,11 @@ class SampleTracker(dispatch.Mode):
         if name in _READS or not isinstance(found, Owned):
             return found
         if isinstance(state, Owned):
+            if not any(isinstance(each.state, Owned) for each in operands.values()):
+                self._note_change(result, found)
             return replace(state, is_position=found.is_position)
         label = None if found.dim is None else labels[found.dim]
-        return replace(found, dim=label) if isinstance(label, int) else self._mixed(_MIXES)
+        return replace(found, dim=label) if isinstance(label, int) else self._mixed(MIXES)
 
     def _positions(self, given: Mapping[str, Any]) -> list[Any]:
         """Return an index of positions, or None, for each leading dimension."""
@@ -384,45 +352,6 @@ class SampleTracker(dispatch.Mode):
         ids = [state.at(row % size) for row in self._read(index)]
         strides = tuple(math.prod(index.shape[dim + 1 :]) for dim in range(index.dim()))
         return viewed(moved(state, owned(0, ids)), tuple(index.shape), strides, 0)
-
-    def _write(self, tensor: torch.Tensor, state: State) -> None:
-        storage = self._storage(tensor)
-        old, before = self._states.get(storage, Shared()), self.state_of(tensor)
-        if not tensor.numel():
-            return
-        if tensor.numel() * tensor.element_size() == storage.nbytes or isinstance(state, Mixed):
-            self.assign(tensor, state)
-        elif isinstance(state, Shared):
-            if isinstance(old, Shared):
-                self._states[storage] = Shared(old.is_uniform and tensor.numel() % self._size == 0)
-        elif isinstance(state, Total) and isinstance(old, (Shared, Total)):
-            self._states[storage] = (
-                state if old in (state, Shared(), Shared(True)) else replace(state, degree=None)
-            )
-        elif isinstance(state, Owned) and old == Shared(is_uniform=True):
-            self.assign(tensor, state)
-            if self.state_of(tensor) != state:
-                self._states[storage] = self._mixed(_MIXES)
-        elif not isinstance(old, Mixed) and not (
-            isinstance(before, Owned) and state in (before, replace(before, is_selected=True))
-        ):
-            self._states[storage] = self._mixed(_MIXES)
-
-    def _storage(self, tensor: torch.Tensor) -> Storage:
-        return self._recorder.handle_of(tensor).allocation.storage
-
-    def _read(self, tensor: torch.Tensor) -> list[Any]:
-        contents = self._recorder.guesser.read(self._recorder.handle_of(tensor))
-        with dispatch.untraced():
-            return contents.flatten().tolist()
-
-    def _place(self) -> str:
-        modules = self._recorder.call_stack.stack
-        module = f" in the module {modules[-1]}" if modules and modules[-1] else ""
-        return f"`{self._name.lstrip('_')}`{module} at {user_line()}"
-
-    def _mixed(self, how: str) -> Mixed:
-        return Mixed(f"{self._place()} {how}")
 
 
 def _aligned(labels: Labels, tensor: torch.Tensor) -> Labels:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxmem.analysis.logits import find_projections
+from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget
 from fxmem.config import Config
 from fxmem.errors import BudgetError, InputError
@@ -143,11 +144,14 @@ def accumulation(base: Variant) -> Variant | None:
     if options.step is not None or not options.training:
         return None
     batch = base.batch
-    cost = "The same gradient from smaller kernels, which may run slower."
-    if any("BatchNorm" in name for name in base.prediction.timeline.recording.modules.values()):
-        cost = "BatchNorm sees one micro-batch at a time, so the gradient is not quite the whole batch's."
-    elif not base.habits.is_readable:
+    verdict = check_step(base.model, base.inputs, options, base.card, batch.dim)
+    cost, words = "The same gradient from smaller kernels, which may run slower.", []
+    if verdict.mixing or verdict.weighting:
         cost = "The same gradient if the loss is a mean over samples; if it is not, say so in mean_over."
+        words.append('mean_over="samples"')
+    if verdict.warning:
+        cost = verdict.warning
+        words.append(verdict.keyword)
     cost += " Pass the batch on the host, and each micro-batch is moved in turn." * (base.card is not None)
 
     def variant(size: int) -> Variant:
@@ -159,7 +163,9 @@ def accumulation(base: Variant) -> Variant | None:
                 options.parallel, no_sync=isinstance(options.parallel, DDP)
             )
         title = f"Accumulate {steps} micro-batches of {size}"
-        return base.changed(title, cost, step=step, inputs=inputs, micro_batch=size)
+        return base.changed(
+            title, cost, step=step, inputs=inputs, micro_batch=size, accumulate_words=tuple(words)
+        )
 
     return _sized(base, variant, lambda size: split(batch.size, size))
 

@@ -35,7 +35,6 @@ class Habits:
 
     loss: str = ""  # source that computes it from `output`
     is_own_loss: bool = False
-    is_readable: bool = True  # by `accumulate`
     batch_dim: int = 0
 
 
@@ -52,29 +51,22 @@ def _habits(
     with capture_context(model, inputs, plain, card, guesser) as run, LossWatcher() as watcher:
         output = run.forward()
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        value: Any = None
         if options.loss is not None:
-            arguments = () if options.target is None else (run.loop.target,)
-            with run.loop.autocast():
-                value = options.loss(output, *arguments)
-            source = "loss_fn(output, target)" if arguments else "loss_fn(output)"
+            source = "loss_fn(output)" if options.target is None else "loss_fn(output, target)"
         elif isinstance(own, torch.Tensor):
-            value, source = own, 'output["loss"]' if isinstance(output, Mapping) else "output.loss"
-            value, source = (value, source) if own.numel() == 1 else (own.mean(), f"{source}.mean()")
+            source = 'output["loss"]' if isinstance(output, Mapping) else "output.loss"
+            source += ".mean()" * (own.numel() != 1)
         elif isinstance(output, torch.Tensor) and output.numel() == 1:
-            value, source = output, "output"
+            source = "output"
         else:
             tensors = named_tensors(output, "output", is_kv_cache).items()
             source = " + ".join(f"{name}.sum()" for name, tensor in tensors if tensor.requires_grad)
-        is_readable = not isinstance(value, torch.Tensor) or watcher.terms_of(value) is not None
     try:
         batch = Batch(inputs, options.target)
         is_sequence_first = batch.size != batch.length and (batch.size, batch.length) in watcher.sequences
     except InputError:
         is_sequence_first = False
-    return Habits(
-        source, source in ("output", "output.loss", 'output["loss"]'), is_readable, int(is_sequence_first)
-    )
+    return Habits(source, source in ("output", "output.loss", 'output["loss"]'), int(is_sequence_first))
 
 
 @dataclass(frozen=True)
@@ -91,6 +83,7 @@ class Variant:
     recipe: Recipe | None = None
     setup: tuple[str, ...] = ()
     micro_batch: int | None = None
+    accumulate_words: tuple[str, ...] = ()  # the keywords without which `accumulate` refuses the step
     outer_steps: int = 1  # the loop's own accumulation
     scales_loss: bool = False
     drops_result: bool = False  # of the user's own step
@@ -169,7 +162,7 @@ class Variant:
             words += ["loss=loss_fn", *["target=target"] * (options.target is not None)]
         elif not habits.is_own_loss:
             words.append(f"loss=lambda output: {habits.loss}")
-        words += ['mean_over="samples"'] * (not habits.is_readable) + ["batch_dim=1"] * habits.batch_dim
+        words += [*self.accumulate_words, *["batch_dim=1"] * habits.batch_dim]
         words += [f"autocast={options.autocast}"] * (options.autocast is not None)
         words += [f"backward=lambda loss: {backward}"] * (backward != "loss.backward()")
         return [call("loss = fxmem.accumulate", words)]

@@ -16,6 +16,7 @@ from fxmem._utils import display
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
+from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
 from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
@@ -389,9 +390,19 @@ class _Search:
         question = self._question
         return Planner(self._model, inputs, question.config, options, question.card, self._progress)
 
+    @cached_property
+    def _verdict(self) -> Verdict:
+        inputs, options = self._step(self._start)
+        return check_step(self._model, inputs, options, self._question.card, self._question.batch_dim)
+
     def _answer(self, size: int, prediction: Prediction, plan: Plan | None) -> Size:
         samples, limit = self._samples if self._by_length else size, self._question.goal.limit
-        if self._per_rank and self._per_rank % samples:
+        if self._per_rank > samples and self._options.training and self._verdict != Verdict():
+            self.notes.append(
+                self._verdict.warning
+                or f"{self._verdict.weighting} fxmem.accumulate needs mean_over= for it."
+            )
+        elif self._per_rank and self._per_rank % samples:
             self.notes.append(
                 f"With micro-batches of {samples} the last has {self._per_rank % samples} samples; "
                 "fxmem.accumulate weights it right."

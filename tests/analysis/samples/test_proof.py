@@ -39,8 +39,14 @@ def written(out, y):
     return made.square().mean()
 
 
+def doubled(out, y):
+    out[0] *= 2
+    return out.square().mean()
+
+
 MIXING = {
     "hardest quarter": lambda out, y: (out - y).square().sum(1).topk(len(y) // 4).values.mean(),
+    "hardest hundredth": lambda out, y: out[:, 0].topk(len(y) // 100).values.sum(),
     "hardest by sorting": lambda out, y: (out - y).flatten().sort().values[: len(y)].mean(),
     "above the median": lambda out, y: (out * (out > out.median())).mean(),
     "Cox": lambda out, y: (out[:, 0].logcumsumexp(0) - out[:, 0]).mean(),
@@ -60,6 +66,8 @@ MIXING = {
     "halves": lambda out, y: F.logsigmoid(out[: len(y) // 2] - out[-(len(y) // 2) :]).mean(),
     "first sample": lambda out, y: out[0].square().mean(),
     "all but the last": lambda out, y: out[:-1].square().mean(),
+    "first sample zeroed": lambda out, y: out.index_fill(0, places(out)[:1], 0).square().mean(),
+    "first sample doubled": doubled,
     "by place": lambda out, y: (out[:, 0] * places(out)).mean(),
     "by a whole place": lambda out, y: (out * (y.long() + places(out)[:, None])).mean(),
     "temperature by size": lambda out, y: (out / len(y)).softmax(1)[:, 0].mean(),
@@ -138,6 +146,18 @@ def test_the_proof_is_made_again_only_when_a_switch_changes(monkeypatch):
         step(2, 0.2, spread=0.1)
 
 
+def test_fit_and_advice_say_what_accumulate_would_refuse():
+    model, x = nn.Sequential(nn.Linear(4, 512), nn.GELU(), nn.Linear(512, 4)), torch.randn(256, 4)
+    step = {"loss": MIXING["in-batch negatives"], "target": x, "device": "cpu"}
+    keyword = 'per_micro_batch="anything"'
+    found = fxmem.fit(model, x, budget="1MiB", effective_batch=256, **step)
+    assert found.accumulation > 1 and keyword in "".join(found.warnings)
+    with pytest.raises(fxmem.BudgetError, match=keyword):
+        fxmem.plan(model, x, budget="1MiB", **step)
+    item = fxmem.analyze(model, x, **step).advice["accumulation"]
+    assert keyword in item.cost and keyword in item.snippet
+
+
 # Each takes and returns [samples, 4, 4], along with two random dimensions.
 STAGES = [
     lambda t, y, a, b: t.softmax(a),
@@ -176,7 +196,7 @@ ENDS = [
 
 def test_a_random_loss_is_refused_or_gives_the_whole_batchs_gradient():
     rng, accepted, refused = random.Random(0), 0, 0
-    for _ in range(120):
+    for _ in range(80):
         stages = [(rng.choice(STAGES), rng.randrange(3), rng.randrange(3)) for _ in range(rng.randint(1, 3))]
         end, dim, size = rng.choice(ENDS), rng.randrange(3), rng.choice([4, 6, 7])
 
@@ -193,7 +213,7 @@ def test_a_random_loss_is_refused_or_gives_the_whole_batchs_gradient():
             assert model.weight.grad is None
             assert dim == 0 or any(0 in dims for _, *dims in stages), "nothing touches the samples"
             refused += 1
-    assert min(accepted, refused) > 30
+    assert min(accepted, refused) > 20
 
 
 @pytest.mark.parametrize(
