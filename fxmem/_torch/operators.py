@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -27,6 +28,16 @@ def name_of(op: Any) -> str:
 def is_mutating(op: Any) -> bool:
     """Whether the operation writes to an argument, in place or through `out=`."""
     return op._schema.is_mutable
+
+
+def has_own_dispatch(kind: type[torch.Tensor]) -> bool:
+    """Whether a tensor class answers operations itself, as wrappers and proxies do."""
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def unwrapped_triton() -> contextlib.AbstractContextManager[None]:
+    """Make `wrap_triton` launch its kernel directly in this thread, not through a higher-order operator."""
+    return torch._library.triton.set_wrap_triton_enabled(False)
 
 
 def overloads_of(op: object) -> list[Any]:

@@ -57,6 +57,7 @@ _FLOPS: dict[str, Callable[..., int]] = {
     "_cudnn_rnn": _recurrent_stack,
     "_cudnn_rnn_backward": lambda *args: 2 * _recurrent_stack(*args),
     "_grouped_mm": _grouped_product,
+    "launch": lambda kernel, written, read, flops: flops,
     "mv": lambda matrix, vector: 2 * matrix.numel(),
     "addmv": lambda bias, matrix, vector: 2 * matrix.numel(),
 }

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._torch import dispatch
+from fxmem._torch import dispatch, flex
 from fxmem.capture.cuda import as_cuda
+from fxmem.capture.cuda.flash_attention import flash_attention
+from fxmem.capture.cuda.flex_attention import flex_attention
+from fxmem.capture.cuda.triton import triton_launches
 from fxmem.capture.options import StepOptions, gpus_of
 from fxmem.capture.quantized_ops import bitsandbytes_ops
 from fxmem.capture.recorder import composites
@@ -97,7 +100,7 @@ def capture_context(
         loader = recorder.loader
 
         def stay_eager(original: Any, callback: Any) -> None:
-            if callback:
+            if callback and not flex.compiles_flex_alone():
                 recorder.warnings.append(_COMPILED)
 
         def saved_state(state: torch.Tensor) -> torch.Tensor:
@@ -127,6 +130,9 @@ def capture_context(
         stack.enter_context(dispatch.routing())
         stack.enter_context(dispatch.routes(composites.KERNELS))
         stack.enter_context(bitsandbytes_ops(on_gpu=card is not None))
+        stack.enter_context(triton_launches(recorder, card))
+        stack.enter_context(flash_attention(recorder, card))
+        stack.enter_context(flex_attention(recorder))
         if len(gpus) > 1:
             recorder.warnings.append(
                 f"The tensors are on {', '.join(map(str, gpus))}; all were counted on one."

@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -58,6 +59,7 @@ class OpCall:
         return max(0, peak - sum(t.untyped_storage().nbytes() for t in tensors_in(self.result)))
 
 
+_Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 ScratchRule = Callable[[OpCall], Scratch]
 _Rule = TypeVar("_Rule", bound=Callable[[OpCall], Any])
 
@@ -94,7 +96,7 @@ def _entering(table: dict[str, Any], names: tuple[str, ...]) -> Callable[[_Rule]
 
 
 CPU, CUDA = Rules(), Rules()
-_REGISTERED: dict[Any, Callable[..., int]] = {}  # users' rules, by overload
+REGISTERED: dict[Any, Callable[..., int]] = {}  # users' rules, by overload or by a Triton kernel's function
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Kernels:
     otherwise: Callable[[Kernels, OpCall], int | Scratch]  # for an operation with no scratch rule
 
     def has_rule(self, op: Any) -> bool:
-        return op in _REGISTERED or operators.name_of(op) in self.rules.scratch
+        return op in REGISTERED or operators.name_of(op) in self.rules.scratch
 
     def outputs(self, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Return meta tensors with the real kernel's shapes, strides and dtypes."""
@@ -118,8 +120,12 @@ class Kernels:
     def scratch(self, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], result: Any) -> Scratch:
         """Return what the kernel allocates inside, on top of `result`."""
         call = OpCall(op, args, kwargs, self.hardware, result)
-        if op in _REGISTERED:
-            return _ask(_REGISTERED[op], call)
+        if op in REGISTERED:
+            keywords = {
+                each.name: call.arguments[each.name] for each in schema(op).arguments if each.kwarg_only
+            }
+            leading = tuple(value for name, value in call.arguments.items() if name not in keywords)
+            return ask(REGISTERED[op], op, (args, kwargs), (leading, keywords))
         rule = self.rules.scratch.get(operators.name_of(op))
         found = self.otherwise(self, call) if rule is None else rule(call)
         return found if isinstance(found, Scratch) else scratch(found)
@@ -129,38 +135,46 @@ def _has_out(op: Any) -> bool:
     return any(argument.is_out for argument in schema(op).arguments)
 
 
+def triton_function(kernel: Any) -> Callable[..., Any] | None:
+    """Return the Python function inside a Triton kernel and its autotuner and heuristics, if it is one."""
+    triton = sys.modules.get("triton")
+    if not isinstance(kernel, getattr(triton, "KernelInterface", ())):
+        return None
+    return kernel.fn if inspect.isfunction(kernel.fn) else triton_function(kernel.fn)
+
+
 def register_memory_rule(op: Any, rule: Callable[..., int]) -> None:
     """Say how much scratch space an operation takes, on every device and for the rest of the process.
 
-    `op` is a `torch.library.custom_op`, an entry of `torch.ops` or one of its overloads, or
-    "namespace::name". `rule` is called with the operation's arguments, meta tensors in place of its tensors.
+    `op` is a `torch.library.custom_op`, an entry of `torch.ops` or one of its overloads, "namespace::name"
+    or a Triton kernel. `rule` is called with the operation's arguments, meta tensors in place of its tensors.
     It returns the most bytes that the kernel holds at one time, less its inputs and outputs.
     """
-    overloads = operators.overloads_of(op)
-    if not overloads:
+    overloads, function = operators.overloads_of(op), triton_function(op)
+    if not overloads and function is None:
         raise InputError(
-            f"{op!r} is no operation that torch knows. Pass a torch.library.custom_op, an entry of torch.ops "
-            'or "namespace::name", after importing the library that defines it.'
+            f"{op!r} is no operation that torch knows. Pass a torch.library.custom_op, a Triton kernel, an "
+            'entry of torch.ops or "namespace::name", after importing the library that defines it.'
         )
     if not callable(rule):
         raise InputError(f"A rule is a function from the operation's arguments to bytes, not {rule!r}.")
     plain = [each for each in overloads if not _has_out(each)]
     if plain and all(is_composite(each) and operators.name_of(each) not in CUDA.scratch for each in plain):
         raise InputError(f"{op} only calls other operations, and those are counted. It takes no rule.")
-    _REGISTERED.update(dict.fromkeys(overloads, rule))
+    REGISTERED.update(dict.fromkeys(overloads or [function], rule))
 
 
-def _ask(rule: Callable[..., int], call: OpCall) -> Scratch:
-    args, kwargs, values = call.args, call.kwargs, call.arguments
+def ask(rule: Callable[..., int], name: object, as_called: _Arguments, in_full: _Arguments) -> Scratch:
+    """Call a user's rule with the arguments of a call, or if it needs more, with the defaults too."""
+    args, kwargs = as_called
     try:
         inspect.signature(rule).bind(*args, **kwargs)
-    except (TypeError, ValueError):  # the dispatcher leaves out arguments that equal their defaults
-        kwargs = {each.name: values[each.name] for each in schema(call.op).arguments if each.kwarg_only}
-        args = tuple(value for name, value in values.items() if name not in kwargs)
+    except (TypeError, ValueError):
+        args, kwargs = in_full
     try:
         found: Any = rule(*args, **kwargs)
     except Exception as error:
-        raise InputError(f"The memory rule of {call.op} raised {type(error).__name__}: {error}") from error
-    if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= found < 2**63:  # type: ignore[operator]
-        raise InputError(f"The memory rule of {call.op} must return a number of bytes, not {found!r}.")
+        raise InputError(f"The memory rule of {name} raised {type(error).__name__}: {error}") from error
+    if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= float(found) < 2**63:
+        raise InputError(f"The memory rule of {name} must return a number of bytes, not {found!r}.")
     return scratch(math.ceil(found))

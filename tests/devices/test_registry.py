@@ -17,7 +17,7 @@ WIDE = 100 * X.nbytes
 
 @pytest.fixture(autouse=True)
 def own_rules(monkeypatch):
-    monkeypatch.setattr(registry, "_REGISTERED", {})
+    monkeypatch.setattr(registry, "REGISTERED", {})
 
 
 def widen(x, times):
@@ -123,7 +123,7 @@ def test_on_a_gpu_the_temporaries_of_a_composed_operation_count():
 def test_bad_input(op, rule):
     with pytest.raises(fxmem.InputError):
         fxmem.register_memory_rule(op, rule)
-    assert not registry._REGISTERED
+    assert not registry.REGISTERED
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 
 from fxmem._torch import operators
 from fxmem.capture.recorder.data_dependent import Guesser
-from fxmem.capture.tensors.op_schema import Invocation, map_arguments, tensors_in
+from fxmem.capture.tensors.op_schema import Invocation, map_arguments, map_tensors, tensors_in
 from fxmem.capture.tensors.standin import HOST, StandIn, laid_out
 from fxmem.devices.sizes import nbytes
+from fxmem.errors import InputError
 from fxmem.graph import Scratch
 
 # Operations that torch itself defines, or fxmem.
@@ -24,20 +24,31 @@ def lacks_rule(recorder: Any, op: Any) -> bool:
     return not (namespace in _OWN or "c10d" in namespace or recorder.shapes.kernels.has_rule(op))
 
 
-class _NoReading(Guesser):
-    """Ends a kernel that looks at values: what it does with guessed ones could take any time."""
+class _NoGuessing(Guesser):
+    """Ends a kernel that looks at unknown values: what it does with guessed ones could take any time."""
 
-    def read(self, *_: Any) -> Any:
-        raise RuntimeError("The kernel reads values.")
-
-    answer = read
+    def _guess(self, text: str) -> None:
+        raise RuntimeError(text)
 
 
-def try_kernel(recorder: Any, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
-    """Record as much of a kernel that is written in Python as runs on stand-ins, and drop what it makes."""
+def try_kernel(recorder: Any, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """Record as much of a kernel that is written in Python as runs on stand-ins.
+
+    One that launches Triton kernels and runs to its end is known in full, and its result is returned.
+    Otherwise what it made is dropped, and the answer is NotImplemented.
+    """
     kernel = operators.python_kernel(op, "cpu" if recorder.device is HOST else "cuda")
     if kernel is None:
-        return
+        return NotImplemented
+    values: dict[Any, Any] = {}
+    originals: dict[int, Any] = {}
+    namespaces: set[str] = set()
+
+    def twin(tensor: Any) -> Any:
+        handle = recorder.handle_of(tensor)
+        result = laid_out(handle.allocation, handle.layout)
+        result._fxmem.node = handle.node
+        return result
 
     def sealed(result: Any) -> Any:
         """A stand-in's address is null, so the kernel must end before it hands one to native code."""
@@ -46,23 +57,31 @@ def try_kernel(recorder: Any, op: Any, args: tuple[Any, ...], kwargs: Mapping[st
                 operators.forbid_data_pointer(tensor)
         return result
 
-    def twin(tensor: Any) -> Any:
-        handle = recorder.handle_of(tensor)
-        values.setdefault(handle.allocation, handle.allocation.value)
-        result = laid_out(handle.allocation, handle.layout)
-        result._fxmem.node = handle.node
-        return sealed(result)
+    def argument(tensor: Any) -> Any:
+        result = sealed(twin(tensor))
+        values[result._fxmem.allocation], originals[id(result)] = result._fxmem.allocation.value, tensor
+        return result
 
-    values: dict[Any, Any] = {}
-    guesser, recorder.guesser = recorder.guesser, _NoReading(recorder.guesser.scenario, False)
-    sealing = operators.Intercept(lambda inner, args, kwargs: sealed(inner(*args, **kwargs)))
+    def run(inner: Any, args: Any, kwargs: Any) -> Any:
+        namespaces.add(inner.namespace)
+        return sealed(inner(*args, **kwargs))
+
+    arguments = map_arguments(args, kwargs, argument)
+    guesser, recorder.guesser = recorder.guesser, _NoGuessing(recorder.guesser.scenario, False)
     try:
-        with recorder, recorder.device_names(), torch.no_grad(), contextlib.suppress(Exception):
-            sealing.run(kernel, *map_arguments(args, kwargs, twin))
+        with recorder, recorder.device_names(), torch.no_grad():
+            result = operators.Intercept(run).run(kernel, *arguments)
+    except InputError:  # of a user's rule
+        raise
+    except Exception:
+        namespaces.clear()
     finally:
         recorder.guesser = guesser
-        for allocation, value in values.items():  # the operation itself comes next, and writes them
-            allocation.value = value
+    if "fxmem" in namespaces:
+        return map_tensors(result, lambda t: originals[id(t)] if id(t) in originals else twin(t))
+    for allocation, value in values.items():  # the operation itself comes next, and writes them
+        allocation.value = value
+    return NotImplemented
 
 
 def allow_for_scratch(recorder: Any, invocation: Invocation, result: Any) -> None:

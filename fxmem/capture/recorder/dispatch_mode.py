@@ -129,8 +129,8 @@ class Recorder(dispatch.Mode):
             with self, as_on_entry():
                 return dispatch.decompose(op, args, kwargs)
         unruled = operator.namespace != "aten" and custom_ops.lacks_rule(self, op)
-        if unruled:
-            custom_ops.try_kernel(self, op, args, kwargs)
+        if unruled and (result := custom_ops.try_kernel(self, op, args, kwargs)) is not NotImplemented:
+            return result
         if self._interrupts.pending:
             self._interrupts.deliver()
         tracker = self.tracker

@@ -1,6 +1,8 @@
-"""The fused attention kernels. Their tensors are (batch, heads, positions, head size)."""
+"""The fused attention kernels. Those of SDPA take (batch, heads, positions, head size)."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 
@@ -26,15 +28,13 @@ def _flash_head_size(size: int) -> int:
     return round_up(size, 32 if size <= 128 else 64)
 
 
-# native/transformers/cuda/attention_backward.cu, and FlashAttention 2's flash_api.cpp
-@CUDA.scratch_of("_scaled_dot_product_flash_attention")
-def _flash(call: OpCall) -> Scratch:
+def _split_keys(call: OpCall, query: torch.Tensor, key: torch.Tensor) -> Scratch:
     """Too few queries to fill the card: the keys are split, and each split has an fp32 result."""
-    batch, heads, queries, size = call.query.shape
+    batch, heads, queries, size = query.shape
     tiles, slots = batch * heads * ceil_div(queries, 64), 2 * call.card.multiprocessors
     if call.dropout_p or tiles >= 0.8 * slots:
         return scratch()
-    key_tiles = ceil_div(call.key.size(2), 256 if size <= 64 else 128 if size <= 128 else 64)
+    key_tiles = ceil_div(key.size(2), 256 if size <= 64 else 128 if size <= 128 else 64)
     use = {
         splits: tiles * splits / round_up(tiles * splits, slots)
         for splits in range(1, min(128, slots, key_tiles) + 1)
@@ -45,13 +45,52 @@ def _flash(call: OpCall) -> Scratch:
     return scratch(rows * FLOAT, rows * _flash_head_size(size) * FLOAT)
 
 
+def _flash_sums(
+    call: OpCall, query: torch.Tensor, key: torch.Tensor, starts: Any, ordered: bool
+) -> list[int]:
+    """Return backward's sum for each row, its fp32 query gradient, and gradients for grouped keys and values.
+
+    The tensors are (batch, positions, heads, head size), or with `starts` of sequences lack the batch.
+    """
+    heads, size = query.shape[-2:]
+    batch = len(query) if starts is None else len(starts) - 1
+    rows = heads * (batch * round_up(query.size(1), 128) if starts is None else len(query) + 128 * batch)
+    splits = ceil_div(call.card.multiprocessors, batch * heads) if ordered else 1
+    groups = heads // key.size(-2)
+    ungrouped = [nbytes(key) * groups] * 2 * (groups > 1)
+    return [rows * FLOAT, splits * rows * _flash_head_size(size) * FLOAT, *ungrouped]
+
+
+# native/transformers/cuda/attention_backward.cu, and FlashAttention 2's flash_api.cpp
+@CUDA.scratch_of("_scaled_dot_product_flash_attention")
+def _flash(call: OpCall) -> Scratch:
+    return _split_keys(call, call.query, call.key)
+
+
 @CUDA.scratch_of("_scaled_dot_product_flash_attention_backward")
 def _flash_backward(call: OpCall) -> Scratch:
-    batch, heads, queries, size = call.query.shape
-    rows = batch * heads * round_up(queries, 128)
-    splits = ceil_div(call.card.multiprocessors, batch * heads) if is_deterministic() else 1
-    query_sums = splits * rows * _flash_head_size(size) * FLOAT
-    return scratch(*_by_position(call.grad_out, call.out), rows * FLOAT, query_sums, *_ungrouped(call))
+    sums = _flash_sums(call, call.query.transpose(1, 2), call.key.transpose(1, 2), None, is_deterministic())
+    return scratch(*_by_position(call.grad_out, call.out), *sums)
+
+
+@CUDA.scratch_of("_flash_attention_forward")
+@CUDA.scratch_of("flash_attn::_flash_attn_forward", "flash_attn::_flash_attn_varlen_forward")
+def _flash_by_position(call: OpCall) -> Scratch:
+    query, key = call.args[:2]
+    return _split_keys(call, query.transpose(1, 2), key.transpose(1, 2)) if query.dim() == 4 else scratch()
+
+
+@CUDA.scratch_of("_flash_attention_backward")
+def _flash_by_position_backward(call: OpCall) -> Scratch:
+    sums = _flash_sums(call, call.query, call.key, call.cum_seq_q, is_deterministic())
+    return scratch(copied(call.grad_out), copied(call.out), *sums)
+
+
+@CUDA.scratch_of("flash_attn::_flash_attn_backward", "flash_attn::_flash_attn_varlen_backward")
+def _flash_package_backward(call: OpCall) -> Scratch:
+    """The sum for each row is its output (flash-attn 2.8)."""
+    sums = _flash_sums(call, call.q, call.k, call.arguments.get("cu_seqlens_q"), call.deterministic)
+    return scratch(nbytes(call.dout) * (call.dout.stride(-1) != 1), *sums[1:])
 
 
 # native/transformers/cuda/mem_eff_attention/kernel_forward.h and kernel_backward.h

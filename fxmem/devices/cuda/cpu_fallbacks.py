@@ -26,6 +26,20 @@ def _attention(call: OpCall) -> list[torch.Tensor]:
     return [scaled_dot_product_attention(call.query, call.key, call.value, mask, **settings)]
 
 
+def _flash_attention(call: OpCall) -> list[torch.Tensor]:
+    def attend(*tensors: torch.Tensor) -> torch.Tensor:
+        query, key, value = (tensor.transpose(-3, -2) for tensor in tensors)
+        settings = {"is_causal": call.is_causal, "scale": call.scale, "enable_gqa": True}
+        return scaled_dot_product_attention(query, key, value, **settings).transpose(-3, -2)
+
+    if call.cum_seq_q is None:
+        return [attend(call.query, call.key, call.value)]
+    rows, columns = call.cum_seq_q.diff().tolist(), call.cum_seq_k.diff().tolist()
+    return [
+        torch.cat([*map(attend, call.query.split(rows), call.key.split(columns), call.value.split(columns))])
+    ]
+
+
 def _batch_norm(call: OpCall) -> list[torch.Tensor]:
     tensors = call.input, call.weight, call.bias, call.running_mean, call.running_var
     return [*torch.native_batch_norm(*tensors, call.training, call.exponential_average_factor, call.epsilon)]
@@ -66,6 +80,7 @@ _EQUIVALENTS: dict[Any, Callable[[OpCall], list[torch.Tensor]]] = {
     aten._scaled_dot_product_flash_attention.default: _attention,
     aten._scaled_dot_product_efficient_attention.default: _attention,
     aten._scaled_dot_product_cudnn_attention.default: _attention,
+    aten._flash_attention_forward.default: _flash_attention,
     aten.cudnn_batch_norm.default: _batch_norm,
     aten._cudnn_rnn.default: _recurrent,
     aten._thnn_fused_lstm_cell.default: _lstm_cell,

@@ -1,0 +1,33 @@
+"""The private parts of flex attention, and of the compiler that fuses it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch.nn.attention.flex_attention as _module
+
+# Owners and names of functions that a capture replaces.
+OPERATOR = _module, "flex_attention_hop"
+WARN_IF_EAGER = _module, "_warn_once"
+DENSE_MASK = _module, "create_mask"
+TO_BLOCKS = _module, "_convert_mask_to_block_mask"
+
+
+def _compiled_functions() -> Iterator[Any]:
+    """Yield the running functions that `torch.compile` wraps, innermost first."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "compile_wrapper":
+            yield frame.f_locals.get("fn")
+
+
+def is_compiled() -> bool:
+    """Whether the caller runs under `torch.compile`, other than the one that eager flex attention makes."""
+    return any(getattr(fn, "__name__", "") != "_flex_attention_hop_wrapper" for fn in _compiled_functions())
+
+
+def compiles_flex_alone() -> bool:
+    """Whether the compiled function that is being entered is one of flex attention's own."""
+    return getattr(next(_compiled_functions(), None), "__module__", "") == _module.__name__
