@@ -156,6 +156,8 @@ class Reachable:
 
     def _visit(self, item: Any, way: _Way) -> None:
         kind = type(item)
+        if _package(kind.__module__) == "triton":
+            return  # a kernel holds its module's globals, and the binaries and choices that it has cached
         if not way.is_ours:
             self.objects.append(item)
         if issubclass(kind, (*CONTAINERS, tuple)):
