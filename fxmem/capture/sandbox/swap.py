@@ -235,6 +235,8 @@ class Sandbox:
 
         loaded = quantized.as_loaded(tensor)
         replacement = self._convert(loaded, role)
+        if type(replacement) is nn.Parameter:  # a real copy; peft knows a quantized weight by its class
+            replacement.__class__ = type(loaded)
         vars(replacement).update(quantized.converted_attributes(loaded, scales))
         return replacement
 
