@@ -198,7 +198,7 @@ class RewrittenModel(Linked, fx.GraphModule):
 
     def __setstate__(self, saved: Any) -> None:
         attributes, rewrite = saved
-        cls: Any = self._fxmem_plain_class
+        cls: Any = self._fxmem_plain_class  # type: ignore[attr-defined]
         cls.__setstate__(self, attributes)
         rewrite_in_place(self, cls, Recipe.from_dict(rewrite["recipe"]), rewrite["warnings"], lenient=True)
 

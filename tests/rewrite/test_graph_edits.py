@@ -149,6 +149,24 @@ def test_a_planned_architecture_takes_passes_and_edits(make):
         torch.testing.assert_close(call(lean.eval(), inputs), double_first(call(model.eval(), inputs)))
 
 
+@pytest.mark.parametrize("make", [architectures.resnet, architectures.vit, architectures.llama])
+def test_an_architecture_with_no_example_input_takes_passes_and_edits(make):
+    model, inputs = make()
+    reference, lean = copy.deepcopy(model), fxmem.transform(model)
+    if make is architectures.llama:
+        reference.config.use_cache = False
+    assert ("call_forward" in lean.code) == (make is not architectures.resnet)
+    clean_up(lean)
+    assert_trains_alike(lean, reference, [inputs])
+    assert held_bytes(lean, inputs) < 0.55 * held_bytes(reference, inputs)
+
+    x = inputs["input_ids"] if isinstance(inputs, dict) else inputs
+    expected = seeded(lean, x)[0]
+    assert torch.equal(seeded(fx.Interpreter(lean).run, x)[0], expected)
+    insert_after(result_of(lean.graph), operator.getitem, 0)
+    assert torch.equal(seeded(doubled(lean), x), 2 * expected)
+
+
 @every_kind
 def test_passes_that_edit_nothing_lose_nothing(kind):
     lean, reference = KINDS[kind]()
