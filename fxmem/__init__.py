@@ -15,6 +15,7 @@ from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.training import accumulate, detach, handle_of, optimize, wrap
 
+__version__ = "0.2.0"
 __all__ = [
     "DDP",
     "FSDP",

@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from typing_extensions import Unpack
 
 from fxmem._utils.privacy import Redactor
 from fxmem.analysis import predict
 from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
-from fxmem.capture import Measurement, StepOptions, measure_step
-from fxmem.capture.options import gpus_of
+from fxmem.capture import Measurement, measure_step
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import check_model
 from fxmem.config import Config, checked_config
-from fxmem.devices.catalogue import Card, is_present_at, names_a_card, resolve_device
+from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
 from fxmem.planning.planner import Planner, unplanned_recipe
@@ -31,10 +31,16 @@ from fxmem.report import Report
 from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import rewrite_of
 from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
+from fxmem.step import Step, StepKeywords
 
 
 def analyze(
-    model: nn.Module, example_input: Any, *, batches: Any = None, loader: Any = None, **step: Any
+    model: nn.Module,
+    example_input: Any,
+    *,
+    batches: Any = None,
+    loader: Any = None,
+    **step: Unpack[StepKeywords],
 ) -> Report:
     """Predict the memory of a training step, with no GPU and no real compute.
 
@@ -48,36 +54,31 @@ def analyze(
     4004000
     """
     with naming_the_line():
-        options = StepOptions.parse(**step).placed(model, example_input)
-        card = resolve_device("cuda" if options.device is None else options.device)
-        if batches is None:
-            found = predict(model, example_input, options, card)
-        else:
-            found, example_input, options = predict_batches(model, example_input, batches, options, card)
+        given = Step.parse(model, example_input, step)
+        found, given = (predict(given), given) if batches is None else predict_batches(given, batches)
+        options = given.options
         return Report(
             found,
-            advise=Adviser(model, example_input, options, card, found, loader),
+            advise=Adviser(given, found, loader),
             find_waste=functools.partial(find_waste, found),
-            redactor=Redactor((example_input, options.target), (model, options.loss, options.step)),
+            redactor=Redactor((given.example_input, options.target), (model, options.loss, options.step)),
         )
 
 
-def measure(model: nn.Module, example_input: Any, **step: Any) -> Measurement:
+def measure(model: nn.Module, example_input: Any, **step: Unpack[StepKeywords]) -> Measurement:
     """Really run the step on copies of the tensors, and return its peak as the allocator saw it.
 
     >>> measure(nn.Linear(1000, 1000), torch.randn(64, 1000), device="cpu").peak_bytes > 4 * 4004000
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step).placed(model, example_input)
-        if options.parallel is not None:
+        given = Step.parse(model, example_input, step, _here())
+        if given.options.parallel is not None:
             raise InputError(
                 "measure runs the step in this one process, so it takes no parallel=. Use analyze for the "
                 "figures of a rank, or read torch.cuda.max_memory_allocated() in the real run."
             )
-        return measure_step(
-            model, example_input, options, _present_device(options, gpus_of(model, example_input))
-        )
+        return measure_step(given, _present_device(given))
 
 
 def plan(
@@ -87,7 +88,7 @@ def plan(
     budget: int | float | str | None = None,
     config: Config | None = None,
     progress: bool | None = None,
-    **step: Any,
+    **step: Unpack[StepKeywords],
 ) -> Plan:
     """Find the cheapest regions that keep the step within a budget, and prove them by a capture.
 
@@ -100,9 +101,8 @@ def plan(
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step).placed(model, example_input)
-        card = resolve_device("cuda" if options.device is None else options.device)
-        return _planned(model, example_input, budget, checked_config(config), options, card, progress)
+        given = Step.parse(model, example_input, step)
+        return _planned(given, budget, checked_config(config), progress)
 
 
 def transform(
@@ -113,7 +113,7 @@ def transform(
     config: Config | None = None,
     plan: Plan | str | os.PathLike[str] | None = None,
     progress: bool | None = None,
-    **step: Any,
+    **step: Unpack[StepKeywords],
 ) -> fx.GraphModule:
     """Return a copy of the model, sharing its parameters, with checkpoint regions and casts.
 
@@ -126,16 +126,15 @@ def transform(
     True
     """
     with naming_the_line():
-        options = StepOptions.parse(**step).placed(model, example_input)
+        given = Step.parse(model, example_input, step, _here())
         check_model(model)
-        card = resolve_device(_here() if options.device is None else options.device)
         if plan is not None:
             if budget is not None or config is not None:
                 raise InputError("plan= has its own budget and config. Pass either it or them.")
             plan = plan if isinstance(plan, Plan) else Plan.load(plan)
             plan.check_model(model)
         elif example_input is not None:
-            plan = _planned(model, example_input, budget, checked_config(config), options, card, progress)
+            plan = _planned(given, budget, checked_config(config), progress)
         elif budget is not None:
             raise InputError(
                 "A budget needs an example input, since memory depends on the batch. "
@@ -144,7 +143,7 @@ def transform(
             )
         if plan is None:
             recipe, warnings = unplanned_recipe(
-                model, checked_config(config), options, card, names_a_card(options.device)
+                given, checked_config(config), names_a_card(given.options.device)
             )
         else:
             recipe, warnings = plan.recipe, list(plan.warnings)
@@ -155,37 +154,26 @@ def transform(
         return result
 
 
-def _planned(
-    model: nn.Module,
-    example_input: Any,
-    budget: Any,
-    config: Config,
-    options: StepOptions,
-    card: Card | None,
-    show_progress: bool | None,
-) -> Plan:
+def _planned(step: Step, budget: Any, config: Config, show_progress: bool | None) -> Plan:
     parsed = None if budget is None else parse_budget(budget)
     with contextlib.closing(Progress(show_progress)) as progress:
-        planner = Planner(model, example_input, config, options, card, progress)
-        found = planner.plan(parsed, fit_card=names_a_card(options.device))
-    return dataclasses.replace(
-        found, recipe=with_coarse_graphs(model, found.recipe, example_input, options, card)
-    )
+        planner = Planner(step, config, progress)
+        found = planner.plan(parsed, fit_card=names_a_card(step.options.device))
+    return dataclasses.replace(found, recipe=with_coarse_graphs(step, found.recipe))
 
 
 def _here() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _present_device(options: StepOptions, own: list[torch.device]) -> torch.device:
-    """Return where `measure` runs. Of several cards of the name asked for, those in `own` come first."""
-    device = _here() if options.device is None else options.device
-    card = resolve_device(device)
+def _present_device(step: Step) -> torch.device:
+    """Return where `measure` runs. Of several GPUs of the name asked for, the step's own come first."""
+    device, card = step.options.device, step.card
     if card is None:
         return torch.device("cpu")
     if not names_a_card(device) and torch.cuda.is_available():
-        return options.gpu()
-    for index in (*(gpu.index for gpu in own), *range(torch.cuda.device_count())):
+        return step.named_gpu()
+    for index in (*(gpu.index for gpu in step.gpus()), *range(torch.cuda.device_count())):
         if is_present_at(card, index):
             return torch.device("cuda", index)
     raise InputError(f"measure really runs the step, and this machine has no device {device!r}. Use analyze.")

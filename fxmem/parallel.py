@@ -75,7 +75,10 @@ class FSDP:
             object.__setattr__(self, "units", _parse_units(self.units))
 
 
-def _check(parallel: DDP | FSDP, *switches: str) -> None:
+Parallel = DDP | FSDP
+
+
+def _check(parallel: Parallel, *switches: str) -> None:
     if type(parallel.world_size) is not int or parallel.world_size < 1:
         raise InputError(f"world_size={parallel.world_size!r} must be a whole number, 1 or more.")
     for name in switches:

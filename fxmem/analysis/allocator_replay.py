@@ -8,7 +8,7 @@ from enum import Enum
 from typing import Any
 
 from fxmem._torch.allocator import workspaces
-from fxmem.analysis.liveness import Handover, Step
+from fxmem.analysis.liveness import Handover, Schedule
 from fxmem.devices.allocator import Block, CachingAllocator
 from fxmem.devices.catalogue import Card
 from fxmem.graph import NO_SCRATCH, Operation, Phase, Storage
@@ -108,7 +108,7 @@ class Replay:
 class Turn:
     """One steady step in a sequence of them."""
 
-    step: Step
+    step: Schedule
     carried: Handover
     names: Mapping[Storage, Hashable]  # of its residents: one takes over the block of the same name
 
@@ -135,7 +135,7 @@ def _play(
 
 def replay(
     warmup: list[Operation],
-    step: Step,
+    step: Schedule,
     carried: Handover,
     card: Card,
     allocator: CachingAllocator,

@@ -25,14 +25,14 @@ class Lifetime:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Schedule:
     """A step graph's operations by node index, the first `placeholders` of which are its placeholders."""
 
     operations: list[Operation]
     placeholders: int
 
     @classmethod
-    def of(cls, graph: fx.Graph) -> Step:
+    def of(cls, graph: fx.Graph) -> Schedule:
         return cls([node.meta[META_KEY] for node in graph.nodes], len(graph.find_nodes(op="placeholder")))
 
     def residents(self) -> list[Storage]:
@@ -75,13 +75,13 @@ def on_device(storage: Storage) -> bool:
 
 def lifetimes(graph: fx.Graph) -> list[Lifetime]:
     """Return the lifetime of every storage on the device, in the order of allocation."""
-    return Step.of(graph).lifetimes()
+    return Schedule.of(graph).lifetimes()
 
 
 _LIKENESSES: tuple[Callable[[Storage], Hashable], ...] = (lambda s: (s.nbytes, s.site), lambda s: s.nbytes)
 
 
-def handover(step: Step) -> Handover:
+def handover(step: Schedule) -> Handover:
     """Match what the step leaves behind with the residents that it releases: by size, site and order."""
     released = {storage for op in step.operations for storage in op.releases}
     made = step.operations[step.placeholders :]

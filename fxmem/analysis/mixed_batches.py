@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT
 from fxmem._utils import display
@@ -20,11 +19,10 @@ from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, Timeline, predict
 from fxmem.analysis.allocator_replay import Emptying, Replay, Turn, replay_turns, requests
 from fxmem.analysis.timeline import allocator_for
-from fxmem.capture import StepOptions
 from fxmem.devices.allocator import Block, CachingAllocator
-from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError, InputError
 from fxmem.graph import Storage
+from fxmem.step import Step
 
 _MOST_BATCHES = 1000  # each costs a capture, and an iterator may have no end
 _ROWS = 8
@@ -178,34 +176,32 @@ class MixedTimeline(Timeline):
         )
 
 
-def predict_batches(
-    model: nn.Module, example_input: Any, batches: Any, options: StepOptions, card: Card | None
-) -> tuple[Prediction, Any, StepOptions]:
-    """Return the prediction for a loop over all these batches, the worst of them, and its options."""
-    cases = [(example_input, options), *_cases(batches, example_input, options)]
+def predict_batches(step: Step, batches: Any) -> tuple[Prediction, Step]:
+    """Return the prediction for a loop over all these batches, and the worst one's step."""
+    cases = [step, *_cases(batches, step)]
     by_identity: dict[Hashable, Timeline] = {}
     by_requests: dict[Hashable, Timeline] = {}
-    origins: dict[Timeline, tuple[Prediction, Any, StepOptions]] = {}
+    origins: dict[Timeline, tuple[Prediction, Step]] = {}
     steps = []
-    for index, (batch, its_options) in enumerate(cases):
-        identity = id(batch), id(its_options.target)
+    for index, case in enumerate(cases):
+        identity = id(case.example_input), id(case.options.target)
         if identity not in by_identity:
             try:
-                found = predict(model, batch, its_options, card)
+                found = predict(case)
             except CaptureError as error:
                 if index:
-                    error.args = (f"With batches[{index - 1}]: {error}{_hint(its_options, options)}",)
+                    error.args = (f"With batches[{index - 1}]: {error}{_hint(case, step)}",)
                 raise
             # Equal shapes can cost more with other values, so all are captured. Equal steps are kept once.
             by_identity[identity] = by_requests.setdefault(_fingerprint(found), found.timeline)
-            origins.setdefault(by_identity[identity], (found, batch, its_options))
+            origins.setdefault(by_identity[identity], (found, case))
         steps.append(by_identity[identity])
 
-    timeline = MixedTimeline(steps, [_shapes(batch) or "-" for batch, _ in cases[1:]])
-    found, batch, its_options = origins[timeline.alone]
+    timeline = MixedTimeline(steps, [_shapes(case.example_input) or "-" for case in cases[1:]])
+    found, worst = origins[timeline.alone]
     warnings = timeline.recording.warnings
-    warnings[:] = dict.fromkeys(itertools.chain(warnings, *(step.recording.warnings for step in origins)))
-    others = [each for other, _, _ in origins.values() for each in (other.timeline, *other.alternatives)]
+    warnings[:] = dict.fromkeys(itertools.chain(warnings, *(each.recording.warnings for each in origins)))
+    others = [each for other, _ in origins.values() for each in (other.timeline, *other.alternatives)]
     rivals = [
         each
         for each in others
@@ -213,7 +209,7 @@ def predict_batches(
         or each.upper_bound_bytes > timeline.upper_bound_bytes
         or (timeline.fits and not each.fits)
     ]
-    return dataclasses.replace(found, timeline=timeline, alternatives=rivals), batch, its_options
+    return dataclasses.replace(found, timeline=timeline, alternatives=rivals), worst
 
 
 def _fingerprint(prediction: Prediction) -> Hashable:
@@ -222,7 +218,8 @@ def _fingerprint(prediction: Prediction) -> Hashable:
     return tuple(tuple(requests(step.operations, card, worst=True).sizes) for step, card in steps)
 
 
-def _cases(batches: Any, example_input: Any, options: StepOptions) -> list[tuple[Any, StepOptions]]:
+def _cases(batches: Any, step: Step) -> list[Step]:
+    example_input, options = step.example_input, step.options
     if isinstance(batches, torch.Tensor | Mapping | str | bytes) or not isinstance(batches, Iterable):
         raise InputError(f"batches= must be a list of batches, not {type(batches).__name__}.")
     given = list(itertools.islice(batches, _MOST_BATCHES + 1))
@@ -235,9 +232,9 @@ def _cases(batches: Any, example_input: Any, options: StepOptions) -> list[tuple
         )
     cases = []
     for index, batch in enumerate(given):
-        its_options, pair = options, isinstance(batch, tuple | list) and len(batch) == 2
+        target, pair = options.target, isinstance(batch, tuple | list) and len(batch) == 2
         if options.target is not None and pair and _form(batch[0]) == _form(example_input):
-            batch, its_options = batch[0], dataclasses.replace(options, target=batch[1])
+            batch, target = batch
         if _form(batch) != _form(example_input):
             alike = (
                 "or be an (input, target) pair" if options.target is not None else "or pass target= for pairs"
@@ -248,7 +245,7 @@ def _cases(batches: Any, example_input: Any, options: StepOptions) -> list[tuple
             )
         if isinstance(batch, list) and isinstance(example_input, tuple):  # as a DataLoader gives it
             batch = tuple(batch)
-        cases.append((batch, its_options))
+        cases.append(step.replace(example_input=batch, target=target))
     return cases
 
 
@@ -257,8 +254,8 @@ def _form(batch: Any) -> str:
     return next((form for kind, form in forms.items() if isinstance(batch, kind)), type(batch).__name__)
 
 
-def _hint(its_options: StepOptions, options: StepOptions) -> str:
-    shares_the_target = options.target is not None and its_options is options
+def _hint(case: Step, step: Step) -> str:
+    shares_the_target = step.options.target is not None and case.options.target is step.options.target
     return "\nIt ran with target=; give it its own, as an (input, target) pair." if shares_the_target else ""
 
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-from torch import nn
 
 from fxmem._utils.units import GIB, format_bytes
 from fxmem.analysis.timeline import Timeline, simulate
-from fxmem.capture import StepOptions, record_all
+from fxmem.capture import record_all
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
-from fxmem.parallel import DDP, FSDP
+from fxmem.parallel import Parallel
+from fxmem.step import Step, StepOptions
 
 # On the CPU, kernels wrap Python numbers in tensors of a few bytes, which no capture sees.
 _UNSEEN_CPU_BYTES = 512
@@ -28,7 +26,7 @@ class Prediction:
 
     timeline: Timeline
     alternatives: Sequence[Timeline] = ()  # under other guesses about values
-    parallel: DDP | FSDP | None = None  # if given, the figures are those of one rank
+    parallel: Parallel | None = None  # if given, the figures are those of one rank
 
     @property
     def peak_bytes(self) -> int:
@@ -71,10 +69,11 @@ def rank_card(card: Card | None, options: StepOptions) -> Card | None:
     return replace(card, context_bytes=card.context_bytes + _NCCL_BYTES)
 
 
-def predict(model: nn.Module, example_input: Any, options: StepOptions, card: Card | None) -> Prediction:
-    """Capture the step and simulate it on `card`, or on the CPU for None."""
-    card = rank_card(card, options)
-    captures = record_all(model, example_input, options, card)
+def predict(step: Step) -> Prediction:
+    """Capture the step and simulate it on its device."""
+    options = step.options
+    card = rank_card(step.card, options)
+    captures = record_all(step.replace(card=card))
     if card is not None and options.parallel is not None:
         for recording in captures.branches:
             recording.warnings.append(

@@ -9,7 +9,7 @@ from itertools import accumulate
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT, allocator_settings
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.allocator_replay import Emptying, Replay, replay, requests
-from fxmem.analysis.liveness import Lifetime, Step, handover
+from fxmem.analysis.liveness import Lifetime, Schedule, handover
 from fxmem.analysis.unsplit_blocks import Demand, demands
 from fxmem.devices.allocator import (
     MIN_BLOCK,
@@ -63,7 +63,7 @@ class Timeline:
         self.recording = recording
         self.card = card
         self.expandable_segments = expandable_segments
-        self.step = Step.of(recording.graph)
+        self.step = Schedule.of(recording.graph)
         self.handover = handover(self.step)
         self._estimate = self._replay(worst=False)
         self.operations = self.step.operations

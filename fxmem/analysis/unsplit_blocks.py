@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from fxmem.analysis.allocator_replay import requests
-from fxmem.analysis.liveness import Step
+from fxmem.analysis.liveness import Schedule
 from fxmem.devices.allocator import LARGEST_SMALL_BLOCK, MIN_BLOCK, round_up
 from fxmem.devices.catalogue import Card
 from fxmem.graph import Operation
@@ -42,7 +42,7 @@ class Demand:
         return min(self.most_bytes, replayed_bytes + round_up(math.ceil(spread), MIN_BLOCK))
 
 
-def demands(warmup: list[Operation], step: Step, card: Card) -> list[Demand]:
+def demands(warmup: list[Operation], step: Schedule, card: Card) -> list[Demand]:
     """Return the demand of each operation of `step`."""
     steady = requests(step.operations, card, worst=True, placeholders=step.placeholders)
     loading = requests((op for op in warmup if op.scratch.workspaces), card, worst=False)

@@ -2,7 +2,6 @@
 
 from fxmem.capture.context import CaptureContext, capture_context
 from fxmem.capture.measurement import Measurement, measure_step
-from fxmem.capture.options import StepOptions
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recording import past_checks, record, record_all
 
@@ -10,7 +9,6 @@ __all__ = [
     "CaptureContext",
     "Guesser",
     "Measurement",
-    "StepOptions",
     "capture_context",
     "measure_step",
     "past_checks",

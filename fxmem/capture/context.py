@@ -14,7 +14,6 @@ from fxmem.capture.cuda import as_cuda
 from fxmem.capture.cuda.flash_attention import flash_attention
 from fxmem.capture.cuda.flex_attention import flex_attention
 from fxmem.capture.cuda.triton import triton_launches
-from fxmem.capture.options import StepOptions, gpus_of
 from fxmem.capture.quantized_ops import bitsandbytes_ops
 from fxmem.capture.recorder import composites
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
@@ -27,10 +26,10 @@ from fxmem.capture.sandbox.watchdog import Endless, Limits
 from fxmem.capture.stack_trace import is_users
 from fxmem.capture.tensors import quantized, subclasses
 from fxmem.capture.train_loop import Loop, as_call, check_model
-from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu import cpu_kernels
 from fxmem.devices.cuda import cuda_kernels
 from fxmem.graph import Category, Operation, Site, Storage
+from fxmem.step import Step
 
 _COMPILED = "Compiled code was analysed as eager code; torch.compile changes its memory."
 
@@ -78,22 +77,17 @@ class CaptureContext:
 
 
 @contextlib.contextmanager
-def capture_context(
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
-    guesser: Guesser | None = None,
-) -> Iterator[CaptureContext]:
+def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[CaptureContext]:
     """Put stand-ins in the model and record this thread's operations; undo all of it on exit."""
+    model, options, card = step.model, step.options, step.card
     check_model(model)
-    wrapped_models.announce(model, example_input, options)
+    wrapped_models.announce(step)
     dynamo_switch = dispatch.dynamo_switch()
     limits = Limits(options.max_operations, sum(1 for _ in model.parameters()))
     kernels = cpu_kernels() if card is None else cuda_kernels(card)
     guesser = guesser or Guesser(Scenario(), options.real_values)
-    gpus = gpus_of(model, example_input)
-    device = gpus[0] if gpus else options.gpu()
+    gpus = step.gpus()
+    device = gpus[0] if gpus else step.named_gpu()
     with contextlib.ExitStack() as stack:
         interrupts = stack.enter_context(isolated())
         recorder = Recorder(kernels, guesser, limits, interrupts, on_gpu=card is not None)
@@ -117,7 +111,7 @@ def capture_context(
         stack.callback(setattr, recorder, "active", False)
         stack.callback(sandbox.restore)
         stack.callback(loader.close)
-        loop = Loop(sandbox, model, example_input, options, "cpu" if card is None else "cuda")
+        loop = Loop(sandbox, step)
         for path, module in model.named_modules():
             if vars(module).get(dispatch.CALL_OVERRIDE) is not None:  # by `module.compile()`
                 recorder.warnings.append(_COMPILED)

@@ -15,7 +15,6 @@ from torch.autograd.profiler import profile, record_function
 
 from fxmem._torch import dispatch
 from fxmem._utils.units import format_bytes
-from fxmem.capture.options import StepOptions
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.backup import Backup
 from fxmem.capture.sandbox.patches import for_this_thread
@@ -25,6 +24,7 @@ from fxmem.capture.sandbox.swap import Role, Sandbox
 from fxmem.capture.tensors.quantized import is_pending
 from fxmem.capture.train_loop import Loop, check_model
 from fxmem.errors import InputError
+from fxmem.step import Step
 
 _MARK = "fxmem::measured_step"
 _LOG_LEVEL = "KINETO_LOG_LEVEL"
@@ -44,12 +44,10 @@ class Measurement:
         return f"Measured on {self.device}: peak {format_bytes(self.peak_bytes)}{reserve}"
 
 
-def measure_step(
-    model: nn.Module, example_input: Any, options: StepOptions, device: torch.device
-) -> Measurement:
-    check_model(model)
-    wrapped_models.announce(model, example_input, options)
-    for name, parameter in model.named_parameters():
+def measure_step(step: Step, device: torch.device) -> Measurement:
+    check_model(step.model)
+    wrapped_models.announce(step)
+    for name, parameter in step.model.named_parameters():
         if is_pending(parameter) and not parameter.is_meta:
             raise InputError(f"{name} is not quantized yet. Move the model to its device first, with .to().")
     gpus = [device] if device.type == "cuda" else []
@@ -59,13 +57,13 @@ def measure_step(
 
     @contextlib.contextmanager
     def start() -> Iterator[Loop]:
-        with _on_copies(model, example_input, options, device) as loop, interrupts.allowed(_may_stop_in):
+        with _on_copies(step, device) as loop, interrupts.allowed(_may_stop_in):
             yield loop
 
     with isolated() as interrupts, torch.random.fork_rng(devices=gpus), explained():
         backup = Backup()
         try:
-            if _may_write_elsewhere(model, options):
+            if _may_write_elsewhere(step):
                 with torch.random.fork_rng(devices=gpus), python_generators():
                     _watch(start, backup, 1 + (_CUDA_STEPS if gpus else 1))
                 backup.restore()
@@ -74,14 +72,14 @@ def measure_step(
             backup.restore()
 
 
-def _may_write_elsewhere(model: nn.Module, options: StepOptions) -> bool:
+def _may_write_elsewhere(step: Step) -> bool:
     """Say whether the step could write to a tensor that it gets no copy of."""
-    if options.step is not None:
+    if step.options.step is not None:
         return True
-    own = set(map(id, (*model.parameters(), *model.buffers())))
+    own = set(map(id, (*step.model.parameters(), *step.model.buffers())))
     return any(
         id(item) not in own if issubclass(type(item), torch.Tensor) else _is_cached(item)
-        for item in Reachable((model, options.loss)).objects
+        for item in Reachable((step.model, step.options.loss)).objects
     )
 
 
@@ -121,9 +119,7 @@ def _quiet_profiler() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_copies(
-    model: nn.Module, example_input: Any, options: StepOptions, device: torch.device
-) -> Iterator[Loop]:
+def _on_copies(step: Step, device: torch.device) -> Iterator[Loop]:
     storages: dict[int, torch.Tensor] = {}
 
     def copy(tensor: torch.Tensor, role: Role) -> torch.Tensor:
@@ -135,8 +131,8 @@ def _on_copies(
             )
         place = torch.device("cpu") if role.on_host else device
         dtype = (
-            options.dtype
-            if options.dtype and tensor.is_floating_point() and role.takes_dtype
+            step.options.dtype
+            if step.options.dtype and tensor.is_floating_point() and role.takes_dtype
             else tensor.dtype
         )
         plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
@@ -160,7 +156,7 @@ def _on_copies(
 
     sandbox = Sandbox(copy)
     try:
-        loop = Loop(sandbox, model, example_input, options, device.type)
+        loop = Loop(sandbox, step)
         loop.build_optimizer()
         sandbox.take_named_tensors()
         storages.clear()
@@ -210,4 +206,6 @@ def _on_gpu(
                 loop.step()
             torch.cuda.synchronize()
             peak, most_reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        return Measurement(peak - allocated, most_reserved - reserved, torch.cuda.get_device_name())
+        # The step may also have used the free parts of segments that were there before it.
+        growth = max(most_reserved - reserved, peak - allocated)
+        return Measurement(peak - allocated, growth, torch.cuda.get_device_name())

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-from torch import nn
+from typing import TypeVar
 
 from fxmem.capture.context import capture_context
-from fxmem.capture.optimizers import paged_bytes
-from fxmem.capture.options import StepOptions
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.sandbox.process_state import EndlessStepError, collect_cycles
-from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError
 from fxmem.graph import Recording
+from fxmem.optimizers import paged_bytes
+from fxmem.step import Step
 
 _T = TypeVar("_T")
 _MOST_BRANCHES = 8  # each costs one more capture
@@ -30,14 +27,14 @@ class Captures:
     worse: list[Recording]  # the same under the least even routing
 
 
-def record(model: nn.Module, example_input: Any, options: StepOptions, card: Card | None) -> Recording:
+def record(step: Step) -> Recording:
     """Return the step under the usual guesses."""
-    return _first_way(model, example_input, options, card)[0]
+    return _first_way(step)[0]
 
 
-def record_all(model: nn.Module, example_input: Any, options: StepOptions, card: Card | None) -> Captures:
+def record_all(step: Step) -> Captures:
     """Return the step under the usual guesses, and again for each guess that could be too kind."""
-    recording, guesser = _first_way(model, example_input, options, card)
+    recording, guesser = _first_way(step)
     captures = Captures([recording], [])
     lines = [line for line in dict.fromkeys(guesser.branches) if line not in guesser.scenario.flipped]
     usual = guesser.scenario
@@ -48,7 +45,7 @@ def record_all(model: nn.Module, example_input: Any, options: StepOptions, card:
     routing = [("", dataclasses.replace(usual, skewed=True))] if guesser.routed else []
     for line, scenario in others[:_MOST_BRANCHES] + routing:
         try:
-            other = _record(model, example_input, options, card, Guesser(scenario, options.real_values))
+            other = _record(step, Guesser(scenario, step.options.real_values))
         except EndlessStepError:
             notes.append(
                 f"{line or 'The routing'} may keep a loop going; the upper bound does not cover that."
@@ -62,26 +59,24 @@ def record_all(model: nn.Module, example_input: Any, options: StepOptions, card:
     return captures
 
 
-def _first_way(
-    model: nn.Module, example_input: Any, options: StepOptions, card: Card | None
-) -> tuple[Recording, Guesser]:
+def _first_way(step: Step) -> tuple[Recording, Guesser]:
     def attempt(guesser: Guesser) -> tuple[Recording, Guesser]:
-        return _record(model, example_input, options, card, guesser), guesser
+        return _record(step, guesser), guesser
 
-    return past_checks(attempt, example_input, options)
+    return past_checks(attempt, step)
 
 
-def past_checks(attempt: Callable[[Guesser], _T], example_input: Any, options: StepOptions) -> _T:
+def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
     """Run a capture. If it raises after a guessed branch, that was a check: take the other way."""
     scenario, first_error = Scenario(), None
     while True:
-        guesser = Guesser(scenario, options.real_values)
+        guesser = Guesser(scenario, step.options.real_values)
         try:
             return attempt(guesser)
         except CaptureError as error:
             if first_error is None:
                 first_error = error
-                if isinstance(example_input, list) and isinstance(error.__cause__, TypeError):
+                if isinstance(step.example_input, list) and isinstance(error.__cause__, TypeError):
                     error.args = (f"{error}\nA list is passed as one argument; pass a tuple for several.",)
                 if guesser.guesses:
                     error.args = (f"{error}\nA guess may be the cause: {guesser.guesses[-1]}",)
@@ -93,13 +88,11 @@ def past_checks(attempt: Callable[[Guesser], _T], example_input: Any, options: S
             scenario = Scenario(flipped=scenario.flipped | {last})
 
 
-def _record(
-    model: nn.Module, example_input: Any, options: StepOptions, card: Card | None, guesser: Guesser
-) -> Recording:
-    with capture_context(model, example_input, options, card, guesser) as run:
+def _record(step: Step, guesser: Guesser) -> Recording:
+    with capture_context(step, guesser) as run:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
-        recorder.autograd_info = AutogradInfo(recorder.call_stack) if options.step else None
+        recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         for build_graph in (False, True):
             recorder.start_step(build_graph=build_graph)
@@ -114,7 +107,7 @@ def _record(
         return Recording(
             graph=recorder.builder.finish(recorder.tracker.alive),
             warmup=warmup,
-            modules={path: type(module).__name__ for path, module in model.named_modules()},
+            modules={path: type(module).__name__ for path, module in step.model.named_modules()},
             loss=loop.loss_text,
             optimizer=loop.optimizer_text,
             warnings=list(dict.fromkeys(loop.warnings + recorder.warnings + guesser.guesses)),

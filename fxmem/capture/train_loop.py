@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from fxmem._utils.pytree import taking_gradients
-from fxmem.capture.optimizers import make_optimizer
-from fxmem.capture.options import StepOptions
 from fxmem.capture.parallel import Rank, rank_of
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.swap import Sandbox
 from fxmem.errors import CaptureError, InputError
+from fxmem.optimizers import make_optimizer
+from fxmem.step import Step
 
 # From the second micro-batch on, each meets what the one before it met. Under `no_sync` the last differs.
 _DISTINCT_MICRO_BATCHES = 2
@@ -42,22 +42,21 @@ def as_call(example_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Loop:
     """The user's model, batch and optimizer inside a sandbox, and one step over them."""
 
-    def __init__(
-        self, sandbox: Sandbox, model: nn.Module, example_input: Any, options: StepOptions, device_type: str
-    ) -> None:
+    def __init__(self, sandbox: Sandbox, step: Step) -> None:
+        model, options = step.model, step.options
         self.model = model
         self.options = options
         self.warnings: list[str] = []
         self.loss_text = "computed by your step" if options.step else "none"
         self.optimizer: Any = None
-        self._device_type = device_type
+        self._device_type = "cpu" if step.card is None else "cuda"
         self.sandbox = sandbox
         self._output: Any = None
         self._loss: torch.Tensor | None = None
         self._rank: Rank | None = None
 
         _, example_input, target, self._loss_function, self._step_function, _ = sandbox.protect(
-            model, example_input, options.target, options.loss, options.step, options.optimizer
+            model, step.example_input, options.target, options.loss, options.step, options.optimizer
         )
         sandbox.take_module(model, is_model=True)
         self.example_input = sandbox.take_data(example_input, "input")

@@ -19,7 +19,6 @@ from fxmem import api
 from fxmem._utils import display
 from fxmem._utils.units import format_bytes
 from fxmem.budgets import parse_budget
-from fxmem.capture import StepOptions
 from fxmem.capture.models import resolve
 from fxmem.capture.models.example import Example, Sizes
 from fxmem.cli.exit_status import Status, tell, writable
@@ -29,6 +28,7 @@ from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
 from fxmem.planning.batch_size.largest_batch import fit
 from fxmem.report import Report
+from fxmem.step import StepOptions
 
 
 @dataclass(frozen=True)

@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
-from typing import Any
-
-from torch import nn
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.samples import check_step
-from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
-from fxmem.devices.catalogue import CARDS, Card
+from fxmem.devices.catalogue import CARDS
 from fxmem.errors import BudgetError, CaptureError, InputError
 from fxmem.planning.recapture import Proof, prove
+from fxmem.step import Step
 
 
 def refusal(
     wanted: str,
     lowest: Proof,
     passes: Callable[[Proof], bool],
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
+    step: Step,
     hints: list[str],
 ) -> BudgetError:
     """Return the error for a target, described by `wanted`, that even the lowest plan misses."""
@@ -32,10 +25,11 @@ def refusal(
         f"{wanted} the lowest peak found, {format_bytes(lowest.peak_bytes)} (budget={lowest.safe_bytes}).",
         lowest.what_holds_the_peak(),
         *hints,
-        _smaller_batch(lowest, passes, model, example_input, options, card),
+        _smaller_batch(lowest, passes, step),
     ]
+    card = step.card
     if card is not None and not lowest.fits:
-        if not options.expandable_segments and lowest.fits_with_expandable_segments():
+        if not step.options.expandable_segments and lowest.fits_with_expandable_segments():
             lines.append(
                 "It fits the card with less fragmentation: pass expandable_segments=True, and train with "
                 "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
@@ -55,14 +49,12 @@ def refusal(
 def _smaller_batch(
     lowest: Proof,
     passes: Callable[[Proof], bool],
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
+    step: Step,
 ) -> str:
     """Find the fewest equal micro-batches that pass, taking the first dimension to be the batch."""
+    options = step.options
     try:
-        samples = Batch(example_input, options.target)
+        samples = Batch(step.example_input, options.target)
     except InputError:
         return "A smaller batch may fit."
     batch = samples.size
@@ -70,8 +62,7 @@ def _smaller_batch(
     def attempt(size: int) -> Proof:
         inputs, target = samples.resized(size)
         steps = 1 if options.step else options.accumulation * batch // size
-        changed = dataclasses.replace(options, target=target, accumulation=steps)
-        return prove(model, lowest.recipe, inputs, changed, card)
+        return prove(step.replace(example_input=inputs, target=target, accumulation=steps), lowest.recipe)
 
     sizes = [size for size in range(1, batch) if batch % size == 0]
     low, high, found = -1, len(sizes), None  # sizes[low] passes, and sizes[high] does not
@@ -92,6 +83,6 @@ def _smaller_batch(
         return f"{fits}."
     steps, warning = (
         options.accumulation * batch // sizes[low],
-        check_step(model, example_input, options, card).warning,
+        check_step(step).warning,
     )
     return f"{fits}; {steps} accumulation steps keep the effective batch. {warning}".rstrip()

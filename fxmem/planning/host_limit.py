@@ -9,7 +9,7 @@ import torch
 
 from fxmem.config import Config
 from fxmem.devices.cpu.machine import host_memory_bytes
-from fxmem.parallel import DDP, FSDP
+from fxmem.parallel import Parallel
 
 # The variables in which launchers give the ranks on this host, and those of the whole job.
 _LAUNCHERS = (
@@ -24,13 +24,13 @@ _LAUNCHERS = (
 _USUAL_GPUS = 8  # in a full server. A rank may be shown only its own.
 
 
-def host_limit_bytes(config: Config, parallel: DDP | FSDP | None) -> int:
+def host_limit_bytes(config: Config, parallel: Parallel | None) -> int:
     if config.offload_limit_bytes is not None:
         return config.offload_limit_bytes
     return host_memory_bytes() // 2 // ranks_on_this_host(parallel)
 
 
-def ranks_on_this_host(parallel: DDP | FSDP | None) -> int:
+def ranks_on_this_host(parallel: Parallel | None) -> int:
     """Return what the launcher says. With no word from one, assume that the ranks fill the host."""
     is_live = torch.distributed.is_available() and torch.distributed.is_initialized()
     world = max(

@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import nn
 
-from fxmem.capture import StepOptions
-from fxmem.capture.parallel.fsdp_units import find_units
-from fxmem.devices.catalogue import Card
-from fxmem.parallel import FSDP
+from fxmem.capture.parallel import parallel_layout
 from fxmem.rewrite import LegalRegions, find_legal_regions
 from fxmem.rewrite.legality.trace_check import Program
+from fxmem.step import Step
 
 
-def legal_regions_for_step(
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
-    cast_dtype: torch.dtype | None,
-    chunk_loss: bool,
-) -> LegalRegions:
+def legal_regions_for_step(step: Step, cast_dtype: torch.dtype | None, chunk_loss: bool) -> LegalRegions:
     """Find the legal regions of the unwrapped model. One may lie in an FSDP unit, never around it."""
-    parallel, alone = options.parallel, replace(options, parallel=None)
-    if not isinstance(parallel, FSDP):
-        return find_legal_regions(model, example_input, alone, card, cast_dtype, chunk_loss)
-    units = set(find_units(model, parallel))
-    if parallel.mp_policy is not None and parallel.mp_policy.param_dtype is not None:
-        alone = replace(alone, dtype=parallel.mp_policy.param_dtype)
-    found = find_legal_regions(model, example_input, alone, card, cast_dtype, chunk_loss)
+    if step.options.parallel is None:
+        return find_legal_regions(step, cast_dtype, chunk_loss)
+    layout = parallel_layout(step.options.parallel)
+    units = layout.boundaries(step.model)
+    alone = step.replace(parallel=None, dtype=layout.compute_dtype() or step.options.dtype)
+    found = find_legal_regions(alone, cast_dtype, chunk_loss)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
     found.programs = {

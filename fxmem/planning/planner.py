@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import nn
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.logits import logits_hints
 from fxmem.budgets import Budget
-from fxmem.capture import StepOptions
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
 from fxmem.errors import BudgetError, InputError
@@ -26,6 +23,7 @@ from fxmem.planning.recapture import Proof, prove
 from fxmem.planning.saved_tensors import record_saved_tensors
 from fxmem.plans import CurvePoint, Plan, PlannedRegion, fingerprint_of
 from fxmem.recipes import Recipe, Region
+from fxmem.step import Step
 
 _Choice = tuple[Estimate, Proof]
 
@@ -47,12 +45,11 @@ def cast_dtype_of(config: Config, card: Card | None, scaled_loss: bool = False) 
     )
 
 
-def unplanned_recipe(
-    model: nn.Module, config: Config, options: StepOptions, card: Card | None, fit_card: bool
-) -> tuple[Recipe, list[str]]:
+def unplanned_recipe(step: Step, config: Config, fit_card: bool) -> tuple[Recipe, list[str]]:
     """Return the recipe, and warnings, for a model with no example input: its blocks, if the mode allows."""
-    found = legal_regions_for_step(model, None, options, card, None, config.chunks_loss)
-    wanted = options.training and config.mode is not OptimizationMode.CONSERVATIVE
+    card = step.card
+    found = legal_regions_for_step(step.replace(example_input=None), None, config.chunks_loss)
+    wanted = step.options.training and config.mode is not OptimizationMode.CONSERVATIVE
     recipe = found.recipe(found.default_regions() if wanted else (), cast_dtype_of(config, card), found.loss)
     notes = [] if recipe.regions else ["No region was inserted."]
     notes += ["Nothing is offloaded."] if config.offloads and card else []
@@ -66,33 +63,28 @@ class Planner:
 
     def __init__(
         self,
-        model: nn.Module,
-        example_input: Any,
+        step: Step,
         config: Config,
-        options: StepOptions,
-        card: Card | None,
         progress: Callable[[str], None],
         *,
         scaled_loss: bool = False,
     ) -> None:
-        self._model, self._input, self._options, self._card = model, example_input, options, card
+        self._step, card = step, step.card
         self._config, self._mode, self._progress = config, config.mode, progress
         self._cast_dtype = cast_dtype_of(config, card, scaled_loss)
         self._proofs: dict[Recipe, Proof] = {}
 
         progress("capturing the step")
-        self._baseline = self._proofs[Recipe()] = prove(model, Recipe(), example_input, options, card)
+        self._baseline = self._proofs[Recipe()] = prove(step, Recipe())
         progress("tracing modules")
-        self._legal = legal_regions_for_step(
-            model, example_input, options, card, self._cast_dtype, config.chunks_loss
-        )
+        self._legal = legal_regions_for_step(step, self._cast_dtype, config.chunks_loss)
         self._loss = smallest_chunks(self._legal.loss, self._legal.loss_shape[0])
         progress("finding what backward needs")
-        saved = record_saved_tensors(self._legal, example_input, options, card, self._cast_dtype, self._loss)
+        saved = record_saved_tensors(step, self._legal, self._cast_dtype, self._loss)
         progress("weighing regions")
         self._frontier = ParetoFrontier(saved, self._legal, card)
         self._default = self._frontier.estimate(self._legal.default_regions())
-        self._host_limit = host_limit_bytes(config, options.parallel) if config.offloads and card else 0
+        self._host_limit = host_limit_bytes(config, step.options.parallel) if config.offloads and card else 0
         self._solve(self._host_limit)
 
     def _solve(self, host_bytes: int) -> None:
@@ -191,7 +183,7 @@ class Planner:
         recipe = self._legal.recipe(estimate.regions, self._cast_dtype, loss)
         if recipe not in self._proofs:
             self._progress(f"proving a plan with {len(recipe.regions)} regions")
-            self._proofs[recipe] = prove(self._model, recipe, self._input, self._options, self._card)
+            self._proofs[recipe] = prove(self._step, recipe)
         return estimate, self._proofs[recipe]
 
     @staticmethod
@@ -204,9 +196,7 @@ class Planner:
         hints = [*self._legal.warnings, *logits_hints(self._lowest[1].timeline)]
         if self._mode is OptimizationMode.CONSERVATIVE:
             hints.append("CONSERVATIVE repeats no matrix product; BALANCED may go lower.")
-        return refusal(
-            wanted, self._lowest[1], passes, self._model, self._input, self._options, self._card, hints
-        )
+        return refusal(wanted, self._lowest[1], passes, self._step, hints)
 
     def _described(self, estimate: Estimate, proof: Proof, limit: int | None) -> Plan:
         warnings = [*proof.warnings, *self._legal.warnings]
@@ -217,7 +207,7 @@ class Planner:
                 "If every unknown size turns out badly, the peak is over the budget: "
                 f"{format_bytes(proof.upper_bound_bytes)}."
             )
-        if self._config.use_offloading and self._card is None:
+        if self._config.use_offloading and self._step.card is None:
             warnings.append("Nothing is offloaded: on the CPU the tensors are on the host already.")
         offset = self._offset((estimate, proof))
         return Plan(
@@ -228,10 +218,10 @@ class Planner:
             extra_flops=estimate.extra_flops,
             slowdown=estimate.slowdown,
             host_bytes=proof.host_bytes,
-            device=self._card.name if self._card else "cpu",
+            device=self._step.card.name if self._step.card else "cpu",
             mode=self._mode.value,
-            model=type(self._model).__name__,
-            fingerprint=fingerprint_of(self._model),
+            model=type(self._step.model).__name__,
+            fingerprint=fingerprint_of(self._step.model),
             regions=tuple(map(self._described_region, proof.recipe.regions)),
             curve=tuple(CurvePoint(max(p.peak + offset, 0), p.extra_flops, p.slowdown) for p in self._curve),
             warnings=tuple(dict.fromkeys(warnings)),

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
-
-from torch import nn
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
-from fxmem.capture import StepOptions
-from fxmem.devices.catalogue import Card
 from fxmem.graph import Phase
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import rewrite_of
 from fxmem.rewrite.techniques import pinned_pages
+from fxmem.step import Step
 
 _PHASES = {
     Phase.FORWARD: "in forward",
@@ -49,12 +45,10 @@ class Proof(Prediction):
         )
 
 
-def prove(
-    model: nn.Module, recipe: Recipe, example_input: Any, options: StepOptions, card: Card | None
-) -> Proof:
-    rewritten = apply(model, recipe)
+def prove(step: Step, recipe: Recipe) -> Proof:
+    rewritten = apply(step.model, recipe)
     with pinned_pages.counting() as pinned:
-        found = predict(rewritten, example_input, options, card)
+        found = predict(step.replace(model=rewritten))
     warnings = [*rewrite_of(rewritten).warnings, *found.timeline.warnings]
     return Proof(
         found.timeline,

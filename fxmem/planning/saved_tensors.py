@@ -16,14 +16,14 @@ from torch import nn
 
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs
-from fxmem.capture import CaptureContext, Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.sandbox.process_state import collect_cycles
 from fxmem.capture.tensors.standin import StandIn, laid_out
-from fxmem.devices.catalogue import Card
 from fxmem.graph import Category, Operation, Site, Storage
 from fxmem.recipes import ChunkedLoss
 from fxmem.rewrite import LegalRegions
 from fxmem.rewrite.state.arg_spec import leaves
+from fxmem.step import Step
 
 
 class Point(NamedTuple):
@@ -128,30 +128,26 @@ class _Listener:
 
 
 def record_saved_tensors(
+    step: Step,
     legal: LegalRegions,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
     cast_dtype: torch.dtype | None,
     loss: ChunkedLoss | None,
 ) -> SavedTensorTrace:
     """Capture the model with a mark before every program node."""
-    attempt = functools.partial(_record, legal, example_input, options, card, cast_dtype, loss)
-    return past_checks(attempt, example_input, options)
+    attempt = functools.partial(_record, step, legal, cast_dtype, loss)
+    return past_checks(attempt, step)
 
 
 def _record(
+    step: Step,
     legal: LegalRegions,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
     cast_dtype: torch.dtype | None,
     loss: ChunkedLoss | None,
     guesser: Guesser,
 ) -> SavedTensorTrace:
     listener = _Listener()
     model: nn.Module = legal.marked(listener.mark, cast_dtype, loss)
-    with capture_context(model, example_input, options, card, guesser) as run:
+    with capture_context(step.replace(model=model), guesser) as run:
         recorder = run.recorder
         run.loop.build_optimizer()
         recorder.start_step(build_graph=False)
@@ -181,4 +177,4 @@ def _record(
             if storage in tokens:
                 tokens[storage].dropped = time
     residents = [storage for storage in residents if storage not in gone]
-    return SavedTensorTrace(operations, costs(graph, card), residents, saves, calls)
+    return SavedTensorTrace(operations, costs(graph, step.card), residents, saves, calls)

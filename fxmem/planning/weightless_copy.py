@@ -20,14 +20,13 @@ from fxmem._torch import dispatch
 from fxmem._utils.pytree import map_tensors
 from fxmem._utils.units import MIB, format_bytes
 from fxmem.analysis import Prediction, predict
-from fxmem.capture import StepOptions
 from fxmem.capture.tensors import subclasses
-from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError, FxmemError
 from fxmem.plans import fingerprint_of
 from fxmem.rewrite import apply
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.structural_copy import STATE, structural_copy
+from fxmem.step import Step
 
 _FUNCTIONS = ("loss", "step", "optimizer")
 _HELPER_DEPTH = 4  # as far as a sandbox looks
@@ -39,9 +38,7 @@ _RECORDS = (types.SimpleNamespace, UserDict)
 class KeptStep:
     """A step to analyse, and what it comes to."""
 
-    model: nn.Module
-    example_input: Any
-    options: StepOptions
+    step: Step
     prediction: Prediction
     notes: tuple[str, ...] = ()
 
@@ -49,14 +46,14 @@ class KeptStep:
 class Kept:
     """A weightless copy of a step as it is now, and weak references to the step itself."""
 
-    def __init__(self, model: nn.Module, example_input: Any, options: StepOptions, card: Card | None) -> None:
-        self._card = card
+    def __init__(self, step: Step) -> None:
+        model, options = step.model, step.options
         self._references = {name: _weakly(getattr(options, name)) for name in _FUNCTIONS}
         self._model = weakref.ref(model)
         self._recipe = vars(model)[STATE].recipe if STATE in vars(model) else None
-        self._copy: tuple[nn.Module, Any, StepOptions] | None = None
+        self._copy: Step | None = None
         with contextlib.suppress(Exception), torch.inference_mode(False):  # `again` says that it failed
-            self._copy = _weightless(model, example_input, options)
+            self._copy = _weightless(step)
 
     def again(self, peak_bytes: int) -> KeptStep:
         """Return the step that peaked at `peak_bytes`, or a step that says how it differs."""
@@ -66,11 +63,8 @@ class Kept:
         problems: list[FxmemError] = []
         for version in (self._copied, self._original):
             try:
-                if (step := version(*self._copy)) is not None:
-                    model, inputs, options = step
-                    found.append(
-                        KeptStep(model, inputs, options, predict(model, inputs, options, self._card))
-                    )
+                if (step := version(self._copy)) is not None:
+                    found.append(KeptStep(step, predict(step)))
             except FxmemError as error:
                 problems.append(error)
             if found and found[-1].prediction.peak_bytes == peak_bytes:
@@ -85,16 +79,16 @@ class Kept:
         )
         return dataclasses.replace(nearest, notes=(note,))
 
-    def _copied(self, model: nn.Module, inputs: Any, options: StepOptions) -> Any:
-        return model if self._recipe is None else apply(model, self._recipe), inputs, options
+    def _copied(self, copy: Step) -> Step:
+        return copy if self._recipe is None else copy.replace(model=apply(copy.model, self._recipe))
 
-    def _original(self, copy: nn.Module, inputs: Any, options: StepOptions) -> Any:
+    def _original(self, copy: Step) -> Step | None:
         """A copy does not do for a step that reads real weights, or names its model as a global."""
         model = self._model()
-        if model is None or fingerprint_of(model) != fingerprint_of(copy):
+        if model is None or fingerprint_of(model) != fingerprint_of(copy.model):
             return None
         alive = {name: item for name, get in self._references.items() if (item := get()) is not None}
-        return model, inputs, dataclasses.replace(options, **alive)
+        return copy.replace(model=model, **alive)
 
 
 def _weakly(item: Any) -> Callable[[], Any]:
@@ -104,7 +98,8 @@ def _weakly(item: Any) -> Callable[[], Any]:
         return lambda: None
 
 
-def _weightless(model: nn.Module, inputs: Any, options: StepOptions) -> tuple[nn.Module, Any, StepOptions]:
+def _weightless(step: Step) -> Step:
+    model, options = step.model, step.options
     forwards = (vars(module).get("forward") for module in model.modules())
     is_rewritten = STATE in vars(model) or any(map(_is_ours, forwards))
     copier = _Copier()
@@ -112,9 +107,9 @@ def _weightless(model: nn.Module, inputs: Any, options: StepOptions) -> tuple[nn
     copier.done[id(model)] = model, twin
     changes = {name: copier.copy(getattr(options, name), _HELPER_DEPTH) for name in _FUNCTIONS}
     changes["target"] = copier.data(options.target)
-    inputs = copier.data(inputs)
+    inputs = copier.data(step.example_input)
     copier.done.clear()
-    return twin, inputs, dataclasses.replace(options, **changes)
+    return step.replace(model=twin, example_input=inputs, **changes)
 
 
 def _is_ours(item: Any) -> bool:

@@ -14,7 +14,7 @@ from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT
 from fxmem._utils.privacy import without_folders
 from fxmem.analysis import Timeline
 from fxmem.analysis.allocator_replay import Requests, requests
-from fxmem.analysis.liveness import Step
+from fxmem.analysis.liveness import Schedule
 from fxmem.devices import allocator as blocks
 from fxmem.graph import Category, Operation, Storage
 from fxmem.report.json_data import operation_name
@@ -203,7 +203,7 @@ class _Device:
 
 def snapshot(timeline: Timeline) -> bytes:
     """Return the steady step's allocations, pickled. Loading and the first step are played, not shown."""
-    step, card, warmup = Step.of(timeline.recording.graph), timeline.card, timeline.recording.warmup
+    step, card, warmup = Schedule.of(timeline.recording.graph), timeline.card, timeline.recording.warmup
     device = _Device(timeline)
     steady = requests(step.operations, card, worst=False, placeholders=step.placeholders)
     residents: dict[Hashable, int] = {storage: storage.nbytes for storage in step.residents()}

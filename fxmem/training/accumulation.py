@@ -13,13 +13,13 @@ from torch import nn
 from fxmem._utils.pytree import map_tensors, named_tensors
 from fxmem._utils.units import parse_dtype
 from fxmem.analysis.samples import Verdict, check_samples, loss_of, signature
-from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import as_call, check_model
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
+from fxmem.step import Step, StepOptions
 from fxmem.training import planning_copy
 from fxmem.training.loss_weights import SAY_HOW, Declared, Observed, Part, Ranks, tensors_by_name
 from fxmem.training.model_patch import patch_of
@@ -63,7 +63,7 @@ def accumulate(
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         if len(parts) > 1 and per_micro_batch != "anything":
             example = (batch, target) if micro_batch else parts[0]
-            step = StepOptions(loss=loss, optimizer=None, autocast=dtype).placed(model, None)
+            step = StepOptions(loss=loss, optimizer=None, autocast=dtype)
             verdict = _verdict(model, example, batch_dim or 0, sum(sizes), step)
             _refuse(verdict, model, mean_over, per_micro_batch, batch_dim)
         ranks = Ranks(model, device, len(parts))
@@ -135,9 +135,11 @@ def _verdict(model: nn.Module, example: Part, dim: int, size: int, step: StepOpt
         subject = planning_copy.PlanningCopy(plain, None, step)
         if patch_of(plain) is not None or any(hasattr(p, "device_mesh") for p in plain.parameters()):
             subject = planning_copy.of_example(plain, None, step)
-        card = None if step.device is None else resolve_device(step.device)
+        on_cpu = Step(subject.model, None, step, None)
+        device = on_cpu.device()
+        placed = on_cpu.replace(device=device, card=resolve_device(device or "cpu"))
         with planning_copy.unnoticed(subject):
-            known[key] = check_samples(subject.model, batch, size, step, card, as_it_is=True)
+            known[key] = check_samples(placed, batch, size, as_it_is=True)
     return known[key]
 
 

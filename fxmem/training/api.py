@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from fxmem._utils import display
 from fxmem._utils.units import format_bytes
@@ -13,6 +14,7 @@ from fxmem.capture.stack_trace import naming_the_line
 from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.plans import Plan
+from fxmem.step import LoopKeywords, StepKeywords
 from fxmem.training.adapters import transformers
 from fxmem.training.managed_model import Scope
 from fxmem.training.model_patch import patch_of
@@ -25,7 +27,7 @@ def optimize(
     sample_input: Any = None,
     *,
     budget: int | float | str | None = None,
-    **step: Any,
+    **step: Unpack[LoopKeywords],
 ) -> Handle:
     """Train with less memory inside a `with` block, which changes the model and the optimizer in place.
 
@@ -115,7 +117,7 @@ def wrap(
     sample_input: Any = None,
     *,
     budget: int | float | str | None = None,
-    **step: Any,
+    **step: Unpack[StepKeywords],
 ) -> T:
     """Make a model, or a Hugging Face Trainer's, train with less memory until `detach`. Return the argument.
 
@@ -134,7 +136,7 @@ def wrap(
         if isinstance(config, Optimizer):
             raise InputError("The second argument of wrap() is the Config. Pass the optimizer as optimizer=.")
         if transformers.is_trainer(model_or_trainer):
-            _wrap_trainer(model_or_trainer, config, sample_input, budget, step)
+            _wrap_trainer(model_or_trainer, config, sample_input, budget, dict(step))
         else:
             model, optimizer = _model_of(model_or_trainer), step.pop("optimizer", None)
             Scope(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from fxmem._utils.pytree import map_tensors, named_tensors, taking_gradients
-from fxmem.capture import StepOptions
+from fxmem.step import StepOptions
 
 Shapes = tuple[tuple[int, ...], ...]
 

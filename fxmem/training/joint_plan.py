@@ -6,21 +6,18 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import nn
 
 from fxmem.budgets import Budget
-from fxmem.capture import StepOptions
 from fxmem.config import Config
-from fxmem.devices.catalogue import Card
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import Proof, prove
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
+from fxmem.step import Step
 from fxmem.training.example_inputs import AssumedLoss, MixedCall, with_own_step
 from fxmem.training.optimizer.patch import Policy
 
@@ -50,33 +47,31 @@ class Target:
 
 
 def arrange(
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
+    step: Step,
     target: Target,
     policy: Policy,
     present: Arrangement | None,
 ) -> Arrangement:
     """Return the present arrangement if it reaches the target on this batch too, and else a new one."""
     assumed = AssumedLoss()
-    is_assumed = options.loss is None and options.step is None
+    is_assumed = step.options.loss is None and step.options.step is None
     if is_assumed:
-        options = dataclasses.replace(options, loss=assumed, target=None)
-    if isinstance(example_input, MixedCall):
-        example_input, options = tuple(example_input), with_own_step(example_input, options)
+        step = step.replace(loss=assumed, target=None)
+    if isinstance(step.example_input, MixedCall):
+        call = step.example_input
+        step = step.replace(example_input=tuple(call), options=with_own_step(call, step.options))
 
     def proof_of(recipe: Recipe, **changes: bool) -> Proof:
         with _changed(policy, **changes):
-            return prove(model, recipe, example_input, options, card)
+            return prove(step, recipe)
 
     with contextlib.closing(Progress(None)) as progress:
         progress("capturing the step as it is")
         baseline = proof_of(Recipe(), **_PLAIN)
-        if is_assumed and options.step is None and not assumed.was_needed:
-            options = dataclasses.replace(options, loss=None)
-        elif is_assumed and options.step is None and assumed.labels is not None:
-            options = dataclasses.replace(options, target=torch.zeros(assumed.labels, dtype=torch.long))
+        if is_assumed and step.options.step is None and not assumed.was_needed:
+            step = step.replace(loss=None)
+        elif is_assumed and step.options.step is None and assumed.labels is not None:
+            step = step.replace(target=torch.zeros(assumed.labels, dtype=torch.long))
             baseline = proof_of(Recipe(), **_PLAIN)
         budget = target.budget
         if budget is not None and budget.share is not None:
@@ -86,13 +81,11 @@ def arrange(
         if present is not None:
             proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
             fits = proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes
-            if fits and proof.host_bytes <= host_limit_bytes(target.config, options.parallel):
+            if fits and proof.host_bytes <= host_limit_bytes(target.config, step.options.parallel):
                 found = Arrangement(_with_figures(present.plan, proof), present.in_pieces)
         if found is None:
             with _changed(policy, in_pieces=target.may_split_step):
-                planner = Planner(
-                    model, example_input, target.config, options, card, progress, scaled_loss=True
-                )
+                planner = Planner(step, target.config, progress, scaled_loss=True)
                 found = Arrangement(planner.plan(budget, target.fit_card), target.may_split_step)
             if found.in_pieces and not policy.in_backward:
                 plan = found.plan

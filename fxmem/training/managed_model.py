@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import math
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ from fxmem._torch import autograd
 from fxmem._torch import autograd as private
 from fxmem._torch.rewrite import uncompiled
 from fxmem.budgets import Budget, parse_budget
-from fxmem.capture import StepOptions
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.config import Config
 from fxmem.devices.catalogue import Card, names_a_card, resolve_device
@@ -24,6 +24,7 @@ from fxmem.errors import BudgetError, CaptureError, InputError
 from fxmem.planning.planner import cast_dtype_of, unplanned_recipe
 from fxmem.recipes import Recipe
 from fxmem.rewrite.structural_copy import check_model
+from fxmem.step import Step, StepOptions
 from fxmem.training import example_inputs, planning_copy
 from fxmem.training.adapters import lightning
 from fxmem.training.joint_plan import Arrangement, Target, arrange
@@ -61,7 +62,7 @@ class Scope:
         config: Any,
         sample_input: Any,
         budget: Any,
-        step: dict[str, Any],
+        step: Mapping[str, Any],
         *,
         is_lasting: bool = False,
         drives: bool = True,
@@ -254,7 +255,8 @@ class Scope:
             note = f"The plan is still that of an earlier batch, since a later one was not followed. {error}"
         else:
             config, card = dataclasses.replace(self.config, use_mixed_precision=False), self._card(None)
-            recipe, _ = unplanned_recipe(subject.model, config, subject.options, card, fit_card=False)
+            step = Step(subject.model, None, subject.options, card)
+            recipe, _ = unplanned_recipe(step, config, fit_card=False)
             note = f"There is no plan, and the regions are the model's repeated blocks. {error}"
             self._failures.append(note)
             self._apply(dataclasses.replace(recipe, cast_dtype=self._cast_dtype(card)), subject.entry)
@@ -315,7 +317,7 @@ class Scope:
         may_split = self.optimizer is not None and self._obstacle is None and not subject.is_sharded
         goal = Target(self.config, budget, names_a_card(options.device), may_split)
         with planning_copy.unnoticed(subject):
-            return arrange(subject.model, subject.example, options, card, goal, self.policy, present)
+            return arrange(Step(subject.model, subject.example, options, card), goal, self.policy, present)
 
     def _follow(self, arrangement: Arrangement, entry: str) -> None:
         self._apply(arrangement.plan.recipe, entry)
@@ -341,7 +343,7 @@ class Scope:
             self._optimizer_patch.scale(self.policy.scaled)
 
     def _card(self, batch: Any) -> Card | None:
-        device = self._options.placed(self.model, batch).device
+        device = Step(self.model, batch, self._options, None).device()
         device = planning_copy.device_of(self.model, batch) if device is None else device
         return resolve_device("cuda" if str(device) == "meta" else device)
 

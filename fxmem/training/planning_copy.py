@@ -18,12 +18,13 @@ from fxmem._torch import autograd, distributed
 from fxmem._torch.autograd import outside_autocast_blocks
 from fxmem._torch.rewrite import FORWARD_HOOKS
 from fxmem._utils.pytree import named_tensors
-from fxmem.capture import StepOptions
+from fxmem.capture.parallel import live_parallel
 from fxmem.errors import CaptureError
-from fxmem.parallel import DDP, FSDP
+from fxmem.parallel import FSDP
 from fxmem.rewrite.forwards import PATCH
 from fxmem.rewrite.state.snapshots import Snapshot
 from fxmem.rewrite.structural_copy import structural_copy
+from fxmem.step import StepOptions
 from fxmem.training import example_inputs
 from fxmem.training.adapters import lightning
 from fxmem.training.model_patch import patch_of
@@ -44,7 +45,7 @@ class PlanningCopy:
 
 def as_it_runs(model: nn.Module, options: StepOptions) -> StepOptions:
     """Fill in what a call shows of the step: the autocast around it, and DDP or FSDP."""
-    device, parallel = device_of(model).type, options.parallel or _parallel_of(model)
+    device, parallel = device_of(model).type, options.parallel or live_parallel(model)
     if options.step is not None:
         return dataclasses.replace(
             options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)
@@ -87,7 +88,7 @@ def of_example(model: nn.Module, example: Any, options: StepOptions) -> Planning
     if is_sharded:
         optimizer = _another_like(options.optimizer)
         options = dataclasses.replace(
-            options, optimizer=optimizer, parallel=options.parallel or _parallel_of(model)
+            options, optimizer=optimizer, parallel=options.parallel or live_parallel(model)
         )
     return PlanningCopy(twin, example, options, is_sharded=is_sharded)
 
@@ -125,12 +126,6 @@ def _of_step(model: nn.Module, call: Any, options: StepOptions) -> PlanningCopy:
     )
     root = lightning.TrainingStep(subject.model)
     return dataclasses.replace(subject, model=root, options=options, entry=lightning.STEP)
-
-
-def _parallel_of(model: nn.Module) -> DDP | FSDP | None:
-    if settings := distributed.fsdp_settings(model):
-        return FSDP(**settings)
-    return DDP(**settings) if (settings := distributed.ddp_settings()) else None
 
 
 def _another_like(optimizer: Any) -> Any:

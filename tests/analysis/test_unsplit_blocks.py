@@ -9,11 +9,12 @@ from torch import nn
 from fxmem._utils.units import MIB
 from fxmem.analysis import simulate
 from fxmem.analysis.allocator_replay import replay
-from fxmem.analysis.liveness import Step, handover
+from fxmem.analysis.liveness import Schedule, handover
 from fxmem.analysis.unsplit_blocks import demands
-from fxmem.capture import StepOptions, record
+from fxmem.capture import record
 from fxmem.devices.allocator import CachingAllocator, ExpandableAllocator, falling, rising
 from fxmem.devices.catalogue import CARDS, Card
+from fxmem.step import Step
 from tests.recordings import op, random_recording, recording, report_of, storage
 
 T4 = CARDS["T4"]
@@ -21,7 +22,7 @@ T4 = CARDS["T4"]
 
 def peak_after(allocator, step, *, worst=True):
     """The step's peak on an allocator with a past, less what that past still holds."""
-    before, graph = allocator.allocated, Step.of(step.graph)
+    before, graph = allocator.allocated, Schedule.of(step.graph)
     return max(replay(step.warmup, graph, handover(graph), T4, allocator, worst=worst).bytes_at) - before
 
 
@@ -39,7 +40,7 @@ def with_a_past(rng, allocator=None):
 def transformer(batch):
     with torch.device("meta"):
         model = nn.Sequential(*(nn.TransformerEncoderLayer(600, 6, 1400, batch_first=True) for _ in range(6)))
-        return record(model, torch.randn(batch, 197, 600), StepOptions.parse(), T4)
+        return record(Step.parse(model, torch.randn(batch, 197, 600), {"device": T4}))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -55,7 +56,7 @@ def test_histories_raise_a_real_models_peak_but_not_past_the_bound():
     timeline = simulate(step, T4)
     peaks = [peak_after(with_a_past(rng), step) for _ in range(12)]
     assert timeline.replayed_bound_bytes < max(peaks) <= timeline.upper_bound_bytes
-    most = max(demand.most_bytes for demand in demands(step.warmup, Step.of(step.graph), T4))
+    most = max(demand.most_bytes for demand in demands(step.warmup, Schedule.of(step.graph), T4))
     assert timeline.upper_bound_bytes - timeline.peak_bytes < (most - timeline.peak_bytes) / 2
 
 

@@ -5,9 +5,10 @@ from torch.utils._pytree import tree_map_only
 
 import fxmem
 from fxmem.analysis import simulate
-from fxmem.capture import StepOptions, record
+from fxmem.capture import record
 from fxmem.devices.catalogue import resolve_device
 from fxmem.graph import NO_SCRATCH, operation
+from fxmem.step import Step
 from tests import host_cuda
 from tests.truth import assert_exact
 
@@ -27,7 +28,7 @@ def assert_predicted(model, example_input, **step):
     assert measured.peak_bytes <= min(report.upper_bound_bytes, measured.reserved_bytes)
     if host_cuda.is_installed():
         card = resolve_device("cuda")
-        recording = record(model, example_input, StepOptions.parse(**step), card)
+        recording = record(Step.parse(model, example_input, step))
         for each in (*recording.warmup, *map(operation, recording.graph.nodes)):
             each.scratch = NO_SCRATCH
         # Fused attention's seed and offset take a block each in torch's meta kernels, and may be on the host.

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxmem
 from fxmem.analysis import predict
-from fxmem.capture import StepOptions
+from fxmem.step import Step
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -39,7 +39,7 @@ def odd_report(name="Odd"):
         (key, nn.Sequential(OrderedDict(first=nn.Linear(4, 4), second=nn.Linear(4, 4)))) for key in NAMES
     )
     model = type(name, (nn.Sequential,), {})(OrderedDict(pairs))
-    return fxmem.Report(predict(model, torch.randn(2, 4), StepOptions(optimizer=None), None))
+    return fxmem.Report(predict(Step.parse(model, torch.randn(2, 4), {"optimizer": None}, "cpu")))
 
 
 def texts(element):

@@ -8,14 +8,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fxmem.capture import StepOptions
 from fxmem.recipes import Region
 from fxmem.rewrite import apply, find_legal_regions
+from fxmem.step import Step
 from tests.random_models import assert_trains_alike, call, loss_of
 
 
 def look(model, example=None, cast_dtype=None, **step):
-    return find_legal_regions(model, example, StepOptions.parse(device="cpu", **step), None, cast_dtype)
+    return find_legal_regions(Step.parse(model, example, step, "cpu"), cast_dtype)
 
 
 def blockwise(model, example=None, cast_dtype=None):

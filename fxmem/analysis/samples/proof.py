@@ -16,13 +16,13 @@ from torch import nn
 from fxmem._utils.pytree import named_tensors, taking_gradients
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
 from fxmem.analysis.samples.tracker import Numbers, SampleTracker
-from fxmem.capture import CaptureContext, Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import RECURRENT, LossWatcher, Term
 from fxmem.capture.tensors.op_schema import tensors_in
 from fxmem.capture.tensors.standin import StandIn
-from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError, InputError
+from fxmem.step import Step
 
 _FEWEST = 23  # smaller primes are the sides of common feature maps
 _MOST = 128  # a loop over the samples takes long to capture
@@ -65,17 +65,9 @@ def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> to
     return value
 
 
-def check_samples(
-    model: nn.Module,
-    batch: Batch,
-    size: int,
-    options: StepOptions,
-    card: Card | None,
-    *,
-    as_it_is: bool = False,
-) -> Verdict:
+def check_samples(step: Step, batch: Batch, size: int, *, as_it_is: bool = False) -> Verdict:
     """Judge a step on `size` samples like those of `batch`. `as_it_is` keeps modules in eval mode there."""
-    sample = named_tensors(batch.part(0, 1)).values()
+    model, sample = step.model, named_tensors(batch.part(0, 1)).values()
     most = min(size, _MOST, _MOST_ELEMENTS // max(1, sum(tensor.numel() for tensor in sample)))
     tensors = [*model.parameters(), *model.buffers(), *sample]
     taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
@@ -84,11 +76,11 @@ def check_samples(
     earlier: Numbers | None = None
     for count in (first, _prime(max(first + 1, most), taken)):
         inputs, target = batch.resized(count, in_order=True)
-        step = dataclasses.replace(options, target=target, parallel=None)
+        step = step.replace(example_input=inputs, target=target, parallel=None)
         owners = Batch(inputs, target, batch.dim).owners()
 
         def attempt(guesser: Guesser) -> tuple[Verdict, Numbers]:
-            with capture_context(model, inputs, step, card, guesser) as run:  # noqa: B023
+            with capture_context(step, guesser) as run:  # noqa: B023
                 for module, mode in modes:
                     module.training = mode
                 for module in model.modules():
@@ -98,7 +90,7 @@ def check_samples(
                 return _judge(run, tracker, owners), tracker.numbers  # noqa: B023
 
         try:
-            verdict, earlier = past_checks(attempt, inputs, step)
+            verdict, earlier = past_checks(attempt, step)
         except CaptureError as error:
             return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
         if verdict.mixing:
@@ -106,9 +98,7 @@ def check_samples(
     return verdict
 
 
-def check_step(
-    model: nn.Module, example: Any, options: StepOptions, card: Card | None, dim: int = 0
-) -> Verdict:
+def check_step(step: Step, dim: int = 0) -> Verdict:
     """Judge the built-in loop's step, which with no loss may take the sum of the outputs."""
 
     def own_or_sum(output: Any) -> torch.Tensor:
@@ -117,11 +107,11 @@ def check_step(
         except InputError:
             return torch.stack([tensor.sum().real for tensor in taking_gradients(output)]).sum()
 
-    if options.loss is None:
-        options = dataclasses.replace(options, loss=own_or_sum, target=None)
+    if step.options.loss is None:
+        step = step.replace(loss=own_or_sum, target=None)
     try:
-        batch = Batch(example, options.target, dim)
-        return check_samples(model, batch, batch.size, options, card)
+        batch = Batch(step.example_input, step.options.target, dim)
+        return check_samples(step, batch, batch.size)
     except InputError as error:
         return Verdict(str(error))
 

@@ -1,22 +1,34 @@
-"""One rank of DDP or FSDP2, imitated on stand-ins: the same allocations at the same hooks, and no network."""
+"""Parallel layouts: one rank of each, on stand-ins, with the same allocations and no network."""
 
 from __future__ import annotations
 
 from torch import nn
 
-from fxmem.capture.options import StepOptions
-from fxmem.capture.parallel.ddp import ReplicatedRank
-from fxmem.capture.parallel.fsdp import ShardedRank
-from fxmem.capture.parallel.rank import Rank
+from fxmem.capture.parallel.ddp import DDPLayout
+from fxmem.capture.parallel.fsdp import FSDPLayout
+from fxmem.capture.parallel.rank import ParallelLayout, Rank
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
-from fxmem.parallel import DDP
+from fxmem.parallel import DDP, FSDP, Parallel
+from fxmem.step import StepOptions
 
-__all__ = ["Rank", "rank_of"]
+__all__ = ["Rank", "live_parallel", "parallel_layout", "rank_of"]
+
+# A sharded model may run inside DDP's forward, so the layout that changes the model comes first.
+LAYOUTS: dict[type, type[ParallelLayout]] = {FSDP: FSDPLayout, DDP: DDPLayout}
+
+
+def parallel_layout(parallel: Parallel) -> ParallelLayout:
+    return next(layout for kind, layout in LAYOUTS.items() if isinstance(parallel, kind))(parallel)
+
+
+def live_parallel(model: nn.Module) -> Parallel | None:
+    """Return the settings under which a model really trains, as far as a call of it shows them."""
+    return next(filter(None, (layout.of_live(model) for layout in LAYOUTS.values())), None)
 
 
 def rank_of(model: nn.Module, options: StepOptions, warnings: list[str]) -> Rank | None:
-    """Set up a model in a sandbox as the first rank does, which holds the largest shards."""
+    """Parallel layouts: one rank of each, on stand-ins, with the same allocations and no network."""
     parallel, first = options.parallel, next(model.parameters(), None)
     if parallel is None:
         return None
@@ -24,11 +36,7 @@ def rank_of(model: nn.Module, options: StepOptions, warnings: list[str]) -> Rank
         raise InputError(f"parallel={type(parallel).__name__} needs a model that has parameters.")
     assert isinstance(first, StandIn)  # `measure` refuses parallel=
     recorder = first._fxmem.allocation.recorder
-    rank: Rank
-    if isinstance(parallel, DDP):
-        rank = ReplicatedRank(model, parallel, recorder, warnings)
-    else:
-        rank = ShardedRank(model, parallel, recorder, warnings)
+    rank = parallel_layout(parallel).apply(model, recorder, warnings)
     if options.step is not None:
         vars(model).update(rank.methods())
     if options.training and options.accumulation > 1 and not parallel.no_sync:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -35,6 +35,33 @@ def buckets_of(tensors: Iterable[torch.Tensor], first: float, later: float) -> l
         room -= tensor.numel() * tensor.element_size()
         filling[tensor.dtype] = (bucket, room) if room > 0 else ([], later)
     return buckets
+
+
+class DDPLayout:
+    syncs_micro_batches: ClassVar[bool] = False
+    shards_weights: ClassVar[bool] = False
+
+    def __init__(self, settings: DDP) -> None:
+        self._settings = settings
+
+    @staticmethod
+    def of_live(model: nn.Module) -> DDP | None:
+        return DDP(**settings) if (settings := private.ddp_settings()) else None
+
+    def boundaries(self, model: nn.Module) -> set[str]:
+        return set()
+
+    def compute_dtype(self) -> None:
+        return None
+
+    def apply(self, model: nn.Module, recorder: Any, warnings: list[str]) -> Rank:
+        return ReplicatedRank(model, self._settings, recorder, warnings)
+
+    def setup_lines(self, model: nn.Module) -> list[str]:
+        return [
+            "model.to(torch.accelerator.current_accelerator(True))",
+            "model = nn.parallel.DistributedDataParallel(model)",
+        ]
 
 
 class ReplicatedRank(Rank):

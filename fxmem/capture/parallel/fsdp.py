@@ -6,10 +6,11 @@ Sources: _fsdp_state.py and _fsdp_param_group.py in torch/distributed/fsdp/_full
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -26,6 +27,42 @@ from fxmem.parallel import FSDP
 
 # These combine elements from different shards.
 _NOT_ELEMENT_WISE = ("Adafactor", "LBFGS", "Muon")
+
+
+class FSDPLayout:
+    syncs_micro_batches: ClassVar[bool] = True  # or every rank would hold whole gradients
+    shards_weights: ClassVar[bool] = True
+
+    def __init__(self, settings: FSDP) -> None:
+        self._settings = settings
+
+    @staticmethod
+    def of_live(model: nn.Module) -> FSDP | None:
+        return FSDP(**settings) if (settings := private.fsdp_settings(model)) else None
+
+    def boundaries(self, model: nn.Module) -> set[str]:
+        return set(find_units(model, self._settings))
+
+    def compute_dtype(self) -> torch.dtype | None:
+        policy = self._settings.mp_policy
+        return None if policy is None else policy.param_dtype
+
+    def apply(self, model: nn.Module, recorder: Any, warnings: list[str]) -> Rank:
+        return ShardedRank(model, self._settings, recorder, warnings)
+
+    def setup_lines(self, model: nn.Module) -> list[str]:
+        paths = list(find_units(model, self._settings))
+        parents = list(dict.fromkeys(re.sub(r"\.?[^.]+$", "", path) for path in paths))
+        members = [
+            f"{p}.{name}".lstrip(".") for p in parents for name, _ in model.get_submodule(p).named_children()
+        ]
+        lines = [f"for path in {paths!r}:", "    fsdp.fully_shard(model.get_submodule(path))"] * bool(paths)
+        if len(parents) == 1 and members == paths:
+            lines = [
+                f"for block in model.get_submodule({parents[0]!r}).children():",
+                "    fsdp.fully_shard(block)",
+            ]
+        return [*lines, "fsdp.fully_shard(model)"]
 
 
 @dataclass(eq=False)

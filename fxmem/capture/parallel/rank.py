@@ -1,15 +1,42 @@
-"""What the imitations of DDP and FSDP2 have in common."""
+"""What fxmem asks of a parallel layout, and of one of its ranks."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 import torch
+from torch import nn
 
 from fxmem.capture.tensors.standin import HOST
 from fxmem.graph import Category, Site, Storage
+from fxmem.parallel import Parallel
+
+
+class ParallelLayout(Protocol):
+    """What the settings in `parallel=` mean for a capture, a plan and advice."""
+
+    syncs_micro_batches: ClassVar[bool]  # under `accumulate`; otherwise only the last reduces gradients
+    shards_weights: ClassVar[bool]  # into new parameters, which need a new optimizer
+
+    def __init__(self, settings: Any) -> None: ...
+
+    @staticmethod
+    def of_live(model: nn.Module) -> Parallel | None:
+        """Return the settings of a model that is in training under this layout."""
+
+    def boundaries(self, model: nn.Module) -> set[str]:
+        """Return the modules that a checkpoint region may lie in, but never around."""
+
+    def compute_dtype(self) -> torch.dtype | None:
+        """Return the dtype in which forward sees the weights, if the layout changes it."""
+
+    def apply(self, model: nn.Module, recorder: Any, warnings: list[str]) -> Rank:
+        """Make a model of stand-ins the first rank's, which holds the largest shards."""
+
+    def setup_lines(self, model: nn.Module) -> list[str]:
+        """Return the source with which a user puts `model` under this layout's default settings."""
 
 
 class Rank:

@@ -7,16 +7,18 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from fxmem.step import Step
+
 GUEST = "_fxmem_stepper"  # the attribute of such an optimizer
 
 _thread = threading.local()
 
 
-def announce(model: Any, example_input: Any, options: Any) -> None:
+def announce(step: Step) -> None:
     """Let the model plan, if it has not yet, while its tensors are still its own."""
-    forward = vars(model).get("forward")
+    forward = vars(step.model).get("forward")
     if type(forward).__module__.startswith("fxmem.") and hasattr(forward, "expect"):
-        forward.expect(example_input, options)  # type: ignore[union-attr]
+        forward.expect(step.example_input, step.options)  # type: ignore[union-attr]
 
 
 def lend(optimizer: Any) -> None:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
-import re
 
-from fxmem.capture.parallel.fsdp_units import find_units
+from fxmem.capture.parallel import parallel_layout
 from fxmem.errors import CaptureError, FxmemError, InputError
-from fxmem.parallel import DDP, FSDP
+from fxmem.parallel import DDP, FSDP, Parallel
 from fxmem.planning.advice.remedies import every_block, rebuilt_optimizer, with_batch
 from fxmem.planning.advice.variants import Variant
 from fxmem.planning.batch_size.search import steps_of
@@ -24,12 +23,12 @@ _START = (
 
 def more_cards(base: Variant) -> Variant | None:
     """Return the fewest cards that the batch fits when they share it, with checkpointing only if none do."""
-    if base.card is None or base.prediction.fits or not base.options.training:
+    if base.step.card is None or base.prediction.fits or not base.step.options.training:
         return None
     for lean in (False, True):
         start = every_block(base) if lean else base
         assert start is not None
-        given = base.options.parallel
+        given = base.step.options.parallel
         best = None
         for kind in dict.fromkeys((FSDP, type(given) if given else DDP)):
             counts = [n for n in _COUNTS if best is None or n <= cards_of(best)]  # DDP wins a tie
@@ -40,10 +39,10 @@ def more_cards(base: Variant) -> Variant | None:
 
 
 def cards_of(variant: Variant) -> int:
-    return variant.options.parallel.world_size if variant.options.parallel else 1
+    return variant.step.options.parallel.world_size if variant.step.options.parallel else 1
 
 
-def _fewest(base: Variant, kind: type[DDP | FSDP], counts: list[int]) -> Variant | None:
+def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant | None:
     tried: dict[int, Variant | None] = {}
 
     def fits(count: int) -> bool:
@@ -69,8 +68,8 @@ def _fewest(base: Variant, kind: type[DDP | FSDP], counts: list[int]) -> Variant
     return tried[counts[bisect.bisect_left(counts, True, low, high, key=fits)]]
 
 
-def _spread(base: Variant, kind: type[DDP | FSDP], count: int) -> Variant:
-    given, card = base.options.parallel, base.card
+def _spread(base: Variant, kind: type[Parallel], count: int) -> Variant:
+    given, card = base.step.options.parallel, base.step.card
     assert card is not None
     parallel = dataclasses.replace(given, world_size=count) if type(given) is kind else kind(count)  # type: ignore[type-var]
     title = f"{count} x {card.name} with {kind.__name__}" + (f"; {base.title.lower()}" if base.title else "")
@@ -91,25 +90,7 @@ def _spread(base: Variant, kind: type[DDP | FSDP], count: int) -> Variant:
         )
     lines = [f"# Start {count} processes with torchrun."]
     if type(given) is not kind:
-        lines += [*_START, *_wrapping(base, parallel)]
+        layout = parallel_layout(parallel)
+        lines += [*_START, *layout.setup_lines(base.step.model)]
+        lines += rebuilt_optimizer(base) if layout.shards_weights else []
     return variant.changed(title, cost, *lines, step={"parallel": parallel})
-
-
-def _wrapping(base: Variant, parallel: DDP | FSDP) -> list[str]:
-    if isinstance(parallel, DDP):
-        return [
-            "model.to(torch.accelerator.current_accelerator(True))",
-            "model = nn.parallel.DistributedDataParallel(model)",
-        ]
-    paths = list(find_units(base.model, parallel))
-    parents = list(dict.fromkeys(re.sub(r"\.?[^.]+$", "", path) for path in paths))
-    members = [
-        f"{p}.{name}".lstrip(".") for p in parents for name, _ in base.model.get_submodule(p).named_children()
-    ]
-    lines = [f"for path in {paths!r}:", "    fsdp.fully_shard(model.get_submodule(path))"] * bool(paths)
-    if len(parents) == 1 and members == paths:
-        lines = [
-            f"for block in model.get_submodule({parents[0]!r}).children():",
-            "    fsdp.fully_shard(block)",
-        ]
-    return [*lines, "fsdp.fully_shard(model)", *rebuilt_optimizer(base)]

@@ -6,12 +6,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from fxmem.analysis import Prediction
 from fxmem.analysis.logits import MOVE_THE_LOSS, logits_hints
-from fxmem.capture import StepOptions
-from fxmem.devices.catalogue import Card
 from fxmem.errors import FxmemError
 from fxmem.planning.advice import remedies
 from fxmem.planning.advice.dataloader import inspect_loader
@@ -21,6 +17,7 @@ from fxmem.planning.advice.suggestions import Advice, Suggestion
 from fxmem.planning.advice.variants import Variant, habits_of
 from fxmem.planning.progress import Progress
 from fxmem.planning.weightless_copy import Kept
+from fxmem.step import Step
 
 _Remedy = Callable[[Variant], Variant | None]
 _WORTH_SAYING = 0.01  # of the peak
@@ -53,24 +50,24 @@ class Adviser:
 
     def __init__(
         self,
-        model: nn.Module,
-        example_input: Any,
-        options: StepOptions,
-        card: Card | None,
+        step: Step,
         prediction: Prediction,
         loader: Any = None,
     ) -> None:
         self._loader = None
         if loader is not None:
-            self._loader = inspect_loader(loader, example_input, options.target, card is not None)
-        self._kept = Kept(model, example_input, options, card)
-        self._card, self._peak_bytes = card, prediction.peak_bytes
+            self._loader = inspect_loader(
+                loader, step.example_input, step.options.target, step.card is not None
+            )
+        self._kept = Kept(step)
+        self._card, self._peak_bytes = step.card, prediction.peak_bytes
 
     def __call__(self) -> Advice:
         try:
             subject = self._kept.again(self._peak_bytes)
-            step = subject.model, subject.example_input, subject.options, self._card
-            base = Variant(*step, habits_of(*step), outer_steps=subject.options.accumulation)
+            base = Variant(
+                subject.step, habits_of(subject.step), outer_steps=subject.step.options.accumulation
+            )
         except FxmemError as error:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
         with contextlib.closing(Progress(None)) as progress:
@@ -154,9 +151,9 @@ def _lowers_a_phase(variant: Variant, base: Variant) -> bool:
 
 
 def _card_notes(base: Variant) -> list[str]:
-    if base.card is None or not base.prediction.fits:
+    if base.step.card is None or not base.prediction.fits:
         return []
-    return [f"The step fits {cards_of(base)} x {base.card.name} as it is."]
+    return [f"The step fits {cards_of(base)} x {base.step.card.name} as it is."]
 
 
 def _suggestion(kind: str, variant: Variant, base: Variant) -> Suggestion:

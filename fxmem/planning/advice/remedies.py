@@ -13,9 +13,9 @@ import torch
 from fxmem.analysis.logits import find_projections
 from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget
+from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config
 from fxmem.errors import BudgetError, InputError
-from fxmem.parallel import DDP
 from fxmem.planning.advice.variants import Variant, call, cutting
 from fxmem.planning.batch_size.search import Goal, SizeSearch, split, steps_of
 from fxmem.planning.planner import Planner, unplanned_recipe
@@ -30,8 +30,8 @@ _CHUNKED = "fxmem.Config(use_chunked_loss=True)"
 
 
 def mixed_precision(base: Variant) -> Variant | None:
-    options, card = base.options, base.card
-    dtypes = {options.dtype or parameter.dtype for parameter in base.model.parameters()}
+    options, card = base.step.options, base.step.card
+    dtypes = {options.dtype or parameter.dtype for parameter in base.step.model.parameters()}
     if card is None or options.autocast is not None or torch.float32 not in dtypes:
         return None
     has_bfloat16 = card.capability >= (8, 0)
@@ -51,12 +51,12 @@ def mixed_precision(base: Variant) -> Variant | None:
 
 
 def drop_output(base: Variant) -> Variant | None:
-    step = base.options.step
+    step = base.step.options.step
     if step is None:
         cost = "None, if nothing after the loss reads the output."
         return (
             base.changed("Drop the output", cost, step={"keep_output": False})
-            if base.options.keep_output
+            if base.step.options.keep_output
             else None
         )
 
@@ -106,7 +106,7 @@ def eight_bit_optimizer(base: Variant) -> Variant | None:
 
 
 def _stock_optimizer(base: Variant) -> str | None:
-    given, name = base.options.optimizer, base.prediction.timeline.recording.optimizer
+    given, name = base.step.options.optimizer, base.prediction.timeline.recording.optimizer
     cls = type(given) if isinstance(given, torch.optim.Optimizer) else given
     return (
         name
@@ -117,10 +117,10 @@ def _stock_optimizer(base: Variant) -> str | None:
 
 def _regrouped(base: Variant, build: Callable[[list[dict[str, Any]]], Any]) -> Callable[[Any], Any]:
     """Return a function of the trainable parameters that builds an optimizer from the old one's groups."""
-    given = base.options.optimizer
+    given = base.step.options.optimizer
     if not isinstance(given, torch.optim.Optimizer):
         return lambda parameters: build(given(parameters).param_groups)
-    places = {id(p): at for at, p in enumerate(p for p in base.model.parameters() if p.requires_grad)}
+    places = {id(p): at for at, p in enumerate(p for p in base.step.model.parameters() if p.requires_grad)}
     groups = [(g, [places[id(p)] for p in g["params"] if id(p) in places]) for g in given.param_groups]
     return lambda parameters: build(
         [{**g, "params": [parameters[at] for at in ats]} for g, ats in groups if ats]
@@ -129,7 +129,7 @@ def _regrouped(base: Variant, build: Callable[[list[dict[str, Any]]], Any]) -> C
 
 def rebuilt_optimizer(base: Variant) -> list[str]:
     """Return the lines that give a model with new parameters an optimizer like the old one."""
-    if base.options.optimizer is None or not base.options.training:
+    if base.step.options.optimizer is None or not base.step.options.training:
         return []
     return [
         "trained = [parameter for parameter in model.parameters() if parameter.requires_grad]",
@@ -140,11 +140,11 @@ def rebuilt_optimizer(base: Variant) -> list[str]:
 
 
 def accumulation(base: Variant) -> Variant | None:
-    options = base.options
+    options = base.step.options
     if options.step is not None or not options.training:
         return None
     batch = base.batch
-    verdict = check_step(base.model, base.inputs, options, base.card, batch.dim)
+    verdict = check_step(base.step, batch.dim)
     cost, words = "The same gradient from smaller kernels, which may run slower.", []
     if verdict.mixing or verdict.weighting:
         cost = "The same gradient if the loss is a mean over samples; if it is not, say so in mean_over."
@@ -152,27 +152,32 @@ def accumulation(base: Variant) -> Variant | None:
     if verdict.warning:
         cost = verdict.warning
         words.append(verdict.keyword)
-    cost += " Pass the batch on the host, and each micro-batch is moved in turn." * (base.card is not None)
+    cost += " Pass the batch on the host, and each micro-batch is moved in turn." * (
+        base.step.card is not None
+    )
 
     def variant(size: int) -> Variant:
         inputs, target = batch.part(0, size)  # views, so the CPU still holds the whole batch
         steps = steps_of(batch.size, size)
-        step = {"target": target, "accumulation": steps * options.accumulation, "keep_output": False}
+        step = {
+            "example_input": inputs,
+            "target": target,
+            "accumulation": steps * options.accumulation,
+            "keep_output": False,
+        }
         if options.parallel is not None:  # as `accumulate` does it
             step["parallel"] = dataclasses.replace(
-                options.parallel, no_sync=isinstance(options.parallel, DDP)
+                options.parallel, no_sync=not parallel_layout(options.parallel).syncs_micro_batches
             )
         title = f"Accumulate {steps} micro-batches of {size}"
-        return base.changed(
-            title, cost, step=step, inputs=inputs, micro_batch=size, accumulate_words=tuple(words)
-        )
+        return base.changed(title, cost, step=step, micro_batch=size, accumulate_words=tuple(words))
 
     return _sized(base, variant, lambda size: split(batch.size, size))
 
 
 def smaller_batch(base: Variant) -> Variant | None:
     cost = "Fewer samples at a time, so more steps."
-    if base.options.training:
+    if base.step.options.training:
         cost = "Noisier gradients and more steps in an epoch; the learning rate may need to change."
     whole = base.batch.size
 
@@ -183,14 +188,14 @@ def smaller_batch(base: Variant) -> Variant | None:
 
 
 def with_batch(base: Variant, size: int, title: str, cost: str, how: str) -> Variant:
-    batch, old = base.batch, base.options.target
+    batch, old = base.batch, base.step.options.target
     inputs, target = batch.resized(size)
     lines = [
         f"# {how} your DataLoader. For the batch at hand:",
-        f"inputs = {cutting(base.inputs, inputs, 'inputs')}",
+        f"inputs = {cutting(base.step.example_input, inputs, 'inputs')}",
     ]
     lines += [] if old is None else [f"target = {cutting(old, target, 'target')}"]
-    return base.changed(title, cost, *lines, step={"target": target}, inputs=inputs)
+    return base.changed(title, cost, *lines, step={"example_input": inputs, "target": target})
 
 
 def _sized(base: Variant, variant: Callable[[int], Variant], even: Callable[[int], int]) -> Variant | None:
@@ -210,11 +215,11 @@ def _sized(base: Variant, variant: Callable[[int], Variant], even: Callable[[int
 
 
 def checkpointing(base: Variant) -> Variant | None:
-    if not base.options.training:
+    if not base.step.options.training:
         return None
     planner = _planner(base, Config())
     try:
-        plan = planner.plan(None, fit_card=base.card is not None and not base.prediction.fits)
+        plan = planner.plan(None, fit_card=base.step.card is not None and not base.prediction.fits)
     except BudgetError:
         plan = planner.plan(Budget(), fit_card=False)
     budget = planner.proof_of(plan).safe_bytes
@@ -227,7 +232,7 @@ def checkpointing(base: Variant) -> Variant | None:
 
 
 def chunked_loss(base: Variant) -> Variant | None:
-    if not base.options.training or not _has_own_logits(base):
+    if not base.step.options.training or not _has_own_logits(base):
         return None
     planner = _planner(base, Config(use_chunked_loss=True))
     plan = planner.plan(Budget(nbytes=base.prediction.peak_bytes), fit_card=False)
@@ -240,11 +245,10 @@ def chunked_loss(base: Variant) -> Variant | None:
 
 def every_block(base: Variant) -> Variant | None:
     """Checkpoint the blocks and chunk the loss, with no plan, so that it holds for any batch and sharding."""
-    if not base.options.training:
+    if not base.step.options.training:
         return None
     chunks = _has_own_logits(base)
-    options = dataclasses.replace(base.options, parallel=None)
-    recipe, _ = unplanned_recipe(base.model, Config(use_chunked_loss=chunks), options, base.card, False)
+    recipe, _ = unplanned_recipe(base.step.replace(parallel=None), Config(use_chunked_loss=chunks), False)
     cost = "Each block's forward runs twice" + (", and a training call returns no logits." if chunks else ".")
     line = f"model = fxmem.transform(model{f', config={_CHUNKED}' * chunks})"
     return base.changed("Checkpoint every block" + " and chunk the loss" * chunks, cost, line, recipe=recipe)
@@ -256,12 +260,12 @@ def _has_own_logits(base: Variant) -> bool:
 
 
 def _planner(base: Variant, config: Config) -> Planner:
-    return Planner(base.model, base.inputs, config, base.options, base.card, lambda stage: None)
+    return Planner(base.step, config, lambda stage: None)
 
 
 def _transformed(
     base: Variant, planner: Planner, plan: Plan, title: str, cost: str, words: list[str]
 ) -> Variant:
-    lines = ["# Before the model is wrapped or sharded:"] * (base.options.parallel is not None)
+    lines = ["# Before the model is wrapped or sharded:"] * (base.step.options.parallel is not None)
     lines.append(call("model = fxmem.transform", ["model", "inputs", *words, *base.keywords()]))
     return base.changed(title, cost, *lines, recipe=plan.recipe).known_to_give(planner.proof_of(plan))

@@ -33,11 +33,11 @@ _LAYERS: dict[type, tuple[str | None, str | None, tuple[str, ...]]] = {
 
 
 def smaller_model(base: Variant) -> Variant | None:
-    if STATE in vars(base.model):
+    if STATE in vars(base.step.model):
         raise InputError("The model is transformed. The report of the plain one says what would be saved.")
     found = []
     for shrink in (_shallower, _narrower):
-        model, _ = structural_copy(base.model)
+        model, _ = structural_copy(base.step.model)
         if change := shrink(model):
             variant = _described(base, model, *change)
             try:
@@ -45,11 +45,11 @@ def smaller_model(base: Variant) -> Variant | None:
             except CaptureError:  # the model's own code counts on what was changed
                 continue
             found.append(variant)
-            if _count(model) <= _WORTH_IT * _count(base.model):
+            if _count(model) <= _WORTH_IT * _count(base.step.model):
                 return variant
     if not found:
         raise InputError("fxmem finds no blocks to drop and no layers to narrow.")
-    return min(found, key=lambda variant: _count(variant.model))
+    return min(found, key=lambda variant: _count(variant.step.model))
 
 
 def _count(model: nn.Module) -> int:
@@ -57,12 +57,12 @@ def _count(model: nn.Module) -> int:
 
 
 def _described(base: Variant, model: nn.Module, what: str, lines: list[str]) -> Variant:
-    before, after = _count(base.model), _count(model)
+    before, after = _count(base.step.model), _count(model)
     cost = (
         f"Capacity: {after:,} parameters of {before:,}, {1 - after / before:.0%} fewer. It can learn less, "
         "and has to be trained again. Try everything else first."
     )
-    given = optimizer = base.options.optimizer
+    given = optimizer = base.step.options.optimizer
     if isinstance(given, torch.optim.Optimizer):
         settings = {key: value for key, value in given.param_groups[0].items() if key != "param_names"}
 
@@ -70,7 +70,9 @@ def _described(base: Variant, model: nn.Module, what: str, lines: list[str]) -> 
             return type(given)([{**settings, "params": parameters}])  # type: ignore[call-arg]
 
     lines = ["# Best built at this size. For the model at hand:", *lines, *rebuilt_optimizer(base)]
-    return base.changed(f"A smaller model: {what}", cost, *lines, step={"optimizer": optimizer}, model=model)
+    return base.changed(
+        f"A smaller model: {what}", cost, *lines, step={"model": model, "optimizer": optimizer}
+    )
 
 
 def _shallower(model: nn.Module) -> tuple[str, list[str]] | None:

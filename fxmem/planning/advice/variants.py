@@ -14,13 +14,14 @@ from torch import nn
 
 from fxmem._utils.pytree import is_kv_cache, named_tensors
 from fxmem.analysis import Prediction, predict
-from fxmem.capture import Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
-from fxmem.devices.catalogue import CARDS, Card
+from fxmem.devices.catalogue import CARDS
 from fxmem.errors import InputError
 from fxmem.planning.recapture import prove
 from fxmem.recipes import Recipe
+from fxmem.step import Step
 
 EACH_STEP = "# In each step:"
 _IMPORTS = {"torch": "import torch", "nn": "from torch import nn", "fxmem": "import fxmem"}
@@ -38,17 +39,15 @@ class Habits:
     batch_dim: int = 0
 
 
-def habits_of(model: nn.Module, inputs: Any, options: StepOptions, card: Card | None) -> Habits:
-    if options.step is not None:
+def habits_of(step: Step) -> Habits:
+    if step.options.step is not None:
         return Habits()
-    return past_checks(lambda guesser: _habits(model, inputs, options, card, guesser), inputs, options)
+    return past_checks(lambda guesser: _habits(step, guesser), step)
 
 
-def _habits(
-    model: nn.Module, inputs: Any, options: StepOptions, card: Card | None, guesser: Guesser
-) -> Habits:
-    plain = dataclasses.replace(options, parallel=None)
-    with capture_context(model, inputs, plain, card, guesser) as run, LossWatcher() as watcher:
+def _habits(step: Step, guesser: Guesser) -> Habits:
+    options = step.options
+    with capture_context(step.replace(parallel=None), guesser) as run, LossWatcher() as watcher:
         output = run.forward()
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if options.loss is not None:
@@ -62,7 +61,7 @@ def _habits(
             tensors = named_tensors(output, "output", is_kv_cache).items()
             source = " + ".join(f"{name}.sum()" for name, tensor in tensors if tensor.requires_grad)
     try:
-        batch = Batch(inputs, options.target)
+        batch = Batch(step.example_input, options.target)
         is_sequence_first = batch.size != batch.length and (batch.size, batch.length) in watcher.sequences
     except InputError:
         is_sequence_first = False
@@ -71,12 +70,9 @@ def _habits(
 
 @dataclass(frozen=True)
 class Variant:
-    """`inputs` and `options` are what is simulated: with a `micro_batch`, one of those."""
+    """`step` is what is simulated: with a `micro_batch`, one of those."""
 
-    model: nn.Module
-    inputs: Any
-    options: StepOptions
-    card: Card | None
+    step: Step
     habits: Habits
     title: str = ""
     cost: str = ""
@@ -90,28 +86,26 @@ class Variant:
 
     @cached_property
     def prediction(self) -> Prediction:
-        if self.recipe is None:
-            return predict(self.model, self.inputs, self.options, self.card)
-        return prove(self.model, self.recipe, self.inputs, self.options, self.card)
+        return predict(self.step) if self.recipe is None else prove(self.step, self.recipe)
 
     def known_to_give(self, prediction: Prediction) -> Variant:
         vars(self)["prediction"] = prediction
         return self
 
     def changed(self, title: str, cost: str, *lines: str, step: Any = None, **fields: Any) -> Variant:
-        """Return a variant with more lines of setup, other step keywords and other fields."""
-        options = dataclasses.replace(self.options, **(step or {}))
+        """Return a variant with more lines of setup, changes to its step, and other fields."""
+        changed = self.step.replace(**(step or {}))
         return dataclasses.replace(
-            self, title=title, cost=cost, setup=(*self.setup, *lines), options=options, **fields
+            self, title=title, cost=cost, setup=(*self.setup, *lines), step=changed, **fields
         )
 
     @property
     def batch(self) -> Batch:
-        return Batch(self.inputs, self.options.target, self.habits.batch_dim)
+        return Batch(self.step.example_input, self.step.options.target, self.habits.batch_dim)
 
     def keywords(self) -> list[str]:
         """Return the step keywords that describe this loop, as source."""
-        options, card = self.options, self.card
+        options, card = self.step.options, self.step.card
         words = [f"{key}={name}" for key, name in _NAMES.items() if getattr(options, key) is not None]
         words += ["optimizer=None"] * (options.optimizer is None)
         device = repr(card.name if card else "cpu") if card is None or card in CARDS.values() else _call(card)
@@ -130,7 +124,7 @@ class Variant:
         )
 
     def _step_lines(self) -> list[str]:
-        options = self.options
+        options = self.step.options
         if options.step is not None:
             return [f"{'' if self.drops_result else 'result = '}step(model, inputs, optimizer)"]
         if not options.training:
@@ -145,18 +139,18 @@ class Variant:
         return [*lines, *update, "optimizer.zero_grad()"]
 
     def _forward_lines(self) -> list[str]:
-        options, inputs = self.options, self.inputs
+        options, inputs = self.step.options, self.step.example_input
         is_several = isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence)
         lines = [f"output = model({'**' if isinstance(inputs, Mapping) else '*' * is_several}inputs)"]
         if options.training or options.loss is not None:
             lines.append(f"loss = {self.habits.loss}")
         if options.autocast is not None:
-            device = "cuda" if self.card else "cpu"
+            device = "cuda" if self.step.card else "cpu"
             lines = [f'with torch.autocast("{device}", dtype={options.autocast}):', *_indented(lines)]
         return lines + ["del output"] * (not options.keep_output)
 
     def _accumulate_lines(self, backward: str) -> list[str]:
-        options, habits = self.options, self.habits
+        options, habits = self.step.options, self.habits
         words = ["model", "inputs", f"micro_batch={self.micro_batch}"]
         if options.loss is not None:
             words += ["loss=loss_fn", *["target=target"] * (options.target is not None)]

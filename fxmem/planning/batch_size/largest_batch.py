@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
+from typing_extensions import Unpack
 
 from fxmem._utils import display
 from fxmem._utils.privacy import Redactor
@@ -18,11 +19,10 @@ from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
-from fxmem.capture import StepOptions
 from fxmem.capture.batch import Batch
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.config import Config, checked_config
-from fxmem.devices.catalogue import Card, names_a_card, resolve_device
+from fxmem.devices.catalogue import Card, names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
 from fxmem.planning.planner import Planner, cast_dtype_of
@@ -31,6 +31,7 @@ from fxmem.planning.recapture import prove
 from fxmem.planning.weightless_copy import Kept
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
+from fxmem.step import Step, StepKeywords, StepOptions
 
 _MOST = 2**30
 _GROWTH = {"batch": 256, "length": 8}  # from one trial to the next; attention makes a length's cost square
@@ -53,7 +54,7 @@ def fit(
     max_size: int | None = None,
     resize: Callable[[int], Any] | None = None,
     progress: bool | None = None,
-    **step: Any,
+    **step: Unpack[StepKeywords],
 ) -> Fit:
     """Find the largest batch that keeps the step within a budget, or with none, on its device.
 
@@ -68,19 +69,19 @@ def fit(
     (512, 4)
     """
     with naming_the_line():
-        options = StepOptions.parse(**step).placed(model, example_input)
-        card = resolve_device("cuda" if options.device is None else options.device)
+        given = Step.parse(model, example_input, step)
+        options, card = given.options, given.card
         settings = checked_config(config)
         cast_dtype_of(settings, card)
         parsed = None if budget is None else parse_budget(budget)
         _check(options, parsed, effective_batch, vary, max_size, resize)
-        baseline = predict(model, example_input, options, card)
+        baseline = predict(given)
         limit = parsed.limit(baseline.peak_bytes) if parsed else None
         goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
         question = _Question(
             goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress
         )
-        search = _Search(question, model, example_input, options)
+        search = _Search(question, given)
         search.notes += baseline.timeline.warnings
         plain = search.plain()
         redactor = Redactor((example_input, options.target), (model, options.loss, options.step))
@@ -90,7 +91,7 @@ def fit(
             return Fit(search.title(), question, plain, transformed, search.notes, redactor)
         if plain is None:
             raise search.refusal(try_transform=True)
-        kept = Kept(model, example_input, options, card)
+        kept = Kept(given)
         later = partial(_transformed_later, question, kept, baseline.peak_bytes, plain)
         return Fit(search.title(), question, plain, later, search.notes, redactor)
 
@@ -100,7 +101,7 @@ def _transformed_later(
 ) -> tuple[Size | None, list[str]]:
     try:
         subject = kept.again(peak_bytes)
-        search = _Search(question, subject.model, subject.example_input, subject.options)
+        search = _Search(question, subject.step)
         return search.transformed(plain), [*subject.notes, *search.notes]
     except FxmemError as error:
         return None, [f"The transform could not be tried: {error}"]
@@ -242,14 +243,15 @@ def _figures(size: Size | Fit) -> dict[str, Any]:
 class _Search:
     """The analyses behind one question. A size is a number of samples, or a length."""
 
-    def __init__(self, question: _Question, model: nn.Module, inputs: Any, options: StepOptions) -> None:
-        self._question, self._model, self._inputs, self._options = question, model, inputs, options
+    def __init__(self, question: _Question, step: Step) -> None:
+        model, options = step.model, step.options
+        self._question, self._given, self._model, self._options = question, step, model, options
         self._by_length = question.vary == "length"
         self.notes: list[str] = []
         self._progress = Progress(question.progress)
         self._smallest: tuple[int, Prediction] | None = None  # of the last search, if nothing passed
         try:
-            batch = Batch(inputs, options.target, question.batch_dim)
+            batch = Batch(step.example_input, options.target, question.batch_dim)
         except InputError as error:
             if question.resize is None or self._by_length:
                 raise InputError(f"{error} Pass resize=, which makes a batch of a given size.") from None
@@ -336,10 +338,8 @@ class _Search:
 
         def analyse(size: int) -> Prediction:
             self._progress(f"trying {question.vary} {size}")
-            inputs, options = self._step(size)
-            if recipe is None:
-                return predict(self._model, inputs, options, question.card)
-            return prove(self._model, recipe, inputs, options, question.card)
+            step = self._step(size)
+            return predict(step) if recipe is None else prove(step, recipe)
 
         search = SizeSearch(analyse, question.goal, self._most, _GROWTH[question.vary])
         start = min(start, self._most)
@@ -375,7 +375,7 @@ class _Search:
             return self._options.accumulation
         return steps_of(self._per_rank, self._samples if self._by_length else size)
 
-    def _step(self, size: int) -> tuple[Any, StepOptions]:
+    def _step(self, size: int) -> Step:
         options, resize = self._options, self._question.resize
         if resize is None:
             made = self._resize(size)
@@ -383,17 +383,16 @@ class _Search:
             made = resize(size), None
         elif not (isinstance(made := resize(size), (tuple, list)) and len(made) == 2):
             raise InputError("With a target=, resize= must return a pair: the input and its target.")
-        return made[0], dataclasses.replace(options, target=made[1], accumulation=self._accumulation(size))
+        return self._given.replace(
+            example_input=made[0], target=made[1], accumulation=self._accumulation(size)
+        )
 
     def _planner(self, size: int) -> Planner:
-        inputs, options = self._step(size)
-        question = self._question
-        return Planner(self._model, inputs, question.config, options, question.card, self._progress)
+        return Planner(self._step(size), self._question.config, self._progress)
 
     @cached_property
     def _verdict(self) -> Verdict:
-        inputs, options = self._step(self._start)
-        return check_step(self._model, inputs, options, self._question.card, self._question.batch_dim)
+        return check_step(self._step(self._start), self._question.batch_dim)
 
     def _answer(self, size: int, prediction: Prediction, plan: Plan | None) -> Size:
         samples, limit = self._samples if self._by_length else size, self._question.goal.limit

@@ -8,13 +8,10 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from torch import nn
 
-from fxmem.capture import StepOptions
 from fxmem.capture.blocks import find_blocks, is_layer
-from fxmem.devices.catalogue import Card
 from fxmem.graph import is_within
 from fxmem.recipes import Recipe, Trace
 from fxmem.rewrite.legality.call_tree import Observer
@@ -24,15 +21,14 @@ from fxmem.rewrite.structural_copy import structural_copy
 from fxmem.rewrite.tracer.graph_builder import Fragility
 from fxmem.rewrite.tracer.guards import runs_own_code
 from fxmem.rewrite.tracer.trace import Refusal, Traced
+from fxmem.step import Step
 
 logger = logging.getLogger("fxmem")
 
 
-def with_coarse_graphs(
-    model: nn.Module, recipe: Recipe, example_input: Any, options: StepOptions, card: Card | None
-) -> Recipe:
+def with_coarse_graphs(step: Step, recipe: Recipe) -> Recipe:
     """Return the recipe with a trace of the model, and of each module above its blocks that is called."""
-    subject, _ = structural_copy(model)
+    subject, _ = structural_copy(step.model)
     modules, blocks = dict(subject.named_modules()), find_blocks(subject)
     holders = {
         path: module
@@ -57,7 +53,7 @@ def with_coarse_graphs(
             traces.append(Trace((path,), traced.assumptions, traced.fingerprint))
             covered.update(id(module.get_submodule(inner)) for inner in traced.inlined)
 
-    observe(subject, recipe, example_input, replace(options, parallel=None), card, add_traces)
+    observe(step.replace(model=subject, parallel=None), recipe, add_traces)
     return replace(recipe, traces=(*recipe.traces, *traces))
 
 

@@ -15,9 +15,8 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
-from fxmem.capture import Guesser, StepOptions, capture_context, past_checks
+from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.blocks import find_blocks, is_layer
-from fxmem.devices.catalogue import Card
 from fxmem.errors import RewriteError
 from fxmem.graph import is_within
 from fxmem.recipes import ChunkedLoss, Recipe, Region, Trace
@@ -38,6 +37,7 @@ from fxmem.rewrite.structural_copy import check_model, structural_copy
 from fxmem.rewrite.techniques import kv_cache
 from fxmem.rewrite.tracer.graph_builder import STEP
 from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
+from fxmem.step import Step
 
 _FEWEST_LAYERS = 3  # a shorter run saves little more than the input that a region must keep
 
@@ -140,59 +140,51 @@ class LegalRegions:
 
 
 def find_legal_regions(
-    model: nn.Module,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
+    step: Step,
     cast_dtype: torch.dtype | None = None,
     chunk_loss: bool = False,
 ) -> LegalRegions:
-    """Find what can be rewritten in a model, which stays as it is. `example_input` may be None.
+    """Find what can be rewritten in a model, which stays as it is. The example input may be None.
 
     Give the `cast_dtype` that the recipe will have, since code that branches on a dtype traces differently.
     With `chunk_loss`, look for a loss to chunk, and allow only regions that go with it.
     """
+    model = step.model
     check_model(model)
     subject, _ = structural_copy(model)
     modules = dict(subject.named_modules())
     has_cache = any(kv_cache.cache_switch(module, type(module)) for module in modules.values())
     result = LegalRegions(model, find_blocks(subject), set(), {}, has_cache, [])
-    if example_input is None:
+    if step.example_input is None:
         if chunk_loss:
             with _noting_why_not(result):
                 result.loss = loss_by_structure(subject, result.blocks)
                 result.loss_shape = (0, result.loss.classes)
         _from_structure(result, modules)
     else:
-        if chunk_loss and options.training:
+        if chunk_loss and step.options.training:
             with _noting_why_not(result):
                 plain = Recipe(cast_dtype=cast_dtype, cache_off=has_cache)
-                result.loss, result.loss_shape = loss_in_example(model, plain, example_input, options, card)
+                result.loss, result.loss_shape = loss_in_example(step, plain)
         with_observer = functools.partial(_from_example, result, modules)
-        observe(subject, Recipe((), (), cast_dtype, has_cache), example_input, options, card, with_observer)
+        observe(step.replace(model=subject), Recipe((), (), cast_dtype, has_cache), with_observer)
     return result
 
 
-def observe(
-    subject: nn.Module,
-    recipe: Recipe,
-    example_input: Any,
-    options: StepOptions,
-    card: Card | None,
-    with_observer: Callable[[Observer], None],
-) -> None:
+def observe(step: Step, recipe: Recipe, with_observer: Callable[[Observer], None]) -> None:
     """Watch a structural copy run with the recipe's casts and cache, and no regions."""
+    subject = step.model
     root = install(subject, Recipe(cache_off=recipe.cache_off))
     if root.cache is not None or root.own is not type(subject).forward:
         subject.forward = root
 
     def attempt(guesser: Guesser) -> None:
-        with capture_context(subject, example_input, options, card, guesser) as run:
+        with capture_context(step, guesser) as run:
             observer = Observer(run)
             observer.observe(subject, recipe.cast_dtype)
             with_observer(observer)
 
-    past_checks(attempt, example_input, options)
+    past_checks(attempt, step)
 
 
 @contextmanager

@@ -5,17 +5,16 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from torch import nn
 
 from fxmem.analysis.logits import MOVE_THE_LOSS, Projection, find_projections
-from fxmem.capture import CaptureContext, Guesser, StepOptions, capture_context, past_checks
-from fxmem.devices.catalogue import Card
+from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.errors import CaptureError, RewriteError
 from fxmem.graph import Operation, is_within
 from fxmem.recipes import ChunkedLoss, Recipe
 from fxmem.rewrite.graph_module import apply, rewrite_of
+from fxmem.step import Step, StepOptions
 
 _STACKS = (nn.Sequential, nn.ModuleList)
 
@@ -27,27 +26,25 @@ class NoChunkedLoss(Exception):
         super().__init__(f"The loss is not chunked: {reason}.")
 
 
-def loss_in_example(
-    model: nn.Module, plain: Recipe, inputs: Any, options: StepOptions, card: Card | None
-) -> tuple[ChunkedLoss, tuple[int, int]]:
+def loss_in_example(step: Step, plain: Recipe) -> tuple[ChunkedLoss, tuple[int, int]]:
     """Return the loss over the example's largest logits, with their rows and classes.
 
     A second capture shows that with it they are never made, and that the user's step can do without them.
     """
 
     def attempt(guesser: Guesser) -> tuple[CaptureContext, Guesser]:
-        with capture_context(apply(model, plain), inputs, options, card, guesser) as run:
+        with capture_context(step.replace(model=apply(step.model, plain)), guesser) as run:
             _run_step(run)
         return run, Guesser(guesser.scenario, guesser.real_values)
 
-    run, same_way = past_checks(attempt, inputs, options)
-    loss = _largest_loss(run.operations, options)
-    trial = apply(model, dataclasses.replace(plain, loss=loss))
+    run, same_way = past_checks(attempt, step)
+    loss = _largest_loss(run.operations, step.options)
+    trial = apply(step.model, dataclasses.replace(plain, loss=loss))
     site = rewrite_of(trial).forward.loss
     assert site is not None
     site.quiet = True
     try:
-        with capture_context(trial, inputs, options, card, same_way) as run:
+        with capture_context(step.replace(model=trial), same_way) as run:
             _run_step(run)
             shapes, obstacle = site.shapes, site.obstacle
     except (CaptureError, RewriteError) as error:

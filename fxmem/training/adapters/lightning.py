@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem.capture import StepOptions
 from fxmem.rewrite.forwards import Forward
+from fxmem.step import StepOptions
 
 STEP = "training_step"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")

@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fxmem
-from fxmem.capture import StepOptions, capture_context
+from fxmem.capture import capture_context
 from fxmem.capture.cuda.autocast import policy_names
-from fxmem.devices.catalogue import resolve_device
 from fxmem.graph import operation
+from fxmem.step import Step
 from tests.spy import Spy
 
 cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="fake CUDA tensors need a CUDA build of torch")
@@ -103,7 +103,7 @@ SETTINGS = [(torch.float32, None), (HALF, None), (torch.float32, HALF), (HALF, H
 def test_operations_are_those_that_torch_dispatches_for_cuda(name):
     with FakeTensorMode():
         expected = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
-    with capture_context(nn.Identity(), (), StepOptions.parse(), resolve_device("A100-80GB")):
+    with capture_context(Step.parse(nn.Identity(), (), {}, "A100-80GB")):
         found = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
     assert found == expected
 
@@ -112,7 +112,7 @@ def test_operations_are_those_that_torch_dispatches_for_cuda(name):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_operations_are_those_that_run_on_the_gpu_present(name):
     expected = [logged(PROGRAMS[name], *setting) for setting in SETTINGS]
-    with capture_context(nn.Identity(), (), StepOptions.parse(), resolve_device("cuda")):
+    with capture_context(Step.parse(nn.Identity(), (), {}, "cuda")):
         assert [logged(PROGRAMS[name], *setting) for setting in SETTINGS] == expected
 
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from fxmem.capture import StepOptions
-from fxmem.devices.catalogue import resolve_device
 from fxmem.rewrite import find_legal_regions
 from fxmem.rewrite.state.effects import draws_in_cudnn
+from fxmem.step import Step
 from tests.random_models import train
 from tests.rewrite.checkpoint.recomputing import (
     assert_same_results,
@@ -185,8 +184,7 @@ def test_an_rnn_that_draws_nothing_is_recomputed_on_cuda():
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_a_plan_for_a_gpu_leaves_a_multi_layer_rnn_with_dropout_out_of_its_regions(dropout):
     model = with_layer(lambda: Recurrent(nn.LSTM, False, num_layers=2, dropout=dropout))
-    options = StepOptions.parse(device="A100-80GB")
-    found = find_legal_regions(model, batches()[0], options, resolve_device("A100-80GB"))
+    found = find_legal_regions(Step.parse(model, batches()[0], {"device": "A100-80GB"}))
     assert "blocks.0.up" in found.wholes
     assert {"blocks.0", "blocks.0.norm.1.rnn"} & found.wholes == (
         set() if dropout else {"blocks.0", "blocks.0.norm.1.rnn"}

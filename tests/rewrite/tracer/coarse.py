@@ -2,19 +2,19 @@
 
 import json
 
-from fxmem.capture import StepOptions
 from fxmem.capture.blocks import find_blocks
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 from fxmem.rewrite.techniques.kv_cache import cache_switch
 from fxmem.rewrite.tracer.trace import retrace
+from fxmem.step import Step
 
 
 def coarse_recipe(model, example, *more, **settings):
     """Return a recipe with a region on each block, as it is after it was stored."""
     cache_off = any(cache_switch(module, type(module)) for module in model.modules())
     recipe = Recipe((*map(Region, find_blocks(model)), *more), cache_off=cache_off, **settings)
-    recipe = with_coarse_graphs(model, recipe, example, StepOptions.parse(device="cpu"), None)
+    recipe = with_coarse_graphs(Step.parse(model, example, {}, "cpu"), recipe)
     return Recipe.from_dict(json.loads(json.dumps(recipe.to_dict())))
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 from torch import nn
 
-from fxmem.capture import StepOptions, record
-from fxmem.devices.catalogue import resolve_device
+from fxmem.capture import record
 from fxmem.errors import PlanError, RewriteError
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply, find_legal_regions
+from fxmem.step import Step
 from tests.random_models import Opaque, Reverse, assert_trains_alike, call, random_model
 from tests.rewrite import architectures
 from tests.rewrite.rewriting import Block, Stack, batches, check, held_bytes, look, random_regions, span
@@ -95,7 +95,7 @@ def test_a_region_that_ends_in_a_product_does_not_repeat_it():
     model = Stack()
     found = look(model, X)
     regions = [Region(path, span(found.programs[path], "act", "down")) for path in found.blocks]
-    graph = record(apply(model, found.recipe(regions)), X, StepOptions.parse(device="cpu"), None).graph
+    graph = record(Step.parse(apply(model, found.recipe(regions)), X, {}, "cpu")).graph
     repeated = {str(node.target) for node in graph.nodes if node.meta["fxmem"].recomputed}
     assert "aten.gelu.default" in repeated and "aten.addmm.default" not in repeated
 
@@ -286,12 +286,12 @@ def test_a_child_that_is_only_called_may_be_replaced_but_not_one_whose_class_was
 @pytest.mark.parametrize("step", [{"autocast": "bf16"}, {"dtype": "bf16"}])
 def test_the_legality_analysis_for_a_gpu_finds_programs_that_hold_on_any_device(make, step, caplog):
     model, inputs = make()
-    options, card = StepOptions.parse(device="A100-80GB", **step), resolve_device("A100-80GB")
-    found = find_legal_regions(model, inputs, options, card)
+    on_gpu = Step.parse(model, inputs, step, "A100-80GB")
+    found = find_legal_regions(on_gpu)
     assert found.programs[found.blocks[0]].key == look(model, inputs).programs[found.blocks[0]].key
     regions = [Region(path, (0, len(found.programs[path].nodes))) for path in found.blocks]
     rewritten, _ = check(model, [inputs], lambda model: apply(model, found.recipe(regions)))
-    assert any(node.meta["fxmem"].recomputed for node in record(rewritten, inputs, options, card).graph.nodes)
+    assert any(node.meta["fxmem"].recomputed for node in record(on_gpu.replace(model=rewritten)).graph.nodes)
     assert "own forward" not in caplog.text
 
 

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxmem
-from fxmem.capture import StepOptions
 from fxmem.errors import PlanError
 from fxmem.recipes import ChunkedLoss, Recipe
 from fxmem.rewrite import apply, find_legal_regions
 from fxmem.rewrite.install import install
+from fxmem.step import Step
 from fxmem.training import optimize
 from tests.rewrite import architectures
 from tests.rewrite.architectures import tokens
@@ -121,9 +121,7 @@ MODELS = {
 
 
 def look(model, example=None, cast_dtype=None, **step):
-    return find_legal_regions(
-        model, example, StepOptions.parse(device="cpu", **step), None, cast_dtype, chunk_loss=True
-    )
+    return find_legal_regions(Step.parse(model, example, step, "cpu"), cast_dtype, chunk_loss=True)
 
 
 def lean(found, regions=None, cast_dtype=None, rows=7):

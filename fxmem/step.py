@@ -1,0 +1,166 @@
+"""One training step: a model, its example input, the keywords that describe the loop, and the device."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict, get_args
+
+import torch
+from torch import nn
+
+from fxmem._torch.cuda import tensors_in
+from fxmem._utils.units import parse_dtype
+from fxmem.devices.catalogue import Card, resolve_device
+from fxmem.errors import InputError
+from fxmem.optimizers import parse_optimizer
+from fxmem.parallel import Parallel
+
+
+class LoopKeywords(TypedDict, total=False):
+    """The `**step` keywords of a function that takes the optimizer as an argument of its own."""
+
+    loss: Callable[..., torch.Tensor] | None
+    target: Any
+    device: str | torch.device | Card | None
+    dtype: str | torch.dtype | None
+    autocast: str | torch.dtype | None
+    training: bool
+    accumulation: int
+    keep_output: bool
+    step: Callable[..., Any] | None
+    parallel: Parallel | None
+    expandable_segments: bool
+    real_values: bool
+    max_operations: int | None
+
+
+class StepKeywords(LoopKeywords, total=False):
+    """The `**step` keywords as users write them. docs/reference.md says what each means."""
+
+    optimizer: str | torch.optim.Optimizer | Callable[..., Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepOptions:
+    """The `**step` keywords, checked and with names resolved."""
+
+    loss: Callable[..., torch.Tensor] | None = None
+    target: Any = None
+    optimizer: Any = "adamw"
+    device: Any = None
+    dtype: torch.dtype | None = None
+    autocast: torch.dtype | None = None
+    training: bool = True
+    accumulation: int = 1
+    keep_output: bool = True
+    step: Callable[..., Any] | None = None
+    parallel: Parallel | None = None
+    expandable_segments: bool = False
+    real_values: bool = False
+    max_operations: int | None = None
+
+    @classmethod
+    def parse(cls, **keywords: Any) -> StepOptions:
+        """Return the options with names resolved, or raise InputError for the first that is wrong."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]}=?" if close else f"The keywords are: {', '.join(known)}."
+            raise InputError(f"{name}= is not a keyword of the step. {hint}")
+        for name in ("dtype", "autocast"):
+            if keywords.get(name) is not None:
+                keywords[name] = parse_dtype(keywords[name], name)
+        keywords["optimizer"] = parse_optimizer(keywords.get("optimizer", "adamw"))
+        options = cls(**keywords)
+        options._check()
+        return options
+
+    def _check(self) -> None:
+        for name in ("training", "keep_output", "expandable_segments", "real_values"):
+            if not isinstance(getattr(self, name), bool):
+                raise InputError(f"{name}={getattr(self, name)!r} must be True or False.")
+        for name, count in (("accumulation", self.accumulation), ("max_operations", self.max_operations)):
+            if (type(count) is int and count >= 1) or (count is None and name == "max_operations"):
+                continue
+            raise InputError(f"{name}={count!r} must be a whole number, 1 or more.")
+        for name, function in (("loss", self.loss), ("step", self.step)):
+            if isinstance(function, type):
+                raise InputError(f"{name}= got the class {function.__name__}; pass an instance of it.")
+            if function is not None and not callable(function):
+                raise InputError(f"{name}= must be a function, not {type(function).__name__}.")
+        if self.parallel is not None and not isinstance(self.parallel, Parallel):
+            known = " or ".join(f"fxmem.{kind.__name__}(world_size)" for kind in get_args(Parallel))
+            raise InputError(f"parallel={self.parallel!r} must be {known}.")
+        if self.autocast is not None and self.autocast.itemsize != 2:
+            raise InputError(f"autocast= must be bfloat16 or float16, not {self.autocast}.")
+        if self.step is not None and self.parallel is not None and self.parallel.no_sync:
+            raise InputError(
+                "no_sync= describes the built-in loop, which step= replaces. Inside your step, use "
+                "model.no_sync() for DDP, or model.set_requires_gradient_sync(False) for FSDP."
+            )
+        if self.step is not None:
+            defaults = {
+                "loss": None,
+                "target": None,
+                "autocast": None,
+                "accumulation": 1,
+                "keep_output": True,
+            }
+            for name, default in defaults.items():
+                if getattr(self, name) is not default:
+                    raise InputError(
+                        f"{name}= describes the built-in loop, which step= replaces. "
+                        "Do it inside your step, and pass its tensors in example_input."
+                    )
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What is captured, planned or measured."""
+
+    model: nn.Module
+    example_input: Any
+    options: StepOptions
+    card: Card | None  # None: the CPU
+
+    @classmethod
+    def parse(
+        cls, model: nn.Module, example_input: Any, keywords: Mapping[str, Any], default_device: str = "cuda"
+    ) -> Step:
+        """Return the step that a public function's arguments describe.
+
+        >>> Step.parse(nn.Linear(4, 4), torch.randn(2, 4), {"device": "T4"}).card.name
+        'T4'
+        """
+        step = cls(model, example_input, StepOptions.parse(**keywords), None)
+        device = step.device()
+        return step.replace(device=device, card=resolve_device(default_device if device is None else device))
+
+    def replace(self, **changes: Any) -> Step:
+        """Return a step with other fields, or other options."""
+        own = {name: changes.pop(name, value) for name, value in vars(self).items()}
+        return Step(**{**own, "options": dataclasses.replace(own["options"], **changes)})
+
+    def device(self) -> Any:
+        """Return what `device=` says or, if that leaves it open, the GPU that holds the model."""
+        device, gpus = self.options.device, self.gpus()
+        return (
+            gpus[0] if gpus and (device is None or str(device).strip().lower() in ("cuda", "gpu")) else device
+        )
+
+    def gpus(self) -> list[torch.device]:
+        """Return the GPUs that hold the model, and then those that hold the batch."""
+        if not torch.cuda.is_initialized() or not isinstance(self.model, nn.Module):
+            return []
+        tensors = *self.model.parameters(), *self.model.buffers(), *tensors_in(self.example_input)
+        return [device for device in dict.fromkeys(t.device for t in tensors) if device.type == "cuda"]
+
+    def named_gpu(self) -> torch.device:
+        """Return the GPU that `device=` names by its index, else the current one."""
+        named = re.fullmatch(r"(?:cuda|gpu):(\d+)", str(self.options.device).strip().lower())
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return torch.device("cuda", int(named[1]) if named else current)
