@@ -46,9 +46,9 @@ def plannings(monkeypatch):
     """The shapes of each batch that is planned for or proven."""
     seen, arrange = [], managed_model.arrange
 
-    def noting(model, example, *rest):
-        seen.append(example_inputs.shapes_of(example))
-        return arrange(model, example, *rest)
+    def noting(step, *rest):
+        seen.append(example_inputs.shapes_of(step.example_input))
+        return arrange(step, *rest)
 
     monkeypatch.setattr(managed_model, "arrange", noting)
     return seen
