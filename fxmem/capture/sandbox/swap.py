@@ -23,7 +23,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxmem._torch import dispatch
 from fxmem._torch import sandbox as private
 from fxmem._utils.bytecode import Variable
-from fxmem._utils.pytree import map_leaves
+from fxmem._utils.pytree import map_leaves, named_tensors
 from fxmem.capture.sandbox import files
 from fxmem.capture.sandbox.reachable import ATOMS, CONTAINERS, RECORDS, Entry, Reachable, base_of
 from fxmem.capture.sandbox.snapshot import Iterators, Snapshot
@@ -142,6 +142,8 @@ class Sandbox:
             if isinstance(entry, dict) and self._remember(entry):
                 for name, item in entry.items():
                     counter = isinstance(item, torch.Tensor) and name == "step" and id(owner) not in on_device
+                    if isinstance(item, torch.Tensor) and getattr(key, "is_cuda", False):
+                        counter = item.is_cpu and item.dim() == 0  # the optimizer has placed it itself
                     entry[name] = self._visit(
                         item,
                         Role(Category.OPTIMIZER, f"{kind} {name}", on_host=counter, quantized=is_quantized),
@@ -155,6 +157,11 @@ class Sandbox:
         def replaced(leaf: Any, path: str) -> Any:
             return self._tensor(leaf, Role(Category.INPUTS, path)) if isinstance(leaf, torch.Tensor) else leaf
 
+        tensors = named_tensors(data, name)
+        if any(tensor.is_cuda for tensor in tensors.values()):  # the rest was left on the host on purpose
+            for path, tensor in tensors.items():
+                if tensor.is_cpu:
+                    self._tensor(tensor, Role(Category.INPUTS, path, on_host=True))
         # What cannot be swapped in place, such as an object with slots, is copied.
         return map_leaves(replaced, self._visit(data, Role(Category.INPUTS, name), _HELPER_DEPTH), name)
 

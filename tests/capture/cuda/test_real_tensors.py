@@ -192,7 +192,8 @@ def test_a_used_scaler_and_a_gpus_generator_are_left_as_they_were():
 def test_cuda_as_the_default_device_changes_nothing(function):
     model = nn.Sequential(nn.Embedding(9, 16), blocks(), nn.Dropout()).cuda()
     x = torch.randint(9, (64,), device="cuda")
-    peak = lambda: getattr(fxmem, function)(model, x, loss=lambda y: y[x > 3].sum()).peak_bytes  # noqa: E731
+    step = {"loss": lambda y: y[x > 3].sum(), "optimizer": "sgd"}  # 2.11's Adam counts on the default device
+    peak = lambda: getattr(fxmem, function)(model, x, **step).peak_bytes  # noqa: E731
     expected = peak()
     with torch.device("cuda"):
         assert peak() == expected

@@ -122,7 +122,7 @@ def test_streams_and_events_have_every_member_of_torchs(owner, machine):
 @pytest.mark.parametrize("owner", [torch, torch.cuda], ids=["generic", "cuda"])
 def test_streams_and_events_made_beforehand_mix_with_the_steps_own(owner):
     torch.ones(1, device="cuda")
-    side, start, kept = owner.Stream(), owner.Event(enable_timing=True), []
+    side, start, kept = owner.Stream(), owner.Event(enable_timing=True), Spy()
 
     def body():
         current = (torch.accelerator if owner is torch else owner).current_stream()
