@@ -10,6 +10,7 @@ import fxmem
 from fxmem.capture.cuda.triton_stores import written_arguments
 from fxmem.devices import registry
 from fxmem.graph import operation
+from tests.capture.cuda.interpreter import no_cycles_left
 from tests.spy import Spy
 
 triton = pytest.importorskip("triton")
@@ -66,7 +67,8 @@ def launches(report):
 
 
 def really(left, right, out=None):
-    return multiply(left, right, out, INTERPRETED)
+    with no_cycles_left():
+        return multiply(left, right, out, INTERPRETED)
 
 
 def test_the_peak_is_the_real_runs():
@@ -246,7 +248,7 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("function", [SquareInPlace, SquareSpendingItsInput])
-@pytest.mark.parametrize("example", [X, None], ids=["planned", "no example"])
+@pytest.mark.parametrize("example", [X.repeat(64, 1), None], ids=["planned", "no example"])
 def test_regions_around_kernels_that_overwrite_give_eagers_gradients(function, example):
     torch.manual_seed(0)
     model = nn.Sequential(*(Block(function) for _ in range(3)))
