@@ -11,6 +11,7 @@ from __future__ import annotations
 import json
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,12 @@ def compare(case: dict[str, Any]) -> list[Comparison]:
     ]
 
 
+def _lacking(case: dict[str, Any]) -> str:
+    """Return the release that a figure holds for, if the installed one is another."""
+    wanted = case.get("release", {}).items()
+    return " ".join(f"{name}=={release}" for name, release in wanted if metadata.version(name) != release)
+
+
 def _row(found: Comparison) -> list[str]:
     return [
         found.case["name"],
@@ -83,7 +90,12 @@ def main(words: list[str]) -> int:
     ]
     if not cases:
         raise SystemExit(f"No case's name contains any of {words}.")
-    results = [found for case in cases for found in compare(case)]
+    for case in cases:
+        if lacking := _lacking(case):
+            print(f"Left out: {case['name']}, which needs {lacking}")
+    results = [found for case in cases if not _lacking(case) for found in compare(case)]
+    if not results:
+        return 1
     headers = ["Case", "Grade", "Figure", "Published", "Predicted", "Error", "Upper bound", "Target"]
     print(f"torch {torch.__version__}\n")
     print(tabulate(map(_row, results), headers, "pipe", colalign=["left"] * 3 + ["right"] * 5))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -217,6 +218,48 @@ def layer_norm(width: int) -> Case:
 
 def rms_norm(width: int) -> Case:
     return _norm(lambda: _RootMeanSquare(width, narrow_first=True), 2048, width, torch.bfloat16)
+
+
+def liger_cross_entropy(classes: int) -> Case:
+    from liger_kernel.transformers import LigerCrossEntropyLoss
+
+    batch = torch.empty(16384, classes, requires_grad=True), _ids(16384)
+    step = {"step": lambda loss, batch, _: loss(*batch).backward(), "optimizer": None}
+    return LigerCrossEntropyLoss(), batch, step
+
+
+def liger_swiglu(length: int) -> Case:
+    from liger_kernel.transformers import LigerSwiGLUMLP
+
+    def step(mlp: nn.Module, x: Tensor, _: None) -> None:
+        y = mlp(x)
+        y.backward(torch.randn_like(y), retain_graph=True)
+
+    config = SimpleNamespace(hidden_size=4096, intermediate_size=11008, hidden_act="silu")
+    x = torch.empty(4, length, 4096, dtype=torch.bfloat16, requires_grad=True)
+    return LigerSwiGLUMLP(config).bfloat16(), x, {"step": step, "optimizer": None}
+
+
+# The next two need old releases of Liger, whose `transformers` package no longer imports.
+def liger_linear_cross_entropy(rows: int) -> Case:
+    from liger_kernel.ops.fused_linear_cross_entropy import LigerFusedLinearCrossEntropyFunction
+
+    def step(pair: nn.ModuleList, batch: tuple[Tensor, Tensor], _: None) -> None:
+        LigerFusedLinearCrossEntropyFunction.apply(batch[0], pair[1].weight, batch[1]).backward()
+
+    pair = nn.ModuleList(nn.Linear(4096, 128256, bias=False, dtype=torch.bfloat16) for _ in range(2))
+    x = torch.empty(rows, 4096, dtype=torch.bfloat16, requires_grad=True)
+    return pair, (x, _ids(rows)), {"step": step, "optimizer": None}
+
+
+def liger_rms_norm(width: int) -> Case:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    class Norm(_RootMeanSquare):
+        def forward(self, x: Tensor) -> Tensor:
+            return LigerRMSNormFunction.apply(x, self.weight, 1e-6, 0.0, "llama")
+
+    return _norm(lambda: Norm(width), 2048, width, torch.bfloat16)
 
 
 def two_by_two() -> Case:

@@ -19,3 +19,10 @@ def test_single_layers_are_exact_to_the_byte(case):
 def test_whole_models_are_within_their_targets_and_under_the_bound(name):
     (case,) = (case for case in CASES if case["name"] == name)
     assert [(found.quantity, found.error) for found in compare(case) if not found.holds] == []
+
+
+@pytest.mark.parametrize("builder", ["liger_cross_entropy", "liger_swiglu"])
+def test_ligers_kernels_are_exact_to_the_byte(builder):
+    pytest.importorskip("liger_kernel")
+    for case in (case for case in CASES if case["builder"] == builder):
+        assert {found.quantity: found.predicted for found in compare(case)} == case["figures"]
