@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fxmem._torch import dispatch
-from fxmem.capture.tensors.op_schema import map_arguments
+from fxmem.capture.tensors.op_schema import map_arguments, tensors_in
 from fxmem.capture.tensors.strides import META
 from fxmem.errors import CaptureError
 
@@ -40,7 +40,9 @@ class PackedWeight(torch.Tensor):
         if type(first) is cls and dispatch.schema(op).is_mutable:
             raise CaptureError("A quantized weight cannot be trained or changed. Train adapters, with lora=.")
         if type(first) is not cls or not (op.is_view or op is torch.ops.aten._to_copy.default):
-            args, kwargs = map_arguments(args, kwargs, _dense)
+            others = (t for t in tensors_in(args) if type(t) is not cls and t.is_floating_point())
+            dtype = next((other.dtype for other in others), None)  # kernels compute in their input's
+            args, kwargs = map_arguments(args, kwargs, lambda tensor: _dense(tensor, dtype))
             return op(*args, **kwargs)
         kwargs.pop("device", None)
         with dispatch.untraced():
@@ -55,9 +57,9 @@ def _outline(shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, stride, dtype=dtype, device=META)
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def _dense(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
     if type(tensor) is not PackedWeight:
         return tensor
     with dispatch.untraced():
         stride = torch.empty_like(_outline(tensor.shape, tensor.stride(), tensor.dtype)).stride()
-    return torch.ops.aten.new_empty_strided(tensor.packed, tensor.shape, stride, dtype=tensor.dtype)
+    return torch.ops.aten.new_empty_strided(tensor.packed, tensor.shape, stride, dtype=dtype or tensor.dtype)

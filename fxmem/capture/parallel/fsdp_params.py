@@ -44,6 +44,8 @@ class Weight:
         self._empty.category = Category.PARAMETERS
         _never_loaded(rank, self.whole)
         setattr(self.whole, dispatch.PARAMETER_FLAG, True)
+        if "quant_state" in vars(parameter):  # bitsandbytes' scales are no parameters, and stay whole
+            vars(self.whole)["quant_state"] = vars(parameter)["quant_state"]
         if parameter.requires_grad:
             self.whole.requires_grad_().register_post_accumulate_grad_hook(self.name_gradient)
         cut_to_shard(rank, parameter, ranks)
