@@ -27,6 +27,7 @@ from fxmem.capture.stack_trace import is_installed, is_users
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
 CONTAINERS = (dict, list, deque, set)
+BASES = (OrderedDict, *CONTAINERS)
 RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
 _TRAINED = (nn.Module, torch.optim.Optimizer)
 _STATEFUL = (*_TRAINED, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -77,7 +78,8 @@ class _Way(NamedTuple):
 
 def base_of(container: Any) -> Any:
     """Return the built-in class of a container, whose methods bypass a subclass's checks."""
-    return next(base for base in (OrderedDict, dict, list, deque, set) if issubclass(type(container), base))
+    kind = type(container)
+    return kind if kind in BASES else next(base for base in BASES if issubclass(kind, base))
 
 
 def _package(module: Any) -> str:
@@ -104,8 +106,7 @@ class Reachable:
         self._data_left = _MOST_DATA
         roots = list(roots)
         # The project that a step or a loss comes from is the user's, even if it is installed.
-        functions = (getattr(root, "__func__", root) for root in roots if type(root) is types.MethodType)
-        functions = itertools.chain(functions, (root for root in roots if type(root) is types.FunctionType))
+        functions = [root for root in roots if type(root) in (types.MethodType, types.FunctionType)]
         self._projects = {_package(f.__module__) for f in functions if is_users(_file_of(f.__module__))}
         for root in roots:
             self._add(root, _Way())
@@ -126,7 +127,10 @@ class Reachable:
             self.places.append((place, item))
         if (id(item), way.is_ours) not in self._seen:
             self._seen[id(item), way.is_ours] = item
-            self._queues[way.is_data].append((item, way))
+            if type(item) not in BASES or item:
+                self._queues[way.is_data].append((item, way))
+            elif not way.is_ours:  # most of a module's containers are empty
+                self.objects.append(item)
 
     def _add_variable(self, variable: Variable | Slot, way: _Way) -> None:
         if not way.is_ours:
@@ -193,7 +197,7 @@ class Reachable:
             self._visit_object(item, way)
 
     def _visit_entries(self, container: Any, way: _Way) -> None:
-        base = tuple if issubclass(type(container), tuple) else base_of(container)
+        base: Any = tuple if issubclass(type(container), tuple) else base_of(container)
         if not (size := base.__len__(container)):
             return
         is_dict = issubclass(base, dict)

@@ -26,7 +26,7 @@ from fxmem._torch import sandbox as private
 from fxmem._utils.bytecode import MISSING, Variable
 from fxmem._utils.units import MIB
 from fxmem.capture.sandbox import threads
-from fxmem.capture.sandbox.reachable import CONTAINERS, Slot, base_of
+from fxmem.capture.sandbox.reachable import BASES, CONTAINERS, Slot, base_of
 
 _MOST_COPIED = 64 * MIB  # of NumPy arrays; further ones are read-only during the step
 
@@ -63,6 +63,8 @@ class Snapshot:
 
     def _undoing(self, item: Any) -> Callable[[], Any] | None:
         kind = type(item)
+        if kind in BASES and not item:
+            return item.clear
         if issubclass(kind, CONTAINERS):
             return functools.partial(_refill, item, [list(part) for part in _parts(item)])
         if issubclass(kind, torch.Tensor):
