@@ -10,8 +10,10 @@ from torch.nn.utils import rnn
 
 import fxmem
 from fxmem._utils.pytree import map_tensors
-from fxmem.analysis.samples import loss_of
+from fxmem.analysis.samples import Verdict, check_step, loss_of
+from fxmem.capture import StepOptions
 from fxmem.capture.train_loop import as_call
+from fxmem.devices.catalogue import resolve_device
 from fxmem.training import accumulation
 from tests.training.test_accumulation import assert_whole
 
@@ -255,10 +257,19 @@ class Packed(nn.LSTM):
         return rnn.pad_packed_sequence(packed)[0].sum(0)[:, :4] + last[-1]
 
 
-def test_packed_sequences_and_ctc_are_accepted(device):
+def test_packed_sequences_and_ctc_are_accepted(device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # devices in host memory have none
     x, lengths = torch.randn(6, 5, 4), torch.tensor([4, 6, 3, 6, 5])
     step = {"loss": F.cross_entropy, "target": torch.randint(4, (5,)), "batch_dim": 1}
     assert_accepted(Packed(4, 4, 2, bidirectional=True), (x, lengths), device, **step)
     target = torch.randint(1, 4, (5, 2)), lengths, torch.tensor([2, 1, 1, 2, 2])
     step = {"loss": lambda out, y: F.ctc_loss(out.log_softmax(-1), *y), "target": target, "batch_dim": 1}
     assert_accepted(nn.Linear(4, 4), x, device, **step)
+
+
+def test_the_samples_are_followed_through_cudnn():
+    x, lengths = torch.randn(6, 5, 4), torch.tensor([4, 6, 3, 6, 5])
+    options = StepOptions(loss=lambda out: (out[0] if isinstance(out, tuple) else out).square().mean())
+    for model, batch in ((Packed(4, 4, 2, bidirectional=True), (x, lengths)), (nn.GRU(4, 4), x)):
+        assert check_step(model, batch, options, resolve_device("cuda"), dim=1) == Verdict()
+    assert "`cudnn_rnn`" in check_step(nn.GRU(4, 4), x, options, resolve_device("cuda")).mixing
