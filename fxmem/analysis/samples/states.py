@@ -25,6 +25,7 @@ class SampleStates:
         self._states: dict[Storage, State] = {}
         self._blank: set[Storage] = set()  # filled with one value
         self._changed: dict[Storage, set[int]] = {}  # the samples that were written to, until all are
+        self._is_packed = False  # then each time step writes to the samples that are long enough
         self._name = ""  # of the current operation
 
     def state_of(self, tensor: torch.Tensor) -> State:
@@ -66,7 +67,7 @@ class SampleStates:
         if tensor.numel() * tensor.element_size() == storage.nbytes or isinstance(state, Mixed):
             self.assign(tensor, state)
             return
-        if isinstance(before, Owned) and not (isinstance(state, Owned) and state.is_selected):
+        if isinstance(before, Owned) and not self._is_packed and not getattr(state, "is_selected", False):
             self._note_change(tensor, before)
         if storage in self._blank and isinstance(state, Owned) and len(state.ids) == self._size:
             old = Shared(is_uniform=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -163,7 +164,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
         if degree is None or is_position:
             return self._mixed(MIXES)
         ids = frozenset(self.everyone if is_selected else state.ids)
-        return Total(ids, degree, self._place(), is_divided or (is_selected and not degree))
+        is_uneven = is_selected or len(set(Counter(state.ids).values())) > 1
+        return Total(ids, degree, self._place(), is_divided or (is_uneven and not degree))
 
     def _constant(
         self, given: Mapping[str, Any], states: list[State], result: torch.Tensor, is_elementwise: bool
@@ -276,7 +278,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
         if name == "_pack_padded_sequence" and state.dim == int(not given["batch_first"]):
             with dispatch.untraced():
                 rows = [state.at(row) for count in results[1].tolist() for row in range(count)]
-            return [replace(owned(0, rows), is_selected=True)]
+            self._is_packed = True
+            return [owned(0, rows)]
         if name == "_cudnn_rnn" and given["batch_sizes"]:
             last = owned(1, state.listed(given["batch_sizes"][0]))
             starts = [self.state_of(tensor) for tensor in tensors_in([given["hx"], given["cx"]])]
