@@ -72,7 +72,7 @@ class _Mapping:
         if type(value) in (dict, types.MappingProxyType):
             return entries
         if dataclasses.is_dataclass(value) and torch.compiler.is_compiling():  # dynamo cannot copy these
-            return type(value)(**entries)
+            return type(value)(**entries)  # type: ignore[misc]
         result = copy.copy(value)
         for key, child in entries.items():
             result[key] = child

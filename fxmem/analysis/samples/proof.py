@@ -127,8 +127,8 @@ def _judge(
     loop = run.loop
     tensors = named_tensors(loop.example_input, "inputs") | named_tensors(loop.target, "target")
     for name, (dim, number) in owners.items():
-        state = Owned(None, 1, (number,)) if dim is None else Owned(dim, number, tracker.everyone)
-        tracker.assign(tensors[name], state)
+        rows = Owned(None, 1, (number,)) if dim is None else Owned(dim, number, tracker.everyone)
+        tracker.assign(tensors[name], rows)
 
     def evaluate() -> tuple[torch.Tensor, _Watcher]:
         with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:

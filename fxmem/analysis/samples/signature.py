@@ -31,7 +31,7 @@ def signature(model: nn.Module, loss: Any, sample: Any) -> Hashable:
     return tuple(leaves), _switches(model, _DEPTH, seen), _switches(loss, _DEPTH, seen)
 
 
-def _switches(item: Any, depth: int, seen: set[int]) -> Hashable:
+def _switches(item: Any, depth: int, seen: set[int]) -> Any:
     if item is None or isinstance(item, (int, float)):
         return item and True
     if isinstance(item, (str, type, types.BuiltinFunctionType)):

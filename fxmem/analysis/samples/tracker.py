@@ -215,8 +215,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
                 return totals[0]
         elif name in _LINEAR and all(state.dim is None for state in rows):
             degrees = {total.degree for total in totals} | {1 for _ in rows}
-            ids = frozenset().union(*(state.ids for state in (*totals, *rows)))
-            is_divided = any(state.is_divided for state in (*totals, *rows))
+            parts: list[Total | Owned] = [*totals, *rows]
+            ids = frozenset().union(*(state.ids for state in parts))
+            is_divided = any(state.is_divided for state in parts)
             return Total(ids, degrees.pop() if len(degrees) == 1 else None, totals[0].cause, is_divided)
         return self._mixed("takes a statistic of the whole batch")
 
@@ -340,7 +341,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
 
     def _positions(self, given: Mapping[str, Any]) -> list[Any]:
         """Return an index of positions, or None, for each leading dimension."""
-        name, source, indices = self._name, given["self"], []
+        name, source = self._name, given["self"]
+        indices: list[Any] = []
         if "index" in given:
             return [None] * (given["dim"] % max(source.dim(), 1)) + [given["index"]]
         with self:

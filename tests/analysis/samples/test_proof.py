@@ -11,9 +11,8 @@ from torch.nn.utils import rnn
 import fxmem
 from fxmem._utils.pytree import map_tensors
 from fxmem.analysis.samples import Verdict, check_step, loss_of
-from fxmem.capture import StepOptions
 from fxmem.capture.train_loop import as_call
-from fxmem.devices.catalogue import resolve_device
+from fxmem.step import Step
 from fxmem.training import accumulation
 from tests.training.test_accumulation import assert_whole
 
@@ -269,7 +268,7 @@ def test_packed_sequences_and_ctc_are_accepted(device, monkeypatch):
 
 def test_the_samples_are_followed_through_cudnn():
     x, lengths = torch.randn(6, 5, 4), torch.tensor([4, 6, 3, 6, 5])
-    options = StepOptions(loss=lambda out: (out[0] if isinstance(out, tuple) else out).square().mean())
+    options = {"loss": lambda out: (out[0] if isinstance(out, tuple) else out).square().mean()}
     for model, batch in ((Packed(4, 4, 2, bidirectional=True), (x, lengths)), (nn.GRU(4, 4), x)):
-        assert check_step(model, batch, options, resolve_device("cuda"), dim=1) == Verdict()
-    assert "`cudnn_rnn`" in check_step(nn.GRU(4, 4), x, options, resolve_device("cuda")).mixing
+        assert check_step(Step.parse(model, batch, options), dim=1) == Verdict()
+    assert "`cudnn_rnn`" in check_step(Step.parse(nn.GRU(4, 4), x, options)).mixing
