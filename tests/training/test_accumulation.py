@@ -177,9 +177,8 @@ def test_a_model_that_optimize_has_changed(device):
 
 
 @pytest.mark.parametrize("build", [lambda: nn.GRU(4, 4), lambda: nn.TransformerEncoderLayer(4, 2, 8, 0.0)])
-def test_a_sequence_is_not_cut_in_place_of_the_batch(build, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # devices in host memory have none
-    model, x = build().to(device, torch.double), torch.randn(7, 5, 4).to(device, torch.double)
+def test_a_sequence_is_not_cut_in_place_of_the_batch(build):
+    model, x = build().double(), torch.randn(7, 5, 4).double()
 
     def loss(output, target):
         return F.mse_loss(output[0] if isinstance(output, tuple) else output, target)

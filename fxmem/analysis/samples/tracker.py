@@ -50,8 +50,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs = operator_of(op), kwargs or {}
-        if subclasses.wrapper_of_stand_ins(args, kwargs):
-            return NotImplemented
+        if cls := subclasses.wrapper_of_stand_ins(args, kwargs):
+            with self:
+                return cls.__torch_dispatch__(op, types, args, kwargs)
         result = op(*args, **kwargs)
         name = operator.name if operator.name.endswith("__") else operator.name.rstrip("_")
         if name == "_local_scalar_dense" and self._earlier is not None and isinstance(result, float):

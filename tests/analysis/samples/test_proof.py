@@ -256,14 +256,13 @@ class Packed(nn.LSTM):
         return rnn.pad_packed_sequence(packed)[0].sum(0)[:, :4] + last[-1]
 
 
-def test_packed_sequences_and_ctc_are_accepted(device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # devices in host memory have none
+def test_packed_sequences_and_ctc_are_accepted():
     x, lengths = torch.randn(6, 5, 4), torch.tensor([4, 6, 3, 6, 5])
     step = {"loss": F.cross_entropy, "target": torch.randint(4, (5,)), "batch_dim": 1}
-    assert_accepted(Packed(4, 4, 2, bidirectional=True), (x, lengths), device, **step)
+    assert_accepted(Packed(4, 4, 2, bidirectional=True), (x, lengths), **step)
     target = torch.randint(1, 4, (5, 2)), lengths, torch.tensor([2, 1, 1, 2, 2])
     step = {"loss": lambda out, y: F.ctc_loss(out.log_softmax(-1), *y), "target": target, "batch_dim": 1}
-    assert_accepted(nn.Linear(4, 4), x, device, **step)
+    assert_accepted(nn.Linear(4, 4), x, **step)
 
 
 def test_the_samples_are_followed_through_cudnn():
@@ -272,3 +271,13 @@ def test_the_samples_are_followed_through_cudnn():
     for model, batch in ((Packed(4, 4, 2, bidirectional=True), (x, lengths)), (nn.GRU(4, 4), x)):
         assert check_step(Step.parse(model, batch, options), dim=1) == Verdict()
     assert "`cudnn_rnn`" in check_step(Step.parse(nn.GRU(4, 4), x, options)).mixing
+
+
+def test_quantized_weights_are_shared_by_the_samples():
+    pytest.importorskip("bitsandbytes")
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config, ids = transformers.LlamaConfig(vocab_size=50, **sizes), torch.randint(50, (4, 8))
+    for quantization in (transformers.GPTQConfig(4), transformers.BitsAndBytesConfig(load_in_4bit=True)):
+        model = fxmem.build_model(config, quantization=quantization, lora=2)
+        assert check_step(Step.parse(model, {"input_ids": ids, "labels": ids}, {})) == Verdict()
