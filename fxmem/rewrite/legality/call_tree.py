@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_
@@ -98,6 +99,20 @@ class _Effects(EffectWatch):
             )
 
 
+@contextmanager
+def _unprofiled() -> Iterator[None]:
+    """Pause the watch for effects, which makes Python several times slower."""
+    profiler = sys.getprofile()
+    pauses = isinstance(getattr(profiler, "__self__", None), _Effects)
+    try:
+        if pauses:
+            sys.setprofile(None)
+        yield
+    finally:
+        if pauses:
+            sys.setprofile(profiler)
+
+
 class Observer(private.DispatchMode):
     """Builds the tree of events."""
 
@@ -113,15 +128,8 @@ class Observer(private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         event = Event(func, (args, kwargs or {}), len(self.run.operations))
         guesses = len(self.run.guesses)
-        profiler = sys.getprofile()
-        pauses = isinstance(getattr(profiler, "__self__", None), _Effects)  # it would slow the recorder down
-        try:
-            if pauses:
-                sys.setprofile(None)
+        with _unprofiled():
             event.result = func(*args, **(kwargs or {}))
-        finally:
-            if pauses:
-                sys.setprofile(profiler)
         if func is aten._cudnn_rnn.default:
             layers, _, dropout, train = args[9:13]
             event.spoils_regions = bool(train and dropout and layers > 1)
@@ -154,11 +162,20 @@ class Observer(private.DispatchMode):
             if forward is None:
                 del attributes["forward"]
 
+    def _state_of(self, objects: list[Any], owners: list[nn.Module]) -> RegionState:
+        """Reading a library's bytecode takes seconds at first, in which the step is not idle."""
+        recorder = self.run.recorder
+        was_busy, recorder.busy = recorder.busy, True
+        try:
+            with _unprofiled():
+                return RegionState(objects, owners, every_attribute=bool(objects), copy_small=False)
+        finally:
+            recorder.busy = was_busy
+
     def _has_obstacle(self, module: nn.Module) -> bool:
         """Does the module itself lead to state that cannot be copied?"""
         if id(module) not in self._obstacles:
-            state = RegionState((), [module], copy_small=False)
-            self._obstacles[id(module)] = state.obstacle is not None
+            self._obstacles[id(module)] = self._state_of([], [module]).obstacle is not None
         return self._obstacles[id(module)]
 
     def _watch(self, module: nn.Module, call: Callable[..., Any], is_body: bool) -> Callable[..., Any]:
@@ -170,7 +187,7 @@ class Observer(private.DispatchMode):
             parent, guesses = self.current, len(self.run.guesses)
             event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=Settings.now())
             objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)]
-            snapshot = RegionState(objects, every_attribute=True, copy_small=False) if objects else None
+            snapshot = self._state_of(objects, []) if objects else None
             if hooked and not is_body:
                 self.in_hooks.add(id(event))
             else:

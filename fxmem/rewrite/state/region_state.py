@@ -83,7 +83,7 @@ class RegionState(Snapshot):
         changed = [
             original for original in originals if id(original.tensor) in self.copies and original.differs()
         ]
-        spans = [(original, original.addresses) for original in changed]
+        spans: list[tuple[Original | None, range]] = [(original, original.addresses) for original in changed]
         spans += [(None, _addresses(live)) for live, saved in self._arrays if live.tobytes() != saved]
         return any(
             other is not owner and span.start < other.addresses.stop and other.addresses.start < span.stop

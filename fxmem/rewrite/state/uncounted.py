@@ -51,7 +51,7 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor | None:
     size = tensor.element_size()
     count = 1 + sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return memory.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * size, (count * size,))
+    return memory.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * size, (count * size,), (1,))
 
 
 def _read(memory: torch.Tensor) -> bytearray:
