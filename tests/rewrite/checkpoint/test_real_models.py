@@ -6,7 +6,7 @@ from torch import nn
 from tests.random_models import train
 from tests.rewrite import architectures
 from tests.rewrite.checkpoint.recomputing import assert_same_results, keeping, recomputing, with_layer
-from tests.rewrite.rewriting import batches, blockwise
+from tests.rewrite.rewriting import batches, blockwise, look
 
 
 @pytest.mark.parametrize("make", architectures.ALL)
@@ -16,6 +16,13 @@ def test_every_region_is_recomputed(make):
     assert rewritten.recipe.regions
     with keeping("", 0), recomputing(len(rewritten.recipe.regions)):
         train(rewritten, [inputs, inputs])
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "lora", "resnet", "swin"])
+def test_an_example_input_rules_out_no_block(name):
+    found = look(*getattr(architectures, name)())
+    assert found.blocks
+    assert set(found.blocks) <= found.wholes
 
 
 @pytest.mark.parametrize("bits", [4, 8])
