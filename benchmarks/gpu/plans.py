@@ -18,7 +18,7 @@ from benchmarks import workloads
 from benchmarks.meter import pinned_during, true_peak
 from benchmarks.workloads import MIB
 from fxmem.devices.catalogue import resolve_device
-from fxmem.rewrite.techniques.pinned_pages import HostCopy, Pages
+from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES, HostCopy, Pages
 
 OFFLOADING = fxmem.Config(mode="conservative", use_offloading=True)
 PLANS = {
@@ -87,7 +87,7 @@ def rows(make, steps):
             f"{name}: {peak / MIB:.1f} MiB ({plan.peak_bytes / MIB:.1f}), {seconds / plain - 1:+.1%} time "
             f"({plan.slowdown:+.1%}), {pinned / MIB:.0f} MiB pinned ({plan.host_bytes / MIB:.0f})"
         )
-        yield line, peak <= plan.upper_bound_bytes and pinned <= plan.host_bytes
+        yield line, peak <= plan.upper_bound_bytes and pinned <= (plan.host_bytes or SMALL_COPIES_BYTES)
 
 
 def link_line(steps):

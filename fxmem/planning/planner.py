@@ -23,6 +23,7 @@ from fxmem.planning.recapture import Proof, prove
 from fxmem.planning.saved_tensors import record_saved_tensors
 from fxmem.plans import CurvePoint, Plan, PlannedRegion, fingerprint_of
 from fxmem.recipes import Recipe, Region
+from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES
 from fxmem.step import Step
 
 _Choice = tuple[Estimate, Proof]
@@ -85,7 +86,7 @@ class Planner:
         self._frontier = ParetoFrontier(saved, self._legal, card)
         self._default = self._frontier.estimate(self._legal.default_regions())
         self._host_limit = host_limit_bytes(config, step.options.parallel) if config.offloads and card else 0
-        self._solve(self._host_limit)
+        self._solve(max(self._host_limit - SMALL_COPIES_BYTES, 0))
 
     def _solve(self, host_bytes: int) -> None:
         limits = Limits(self._mode is not OptimizationMode.CONSERVATIVE, host_bytes)
@@ -108,7 +109,8 @@ class Planner:
         estimate, proof = choice
         # The simulator counts once a storage that its aliases send several times.
         if estimate.host_bytes and proof.host_bytes > self._host_limit:
-            self._solve(estimate.host_bytes * self._host_limit // proof.host_bytes)
+            room, taken = self._host_limit - SMALL_COPIES_BYTES, proof.host_bytes - SMALL_COPIES_BYTES
+            self._solve(estimate.host_bytes * room // taken)
             return self.plan(budget, fit_card)
         return self._described(estimate, proof, limit)
 

@@ -20,6 +20,9 @@ from fxmem.capture.tensors.standin import StandIn
 
 PAGE_BYTES = 2**22  # about 0.1 ms on the fastest PCIe link, so that starting a copy takes less than it runs
 _ALIGNMENT = 512
+# Beside the pages, regions pin the checksums and samples that they compare, and torch the scalars that it
+# reads. A sample takes at most 256 bytes, so this is room for four thousand.
+SMALL_COPIES_BYTES = 2**20
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from benchmarks.meter import pinned_during
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
 from fxmem.rewrite.techniques import offload, pinned_pages
+from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES
 from tests.planning.models import stack
 from tests.random_models import assert_trains_alike, random_model
 
@@ -90,7 +91,8 @@ def test_torch_pins_what_the_plan_says_over_steps_of_any_size(kind, limit, gpu):
         for rows in (len(x), 20_000, 9_000, len(x)):
             lean(x[:rows].clone()).sum().backward()
 
-    assert 0 < pinned_during(run)[1] == lean.plan.host_bytes <= limit
+    pages = lean.plan.host_bytes - SMALL_COPIES_BYTES
+    assert 0 < pages <= pinned_during(run)[1] <= lean.plan.host_bytes <= limit
 
 
 @pytest.mark.cuda
