@@ -30,7 +30,7 @@ torch.manual_seed(0)
 sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 128}
 model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
 ids = torch.randint(128, (1, 8))
-batch, step = {"input_ids": ids, "labels": ids}, {"device": "cpu"}
+batch, step = {"input_ids": ids, "labels": ids}, {"device": "cpu", "max_operations": 10**5}
 found = {"predicted": fxmem.analyze(model, batch, **step).peak_bytes}
 found["measured"] = fxmem.measure(model, batch, **step).peak_bytes
 

@@ -221,24 +221,28 @@ class SquareSpendingItsInput(torch.autograd.Function):
         return really(x, 2 * grad.contiguous(), x)
 
 
-class Applies(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function.apply(x).tanh().sigmoid()
-
-
 class Block(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.layer, self.after = nn.Linear(256, 256), Applies(function)
-        self.before = nn.Sequential(nn.Sigmoid(), nn.Linear(256, 1024), nn.GELU(), nn.Linear(1024, 256))
+        self.function, self.up, self.down = function, nn.Linear(256, 512), nn.Linear(512, 256)
+
+    def forward(self, x):
+        x = x if self.function is None else self.function.apply(x)
+        return self.down(self.up(x.sigmoid()).tanh().sigmoid())
+
+
+class Overwrites(nn.Module):
+    """A block's input is overwritten inside it, or after it."""
+
+    def __init__(self, function, inside):
+        super().__init__()
+        self.layer, self.after = nn.Linear(256, 256), None if inside else function
+        self.blocks = nn.Sequential(*(Block(function if inside else None) for _ in range(2)))
 
     def forward(self, x):
         hidden = self.layer(x)
-        return self.before(hidden) + self.after(hidden)
+        result = self.blocks(hidden)
+        return result if self.after is None else result + self.after.apply(hidden)
 
 
 def gradients(model):
@@ -249,9 +253,11 @@ def gradients(model):
 
 @pytest.mark.parametrize("function", [SquareInPlace, SquareSpendingItsInput])
 @pytest.mark.parametrize("example", [X.repeat(64, 1), None], ids=["planned", "no example"])
-def test_regions_around_kernels_that_overwrite_give_eagers_gradients(function, example):
+@pytest.mark.parametrize("inside", [True, False], ids=["inside", "after"])
+@pytest.mark.filterwarnings("ignore:.*keeps its activations")
+def test_regions_around_kernels_that_overwrite_give_eagers_gradients(function, example, inside):
     torch.manual_seed(0)
-    model = nn.Sequential(*(Block(function) for _ in range(3)))
+    model = Overwrites(function, inside)
     expected = gradients(copy.deepcopy(model))
     config = fxmem.Config(mode=fxmem.OptimizationMode.AGGRESSIVE)
     step = {} if example is None else {"device": "cpu", "optimizer": None}
