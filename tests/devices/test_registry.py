@@ -103,6 +103,20 @@ def test_a_name_in_another_namespace_shares_no_rule():
     assert fxmem.analyze(Net(nn.GELU()), X, device="T4").peak_bytes > WIDE
 
 
+def test_torchvisions_detection_operations_have_rules():
+    ops = pytest.importorskip("torchvision.ops")
+    boxes = torch.rand(6400, 4, generator=torch.Generator().manual_seed(0)).cumsum(1)
+
+    def detect(x):
+        corners = boxes.to(x.device)
+        kept = corners[ops.nms(corners, corners[:, 0], 0.1)]
+        return ops.roi_align(x.view(1, 4, 64, 64), [kept], 2)
+
+    report = fxmem.analyze(Net(detect), X, device="T4")
+    (node,) = report.graph.find_nodes(op="call_function", target=torch.ops.torchvision.nms.default)
+    assert 6400**2 // 8 in node.meta["fxmem"].scratch.blocks and not report.warnings
+
+
 def test_on_a_gpu_the_temporaries_of_a_composed_operation_count():
     graph = fxmem.analyze(Net(lambda x: x.logsumexp(-1)), X, device="T4").graph
     (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten.logsumexp.default)

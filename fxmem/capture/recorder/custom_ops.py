@@ -8,15 +8,18 @@ from typing import Any
 import torch
 
 from fxmem._torch import operators
+from fxmem._torch.dispatch import untraced
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.tensors.op_schema import Invocation, map_arguments, map_tensors, tensors_in
 from fxmem.capture.tensors.standin import HOST, StandIn, laid_out
 from fxmem.devices.sizes import nbytes
 from fxmem.errors import InputError
-from fxmem.graph import Scratch
+from fxmem.graph import NO_SCRATCH, Scratch
 
 # Operations that torch itself defines, or fxmem.
-_OWN = frozenset({"aten", "prim", "prims", "torch_nn", "mkldnn", "quantized", "inductor", "fsdp", "fxmem"})
+_OWN = frozenset(
+    {"aten", "prim", "prims", "torch_nn", "mkldnn", "quantized", "inductor", "fsdp", "_dtensor", "fxmem"}
+)
 
 
 def lacks_rule(recorder: Any, op: Any) -> bool:
@@ -34,8 +37,8 @@ class _NoGuessing(Guesser):
 def try_kernel(recorder: Any, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """Record as much of a kernel that is written in Python as runs on stand-ins.
 
-    One that launches Triton kernels and runs to its end is known in full, and its result is returned.
-    Otherwise what it made is dropped, and the answer is NotImplemented.
+    One that launches Triton kernels and runs to its end is known in full, as torch's own attention is, and
+    its result is returned. Otherwise what it made is dropped, and the answer is NotImplemented.
     """
     kernel = operators.python_kernel(op, "cpu" if recorder.device is HOST else "cuda")
     if kernel is None:
@@ -74,14 +77,26 @@ def try_kernel(recorder: Any, op: Any, args: tuple[Any, ...], kwargs: Mapping[st
     except InputError:  # of a user's rule
         raise
     except Exception:
-        namespaces.clear()
+        result = NotImplemented
     finally:
         recorder.guesser = guesser
-    if "fxmem" in namespaces:
+    if result is not NotImplemented and ("fxmem" in namespaces or op.namespace == "torch_attn"):
         return map_tensors(result, lambda t: originals[id(t)] if id(t) in originals else twin(t))
     for allocation, value in values.items():  # the operation itself comes next, and writes them
         allocation.value = value
     return NotImplemented
+
+
+def ruled_scratch(recorder: Any, invocation: Invocation) -> Scratch:
+    """Return the scratch space of an operation that reads values. Its rule gets no outputs."""
+    op, kernels = invocation.operator.op, recorder.shapes.kernels
+    if not kernels.has_rule(op) or recorder.device_of(invocation) is not recorder.device:
+        return NO_SCRATCH
+    with untraced():
+        metas = map_arguments(
+            invocation.args, invocation.kwargs, lambda t: recorder.handle_of(t).layout.fresh()
+        )
+        return kernels.scratch(op, *metas, None)
 
 
 def allow_for_scratch(recorder: Any, invocation: Invocation, result: Any) -> None:

@@ -164,6 +164,8 @@ class Recorder(dispatch.Mode):
                 result = mutation.reshape(self, invocation)
             elif kind is Kind.READ and operator.reads_values(invocation.args):
                 result = value_prop.answer(self, invocation)
+                if operator.namespace != "aten":
+                    operation.scratch = custom_ops.ruled_scratch(self, invocation)
             else:
                 result = self._compute(invocation, key)
         self.tracker.append(operation)

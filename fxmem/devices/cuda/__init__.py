@@ -14,6 +14,7 @@ from fxmem.devices.cuda import (  # noqa: F401 - importing them enters their rul
     optimizers,
     recurrent,
     reductions,
+    torchvision,
 )
 from fxmem.devices.decomposition import temporaries
 from fxmem.devices.registry import CUDA, Kernels, OpCall

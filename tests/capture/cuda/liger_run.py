@@ -27,13 +27,14 @@ interpreter._implicit_cvt = lambda x: tl.full((), x, tl.float32) if type(x) is f
 interpreter.GridExecutor.__call__ = no_cycles_left()(interpreter.GridExecutor.__call__)
 apply_liger_kernel_to_llama()
 torch.manual_seed(0)
-sizes = {"hidden_size": 64, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 128}
+sizes = {"hidden_size": 16, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 128}
 model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
-ids = torch.randint(128, (1, 8))
-batch, step = {"input_ids": ids, "labels": ids}, {"device": "cpu", "max_operations": 10**5}
+ids = torch.randint(128, (1, 24))
+batch, step = {"input_ids": ids, "labels": ids}, {"device": "cpu", "optimizer": None, "max_operations": 10**5}
 found = {"predicted": fxmem.analyze(model, batch, **step).peak_bytes}
 found["measured"] = fxmem.measure(model, batch, **step).peak_bytes
 
+batch = {name: tensor[:, :4] for name, tensor in batch.items()}
 expected = gradients(copy.deepcopy(model), batch)
 config = fxmem.Config(mode=fxmem.OptimizationMode.AGGRESSIVE)
 ids = torch.randint(128, (8, 256))  # large enough that recomputing lowers the peak
