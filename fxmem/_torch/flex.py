@@ -6,13 +6,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch.nn.attention.flex_attention as _module
-
-# Owners and names of functions that a capture replaces.
-OPERATOR = _module, "flex_attention_hop"
-WARN_IF_EAGER = _module, "_warn_once"
-DENSE_MASK = _module, "create_mask"
-TO_BLOCKS = _module, "_convert_mask_to_block_mask"
+MODULE = "torch.nn.attention.flex_attention"  # it takes half a second to import
+# Its functions that a capture replaces.
+OPERATOR = "flex_attention_hop"
+WARN_IF_EAGER = "_warn_once"
+DENSE_MASK = "create_mask"
+TO_BLOCKS = "_convert_mask_to_block_mask"
 
 
 def _compiled_functions() -> Iterator[Any]:
@@ -30,4 +29,4 @@ def is_compiled() -> bool:
 
 def compiles_flex_alone() -> bool:
     """Whether the compiled function that is being entered is one of flex attention's own."""
-    return getattr(next(_compiled_functions(), None), "__module__", "") == _module.__name__
+    return getattr(next(_compiled_functions(), None), "__module__", "") == MODULE

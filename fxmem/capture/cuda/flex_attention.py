@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,7 +21,8 @@ from fxmem.devices.sizes import FLOAT, tensors_in
 from fxmem.graph import NO_SCRATCH, Scratch
 
 _UNFUSED = "without torch.compile, flex attention holds whole matrices of scores"
-_FORWARD_MATRICES, _BACKWARD_MATRICES = 6, 10  # of fp32 scores: an allowance for the unfused code
+# Of fp32 scores. On the CPU, torch 2.14's unfused code held up to 3.5 and 8.4, with a mask and a soft cap.
+_FORWARD_MATRICES, _BACKWARD_MATRICES = 4, 9
 
 
 def _like(tensor: Tensor, *shape: int) -> Tensor:
@@ -111,10 +113,11 @@ def _fused_mask(recorder: Recorder, dense: bool, original: Any, *args: Any, **kw
 @contextlib.contextmanager
 def flex_attention(recorder: Recorder) -> Iterator[None]:
     """Give this thread's calls of `flex_attention` and `create_block_mask` the fused kernels' memory."""
+    module = importlib.import_module(private.MODULE)
     with (
-        for_this_thread(*private.OPERATOR, functools.partial(_attend, recorder)),
-        for_this_thread(*private.WARN_IF_EAGER, lambda *_, **__: None),
-        for_this_thread(*private.DENSE_MASK, functools.partial(_fused_mask, recorder, True)),
-        for_this_thread(*private.TO_BLOCKS, functools.partial(_fused_mask, recorder, False)),
+        for_this_thread(module, private.OPERATOR, functools.partial(_attend, recorder)),
+        for_this_thread(module, private.WARN_IF_EAGER, lambda *_, **__: None),
+        for_this_thread(module, private.DENSE_MASK, functools.partial(_fused_mask, recorder, True)),
+        for_this_thread(module, private.TO_BLOCKS, functools.partial(_fused_mask, recorder, False)),
     ):
         yield
