@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import gc
+import os
 import types
 import weakref
 
@@ -16,6 +17,7 @@ import fxmem
 from tests.random_models import Averaged, Opaque, train
 from tests.rewrite.checkpoint.recomputing import (
     assert_same_results,
+    calling,
     check_recomputed,
     recomputing,
     saves_memory,
@@ -238,3 +240,15 @@ def test_what_forward_never_reads_is_no_obstacle():
             self.loader, self.samples = iter(range(9)), np.array([None, {}])
 
     check_recomputed(Stack(Holding))
+
+
+def test_an_environment_variable_that_changes_before_backward_has_its_old_value(monkeypatch):
+    def loop(model):
+        monkeypatch.setenv("GAIN", "2")
+        loss = model(batches()[0]).sum()
+        monkeypatch.setenv("GAIN", "3")
+        loss.backward()
+        return int(os.environ["GAIN"])
+
+    with recomputing():
+        assert_same_results(lambda: calling(lambda x: x * int(os.environ["GAIN"])), loop)
