@@ -2,7 +2,7 @@
 
 from fxmem import estimators
 from fxmem.analysis.live import live_tensors, release
-from fxmem.api import analyze, measure, plan, transform
+from fxmem.api import analyze, fit, measure, plan, transform
 from fxmem.capture import Measurement
 from fxmem.capture.models.build import build_model
 from fxmem.config import Config, OptimizationMode
@@ -10,7 +10,7 @@ from fxmem.devices.catalogue import Card
 from fxmem.devices.registry import register_memory_rule
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
 from fxmem.parallel import DDP, FSDP
-from fxmem.planning.batch_size.largest_batch import Fit, fit
+from fxmem.planning.batch_size.largest_batch import Fit
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.training import accumulate, detach, handle_of, optimize, wrap

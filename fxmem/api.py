@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
+from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.planning.progress import Progress
 from fxmem.plans import Plan
@@ -32,11 +34,12 @@ from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import rewrite_of
 from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 from fxmem.step import Step, StepKeywords
+from fxmem.training.steps import MISSING, step_of
 
 
 def analyze(
-    model: nn.Module,
-    example_input: Any,
+    model: Any,
+    example_input: Any = MISSING,
     *,
     batches: Any = None,
     loader: Any = None,
@@ -49,30 +52,35 @@ def analyze(
     `batches` are further inputs that the loop meets, and the report is then of the worst. `loader` is the
     loop's DataLoader, for the advice.
 
+    A transformers or TRL trainer, or a LightningModule, needs no example input: its own loop is run, on the
+    longest batch that its data can give.
+
     >>> report = analyze(nn.Linear(1000, 1000), torch.randn(64, 1000), device="cpu")
     >>> report.breakdown["parameters"]
     4004000
     """
     with naming_the_line():
-        given = Step.parse(model, example_input, step)
+        given = step_of(model, example_input, step, loader=loader)
         found, given = (predict(given), given) if batches is None else predict_batches(given, batches)
         options = given.options
         return Report(
             found,
             advise=Adviser(given, found, loader),
             find_waste=functools.partial(find_waste, found),
-            redactor=Redactor((given.example_input, options.target), (model, options.loss, options.step)),
+            redactor=Redactor(
+                (given.example_input, options.target), (given.model, options.loss, options.step)
+            ),
         )
 
 
-def measure(model: nn.Module, example_input: Any, **step: Unpack[StepKeywords]) -> Measurement:
+def measure(model: Any, example_input: Any = MISSING, **step: Unpack[StepKeywords]) -> Measurement:
     """Really run the step on copies of the tensors, and return its peak as the allocator saw it.
 
     >>> measure(nn.Linear(1000, 1000), torch.randn(64, 1000), device="cpu").peak_bytes > 4 * 4004000
     True
     """
     with naming_the_line():
-        given = Step.parse(model, example_input, step, _here())
+        given = step_of(model, example_input, step, _here())
         if given.options.parallel is not None:
             raise InputError(
                 "measure runs the step in this one process, so it takes no parallel=. Use analyze for the "
@@ -82,8 +90,8 @@ def measure(model: nn.Module, example_input: Any, **step: Unpack[StepKeywords]) 
 
 
 def plan(
-    model: nn.Module,
-    example_input: Any,
+    model: Any,
+    example_input: Any = MISSING,
     *,
     budget: int | float | str | None = None,
     config: Config | None = None,
@@ -101,8 +109,47 @@ def plan(
     True
     """
     with naming_the_line():
-        given = Step.parse(model, example_input, step)
+        given = step_of(model, example_input, step, rewritten=False)
         return _planned(given, budget, checked_config(config), progress)
+
+
+def fit(
+    model: Any,
+    example_input: Any = MISSING,
+    *,
+    budget: int | float | str | None = None,
+    config: Config | None = None,
+    effective_batch: int | None = None,
+    vary: str = "batch",
+    batch_dim: int = 0,
+    max_size: int | None = None,
+    resize: Callable[[int], Any] | None = None,
+    progress: bool | None = None,
+    **step: Unpack[StepKeywords],
+) -> Fit:
+    """Find the largest batch that keeps the step within a budget, or with none, on its device.
+
+    The answer is for the model as it is, or with a `config` for the transformed one; the result shows both.
+    With `effective_batch` it is a micro-batch and its accumulation steps. `vary="length"` finds the longest
+    sequence for the example's batch. A trainer needs no example input.
+
+    >>> model = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 8))
+    >>> found = fit(model, torch.randn(4, 64), budget="8MiB", effective_batch=2048, device="cpu")
+    >>> found.batch_size, found.accumulation
+    (512, 4)
+    """
+    with naming_the_line():
+        return largest_batch(
+            step_of(model, example_input, step),
+            budget=budget,
+            config=config,
+            effective_batch=effective_batch,
+            vary=vary,
+            batch_dim=batch_dim,
+            max_size=max_size,
+            resize=resize,
+            progress=progress,
+        )
 
 
 def transform(

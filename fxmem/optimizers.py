@@ -32,7 +32,14 @@ def parse_optimizer(optimizer: Any) -> Any:
 
 def make_optimizer(make: Callable[..., Any], model: nn.Module, trainable: list[nn.Parameter]) -> Any:
     """Call a class, or a function of the parameters. Those that stand for a name see the model too."""
-    return make(trainable, model) if isinstance(make, TrainerOptimizer) or make is _muon else make(trainable)
+    sees_model = isinstance(make, TrainerOptimizer) or getattr(make, "fxmem_sees_model", False) is True
+    return make(trainable, model) if sees_model else make(trainable)
+
+
+def seeing_the_model(make: Any) -> Any:
+    """Mark a function of the parameters as one that takes the model after them."""
+    make.fxmem_sees_model = True
+    return make
 
 
 def paged_bytes(optimizers: Iterable[Any]) -> int:
@@ -76,6 +83,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
             part.step()
 
 
+@seeing_the_model
 def _muon(parameters: Iterable[nn.Parameter], model: nn.Module | None = None) -> torch.optim.Optimizer:
     modules = list(model.modules()) if model is not None else []
     heads = [module.get_output_embeddings() for module in modules if hasattr(module, "get_output_embeddings")]

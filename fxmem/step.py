@@ -118,6 +118,23 @@ class StepOptions:
                     )
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainerSetup:
+    """The trainer whose loop a step is, in that trainer's own terms. It holds no weights."""
+
+    kind: str  # the library's class, as "SFTTrainer"
+    library: str
+    arguments_class: str  # as "SFTConfig"
+    arguments: Mapping[str, Any]  # those that decide memory, by the installed version's names
+    batch_size: int  # of a micro-batch on one device
+    accumulation: int
+    length: int | None
+    notes: tuple[str, ...]
+    metrics_from: tuple[str, ...] = ()  # folders whose code reads values only to log or to sample them
+    with_arguments: Callable[..., Step]  # (step, **arguments): the step of such a trainer
+    resized: Callable[..., Step]  # (step, batch_size, accumulation, length=None)
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """What is captured, planned or measured."""
@@ -126,6 +143,7 @@ class Step:
     example_input: Any
     options: StepOptions
     card: Card | None  # None: the CPU
+    trainer: TrainerSetup | None = None  # if `options.step` is a trainer's loop
 
     @classmethod
     def parse(

@@ -37,6 +37,7 @@ def record_all(step: Step) -> Captures:
     recording, guesser = _first_way(step)
     captures = Captures([recording], [])
     lines = [line for line in dict.fromkeys(guesser.branches) if line not in guesser.scenario.flipped]
+    lines = [line for line in lines if not (step.trainer and line.startswith(step.trainer.metrics_from))]
     usual = guesser.scenario
     others = [(line, dataclasses.replace(usual, flipped=usual.flipped | {line})) for line in lines]
     notes = [
@@ -104,12 +105,14 @@ def _record(step: Step, guesser: Guesser) -> Recording:
         if recorder.autograd_info is not None:
             recorder.autograd_info.finish(recorder.handle_of)
         assert recorder.builder is not None
+        notes, logged = (step.trainer.notes, step.trainer.metrics_from) if step.trainer else ((), ())
+        guesses = [text for text in guesser.guesses if not text.startswith(logged)]
         return Recording(
             graph=recorder.builder.finish(recorder.tracker.alive),
             warmup=warmup,
             modules={path: type(module).__name__ for path, module in step.model.named_modules()},
-            loss=loop.loss_text,
+            loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
             optimizer=loop.optimizer_text,
-            warnings=list(dict.fromkeys(loop.warnings + recorder.warnings + guesser.guesses)),
+            warnings=list(dict.fromkeys([*notes, *loop.warnings, *recorder.warnings, *guesses])),
             paged_bytes=paged_bytes(run.optimizers),
         )

@@ -26,7 +26,6 @@ from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP
-from fxmem.planning.batch_size.largest_batch import fit
 from fxmem.report import Report
 from fxmem.step import StepOptions
 
@@ -129,7 +128,7 @@ def _fit(subject: Example, step: dict[str, Any], options: argparse.Namespace) ->
     transforms = options.transform or options.mode or config != Config()
     keywords = {"budget": options.budget, "config": config if transforms else None, **step}
     wanted = {"effective_batch": options.effective_batch, "vary": options.vary}
-    return _Answer(fit(subject.model, subject.example_input, **wanted, **keywords))
+    return _Answer(api.fit(subject.model, subject.example_input, **wanted, **keywords))
 
 
 def _config(options: argparse.Namespace) -> Config:

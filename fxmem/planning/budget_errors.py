@@ -52,16 +52,18 @@ def _smaller_batch(
     step: Step,
 ) -> str:
     """Find the fewest equal micro-batches that pass, taking the first dimension to be the batch."""
-    options = step.options
+    options, trainer = step.options, step.trainer
     try:
-        samples = Batch(step.example_input, options.target)
+        batch = trainer.batch_size if trainer else Batch(step.example_input, options.target).size
     except InputError:
         return "A smaller batch may fit."
-    batch = samples.size
+    effective = (trainer or options).accumulation * batch
 
     def attempt(size: int) -> Proof:
-        inputs, target = samples.resized(size)
-        steps = 1 if options.step else options.accumulation * batch // size
+        if trainer is not None:
+            return prove(trainer.resized(step, size, effective // size), lowest.recipe)
+        inputs, target = Batch(step.example_input, options.target).resized(size)
+        steps = 1 if options.step else effective // size
         return prove(step.replace(example_input=inputs, target=target, accumulation=steps), lowest.recipe)
 
     sizes = [size for size in range(1, batch) if batch % size == 0]
@@ -71,7 +73,7 @@ def _smaller_batch(
             middle = (low + high) // 2 if found else 0
             proof = attempt(sizes[middle])
             low, high, found = (middle, high, proof) if passes(proof) else (low, middle, found)
-    except CaptureError:
+    except (CaptureError, InputError):
         return "A smaller batch may fit."  # the first dimension was not the batch
     if found is None:
         return (
@@ -79,10 +81,7 @@ def _smaller_batch(
             "16-bit weights, an optimizer with less state, or fewer trainable parameters."
         )
     fits = f"Batch {sizes[low]} would fit ({format_bytes(found.peak_bytes)})"
-    if options.step or not options.training:  # no accumulation was simulated
+    if (options.step and trainer is None) or not options.training:  # no accumulation was simulated
         return f"{fits}."
-    steps, warning = (
-        options.accumulation * batch // sizes[low],
-        check_step(step).warning,
-    )
+    steps, warning = effective // sizes[low], "" if trainer else check_step(step).warning
     return f"{fits}; {steps} accumulation steps keep the effective batch. {warning}".rstrip()

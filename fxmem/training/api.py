@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeVar
 
 from torch import nn
@@ -15,9 +16,10 @@ from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.plans import Plan
 from fxmem.step import LoopKeywords, StepKeywords
-from fxmem.training.adapters import transformers
+from fxmem.training.adapters import adapter_for
 from fxmem.training.managed_model import Scope
 from fxmem.training.model_patch import patch_of
+from fxmem.training.trainer_run import TrainerRun
 
 
 def optimize(
@@ -135,10 +137,11 @@ def wrap(
     with naming_the_line():
         if isinstance(config, Optimizer):
             raise InputError("The second argument of wrap() is the Config. Pass the optimizer as optimizer=.")
-        if transformers.is_trainer(model_or_trainer):
+        model = adapter_for(model_or_trainer).model(model_or_trainer)
+        if model is not model_or_trainer:
             _wrap_trainer(model_or_trainer, config, sample_input, budget, dict(step))
         else:
-            model, optimizer = _model_of(model_or_trainer), step.pop("optimizer", None)
+            optimizer = step.pop("optimizer", None)
             Scope(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()
         return model_or_trainer
 
@@ -146,8 +149,7 @@ def wrap(
 def detach(model: T) -> T:
     """Undo `wrap` on a model or a Trainer, and return it. One that is not wrapped stays as it is."""
     with naming_the_line():
-        if transformers.is_trainer(model):
-            transformers.link(model, None)
+        adapter_for(model).unlink(model)
         for scope in _scopes_of(model):
             if scope.is_lasting:
                 scope.stop(quietly=False)
@@ -164,16 +166,14 @@ def handle_of(model: Any) -> Handle:
 
 
 def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, step: dict[str, Any]) -> None:
-    transformers.check(trainer)
-    config, notes = transformers.config_for(trainer, config)
+    adapter = adapter_for(trainer)
+    run = TrainerRun(trainer, step, sample_input)
     given = step.pop("optimizer", None)
 
     def start(trainer: Any) -> Scope:
-        optimizer = given or transformers.optimizer_of(trainer)
-        keywords = transformers.step_of(trainer, step)
-        scope = Scope(
-            trainer.model, optimizer, config, sample_input, budget, keywords, is_lasting=True, drives=False
-        )
+        settings, keywords, notes = adapter.configure(trainer, config, step)
+        model, optimizer = adapter.model(trainer), given or adapter.optimizer(trainer)
+        scope = Scope(model, optimizer, settings, sample_input, budget, keywords, is_lasting=True, run=run)
         scope.notes += notes
         scope.start()
         return scope
@@ -185,21 +185,10 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
         if scope.is_open:  # or the model was detached, or wrapped anew, by itself
             scope = start(trainer)
 
-    transformers.link(trainer, on_train_begin)
-
-
-def _model_of(value: Any) -> nn.Module:
-    if transformers.is_trainer(value):
-        return value.model
-    if not isinstance(value, nn.Module):
-        hint = " For Lightning, pass the LightningModule." if type(value).__name__ == "Trainer" else ""
-        raise InputError(
-            f"Expected a torch.nn.Module or a Hugging Face Trainer, not a {type(value).__name__}.{hint}"
-        )
-    return value
+    adapter.link(trainer, on_train_begin, functools.partial(setattr, run, "batch"))
 
 
 def _scopes_of(value: Any) -> list[Scope]:
     """Look through what may have been put around a wrapped model since: DDP, the compiler, an adapter."""
-    patches = filter(None, map(patch_of, _model_of(value).modules()))
+    patches = filter(None, map(patch_of, adapter_for(value).model(value).modules()))
     return [scope for patch in patches for scope in patch.scopes]

@@ -26,7 +26,7 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite.structural_copy import check_model
 from fxmem.step import Step, StepOptions
 from fxmem.training import example_inputs, planning_copy
-from fxmem.training.adapters import lightning
+from fxmem.training.adapters import adapter_for
 from fxmem.training.joint_plan import Arrangement, Target, arrange
 from fxmem.training.model_patch import ModelPatch, patch_of
 from fxmem.training.optimizer import patch as optimizer_patch
@@ -34,6 +34,7 @@ from fxmem.training.optimizer.partial_step import parameters_of
 from fxmem.training.optimizer.patch import OptimizerPatch, Policy
 from fxmem.training.planning_copy import PlanningCopy
 from fxmem.training.replan import Coverage, Weights
+from fxmem.training.trainer_run import TrainerRun
 
 logger = logging.getLogger("fxmem")
 
@@ -46,13 +47,17 @@ _ACCUMULATES = (
     "A forward pass met gradients that were still there, which the figures leave out. If the loop "
     "accumulates, or zeroes them only after the forward pass, pass accumulation=2."
 )
+_ONLY_THE_MODEL = (
+    "The trainer's own step could not be followed, so the plan covers only the model's call, with no other "
+    "model and nothing that the trainer computes from the output."
+)
 _UNSUITED_LOSS = "loss= and target= do not suit this batch, so it was planned without them."
 
 
 class Scope:
     """Plans for the batches that come, and keeps the model and the optimizer as the plan needs them.
 
-    One that `is_lasting` is `wrap`'s. Unless it `drives` the optimizer, that only enters the prediction.
+    One that `is_lasting` is `wrap`'s. In a trainer's `run`, the optimizer only enters the prediction.
     """
 
     def __init__(
@@ -65,7 +70,7 @@ class Scope:
         step: Mapping[str, Any],
         *,
         is_lasting: bool = False,
-        drives: bool = True,
+        run: TrainerRun | None = None,
     ) -> None:
         if config is not None and not isinstance(config, Config):
             raise InputError(f"config= must be an fxmem.Config, not {type(config).__name__}.")
@@ -75,10 +80,10 @@ class Scope:
             check_model(model)
         self._budget = None if budget is None else parse_budget(budget)
         self._options = StepOptions.parse(optimizer="adamw" if optimizer is None else optimizer, **step)
-        self._model, self._sample_input, self._drives = weakref.ref(model), sample_input, drives
+        self._model, self._sample_input, self._run = weakref.ref(model), sample_input, run
         self.config: Config = config or Config()
         self.is_lasting, self.name = is_lasting, "wrap" if is_lasting else "optimize"
-        self.optimizer = optimizer if drives and isinstance(optimizer, Optimizer) else None
+        self.optimizer = optimizer if run is None and isinstance(optimizer, Optimizer) else None
         self.notes = [_ASSUMED_OPTIMIZER] if optimizer is None else []
         self.policy = Policy(in_backward=self.config.use_optimizer_in_backward)
         self._patch: ModelPatch | None = None
@@ -125,7 +130,10 @@ class Scope:
             if earlier:
                 earlier[-1]._suspend(quietly=False)
             self._resume()
-            if self._sample_input is not None:
+            if self._run is not None and self._run.is_followed and self._sample_input is not None:
+                sample, self._sample_input = self._sample_input, None
+                self._plan(self._run.planning_copy(sample))
+            elif self._sample_input is not None:
                 self._plan(planning_copy.of_sample(self.model, self._sample_input, self._options))
         except BaseException:
             self.stop(quietly=True)
@@ -180,6 +188,16 @@ class Scope:
             self._expected = shapes, self._arrange(subject, self._budget, None)
         self._follow(self._expected[1], "forward")
 
+    def recipe_for(self, step: Step) -> Recipe:
+        """Return the recipe in force or, before any batch has come, the one that the step would get."""
+        if self._entry != "forward":
+            raise InputError("A module that has trained wrapped has its figures in handle_of(module).plan.")
+        if self.arrangement is not None or self._failures:
+            return self._recipe
+        options = dataclasses.replace(step.options, device=self._options.device)
+        subject = PlanningCopy(step.model, step.example_input, options, trainer=step.trainer)
+        return self._arrange(subject, self._budget, None).plan.recipe
+
     def _before_call(self, entry: str, args: Any, kwargs: Any) -> None:
         if is_on_other_tensors() or private.current_backward() != -1:
             return
@@ -195,14 +213,15 @@ class Scope:
             self._review_sample(entry, has_moved)
         elif entry != self._entry or has_moved or (self._is_provisional and is_training):
             self._forget()
+        batch = self._run.batch if self._run is not None and self._run.is_followed else None
         if self._weights is None:
             is_due = len(self._failures) < _ATTEMPTS
         else:
-            is_due = (is_training or self._is_provisional) and self._is_beyond_plan(
-                self._weights, (args, kwargs)
-            )
+            call = (args, kwargs) if batch is None else batch
+            is_due = (is_training or self._is_provisional) and self._is_beyond_plan(self._weights, call)
         if is_due and any(parameter.requires_grad for parameter in self.model.parameters()):
-            self._plan_call(entry, args, kwargs)
+            if batch is None or not self._plan_run(batch):
+                self._plan_call(entry, args, kwargs)
             self._is_provisional = not is_training
 
     def _review_sample(self, entry: str, has_moved: bool) -> None:
@@ -228,6 +247,20 @@ class Scope:
 
     def _has_limit(self) -> bool:
         return names_a_card(self._options.device) if self._budget is None else self._budget != Budget()
+
+    def _plan_run(self, batch: Any) -> bool:
+        """Plan the trainer's own step, first for its longest batch. Say whether it could be followed."""
+        assert self._run is not None
+        try:
+            if self.arrangement is None and (longest := self._run.longest()) is not None:
+                self._plan(longest)
+            if self._weights is None or self._is_beyond_plan(self._weights, batch):
+                self._plan(self._run.planning_copy(batch))
+        except CaptureError as error:
+            self._run.is_followed = False
+            self.notes.append(f"{_ONLY_THE_MODEL} {error}")
+            logger.warning("%s", self.notes[-1])
+        return self._run.is_followed
 
     def _plan_call(self, entry: str, args: Any, kwargs: Any) -> None:
         subject = planning_copy.of_call(self.model, entry, args, kwargs, self._options)
@@ -278,7 +311,10 @@ class Scope:
         self._first = shapes if self._first is None else self._first
         self._weights = Weights(self.model)
         self._accumulates |= subject.options.accumulation > 1
-        sees_optimizer = subject.entry != "forward" and lightning.knows_optimizer(self.model)
+        has_made_one = (
+            subject.entry != "forward" and adapter_for(self.model).optimizer(self.model) is not None
+        )
+        sees_optimizer = has_made_one or subject.trainer is not None
         outdated, self._failures = self._failures + [_ASSUMED_OPTIMIZER] * sees_optimizer, []
         self.notes = [note for note in self.notes if note not in outdated]
         self._tell_the_compiler()
@@ -317,7 +353,8 @@ class Scope:
         may_split = self.optimizer is not None and self._obstacle is None and not subject.is_sharded
         goal = Target(self.config, budget, names_a_card(options.device), may_split)
         with planning_copy.unnoticed(subject):
-            return arrange(Step(subject.model, subject.example, options, card), goal, self.policy, present)
+            step = Step(subject.model, subject.example, options, card, subject.trainer)
+            return arrange(step, goal, self.policy, present)
 
     def _follow(self, arrangement: Arrangement, entry: str) -> None:
         self._apply(arrangement.plan.recipe, entry)
@@ -351,7 +388,7 @@ class Scope:
         dtype = cast_dtype_of(self.config, card, scaled_loss=True)
         if dtype is not torch.float16:
             return dtype
-        if not self._drives:
+        if self._run is not None:
             problem = "the Trainer takes the optimizer's step. Set fp16=True in its arguments instead"
         elif self.optimizer is None:
             problem = f"{self.name}() has no optimizer whose step it could skip. Pass yours"

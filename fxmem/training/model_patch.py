@@ -24,7 +24,8 @@ from fxmem.rewrite.install import install
 from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.rewrite.structural_copy import STATE, InPlacePatch
 from fxmem.rewrite.techniques import mixed_precision
-from fxmem.training.adapters import lightning
+from fxmem.training.adapters import adapter_for
+from fxmem.training.method_root import MethodRoot, in_its_mode
 
 _ABSENT: Any = object()
 _GET_STATE = "__getstate__"  # copy and pickle look for it on the instance
@@ -183,8 +184,9 @@ class ModelPatch(InPlacePatch):
         self._model = weakref.ref(model)
         self._applied: tuple[Recipe, str] | None = None
         self._changes: list[_Change] = []
-        self._step = lightning.TrainingStep(model) if lightning.has_step(model) else None
-        names = ("forward",) if self._step is None else ("forward", lightning.STEP)
+        entry = adapter_for(model).entry(model)
+        self._step = None if entry is None else MethodRoot(model, entry)
+        names = ("forward",) if entry is None else ("forward", entry)
         self.fronts = {name: Front(model, name) for name in names}
         attributes, then = vars(model), dict(vars(model))
         if "forward" in then:
@@ -232,7 +234,7 @@ class ModelPatch(InPlacePatch):
             root = install(model if entry == "forward" or self._step is None else self._step, recipe)
             front.run = attributes["forward"] if isinstance(attributes.get("forward"), Forward) else None
             run = root if recipe.cast_dtype is None else _WithCasts(root, recipe)
-            self.fronts[entry].run = run if entry == "forward" else lightning.in_its_mode(root, run)
+            self.fronts[entry].run = run if entry == "forward" else in_its_mode(root, run)
             self._applied = recipe, entry
         finally:
             attributes["forward"] = outermost

@@ -24,9 +24,10 @@ from fxmem.parallel import FSDP
 from fxmem.rewrite.forwards import PATCH
 from fxmem.rewrite.state.snapshots import Snapshot
 from fxmem.rewrite.structural_copy import structural_copy
-from fxmem.step import StepOptions
+from fxmem.step import Step, StepOptions, TrainerSetup
 from fxmem.training import example_inputs
-from fxmem.training.adapters import lightning
+from fxmem.training.adapters import adapter_for
+from fxmem.training.method_root import MethodRoot, below_the_root
 from fxmem.training.model_patch import patch_of
 
 _ACCELERATE_MARK = "_original_forward"  # set when it puts autocast around a forward
@@ -41,6 +42,7 @@ class PlanningCopy:
     options: StepOptions
     entry: str = "forward"
     is_sharded: bool = False
+    trainer: TrainerSetup | None = None
 
 
 def as_it_runs(model: nn.Module, options: StepOptions) -> StepOptions:
@@ -57,16 +59,18 @@ def as_it_runs(model: nn.Module, options: StepOptions) -> StepOptions:
 
 
 def of_sample(model: nn.Module, sample_input: Any, options: StepOptions) -> PlanningCopy:
-    """A LightningModule with no forward takes the sample as the batch of its `training_step`."""
-    if lightning.has_only_a_step(model) and options.step is None:
-        return _of_step(model, lightning.first_call(model, sample_input), options)
+    """A module with no forward takes the sample as the batch of the method that its trainer calls."""
+    adapter = adapter_for(model)
+    call = adapter.entry_call(model, sample_input) if options.step is None else None
+    if call is not None and (patch := patch_of(model)) is not None:
+        return _of_method(model, [*patch.fronts][-1], call, options)
     return of_example(model, sample_input, options)
 
 
 def of_call(model: nn.Module, entry: str, args: Any, kwargs: Any, options: StepOptions) -> PlanningCopy:
     options = as_it_runs(model, dataclasses.replace(options, step=None))
-    if entry == lightning.STEP:
-        return _of_step(model, (args, kwargs), options)
+    if entry != "forward":
+        return _of_method(model, entry, (args, kwargs), options)
     subject = of_example(model, None, options)
     vars(subject.model)[FORWARD_HOOKS[0]].clear()  # the arguments have been through the pre-hooks
     return dataclasses.replace(
@@ -83,7 +87,18 @@ def of_example(model: nn.Module, example: Any, options: StepOptions) -> Planning
             vars(twin).pop("forward", None)
         if _ACCELERATE_MARK in vars(model) and (utils := sys.modules.get("accelerate.utils")):
             twin.register_forward_hook(lambda _, __, output: utils.convert_to_fp32(output), prepend=True)
-    lightning.silence(twin)
+    for module in twin.modules():
+        adapter_for(module).silence(module)
+    return _unsharded(twin, model, example, options)
+
+
+def of_trainer(model: nn.Module, step: Step) -> PlanningCopy:
+    """An adapter's step is on a copy of the trainer's model already."""
+    copy = _unsharded(step.model, model, step.example_input, step.options)
+    return dataclasses.replace(copy, trainer=step.trainer)
+
+
+def _unsharded(twin: nn.Module, model: nn.Module, example: Any, options: StepOptions) -> PlanningCopy:
     is_sharded = distributed.unshard(twin, model)
     if is_sharded:
         optimizer = _another_like(options.optimizer)
@@ -116,16 +131,16 @@ def device_of(model: nn.Module, batch: Any = None) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 
-def _of_step(model: nn.Module, call: Any, options: StepOptions) -> PlanningCopy:
-    subject = of_example(model, call, lightning.loop_of(model, options))
+def _of_method(model: nn.Module, entry: str, call: Any, options: StepOptions) -> PlanningCopy:
+    subject = of_example(model, call, adapter_for(model).entry_loop(model, options))
     parallel = subject.options.parallel
     if isinstance(parallel, FSDP) and parallel.units is not None:
-        parallel = dataclasses.replace(parallel, units=lightning.below_the_step(parallel.units, model))
+        parallel = dataclasses.replace(parallel, units=below_the_root(parallel.units, model))
     options = dataclasses.replace(
         subject.options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)
     )
-    root = lightning.TrainingStep(subject.model)
-    return dataclasses.replace(subject, model=root, options=options, entry=lightning.STEP)
+    root = MethodRoot(subject.model, entry)
+    return dataclasses.replace(subject, model=root, options=options, entry=entry)
 
 
 def _another_like(optimizer: Any) -> Any:

@@ -10,9 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
-from typing_extensions import Unpack
-
 from fxmem._utils import display
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
@@ -20,7 +17,6 @@ from fxmem.analysis import Prediction, predict
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
 from fxmem.capture.batch import Batch
-from fxmem.capture.stack_trace import naming_the_line
 from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import Card, names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
@@ -31,7 +27,7 @@ from fxmem.planning.recapture import prove
 from fxmem.planning.weightless_copy import Kept
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
-from fxmem.step import Step, StepKeywords, StepOptions
+from fxmem.step import Step, StepOptions
 
 _MOST = 2**30
 _GROWTH = {"batch": 256, "length": 8}  # from one trial to the next; attention makes a length's cost square
@@ -42,58 +38,41 @@ _RESIZE_HINT = (
 )
 
 
-def fit(
-    model: nn.Module,
-    example_input: Any,
+def largest_batch(
+    given: Step,
     *,
-    budget: int | float | str | None = None,
-    config: Config | None = None,
-    effective_batch: int | None = None,
-    vary: str = "batch",
-    batch_dim: int = 0,
-    max_size: int | None = None,
-    resize: Callable[[int], Any] | None = None,
-    progress: bool | None = None,
-    **step: Unpack[StepKeywords],
+    budget: int | float | str | None,
+    config: Config | None,
+    effective_batch: int | None,
+    vary: str,
+    batch_dim: int,
+    max_size: int | None,
+    resize: Callable[[int], Any] | None,
+    progress: bool | None,
 ) -> Fit:
-    """Find the largest batch that keeps the step within a budget, or with none, on its device.
-
-    The answer is for the model as it is, or with a `config` for the transformed one; the result shows both.
-    With `effective_batch` it is a micro-batch and its accumulation steps. `vary="length"` finds the longest
-    sequence for the example's batch.
-
-    >>> import torch
-    >>> model = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 8))
-    >>> found = fit(model, torch.randn(4, 64), budget="8MiB", effective_batch=2048, device="cpu")
-    >>> found.batch_size, found.accumulation
-    (512, 4)
-    """
-    with naming_the_line():
-        given = Step.parse(model, example_input, step)
-        options, card = given.options, given.card
-        settings = checked_config(config)
-        cast_dtype_of(settings, card)
-        parsed = None if budget is None else parse_budget(budget)
-        _check(options, parsed, effective_batch, vary, max_size, resize)
-        baseline = predict(given)
-        limit = parsed.limit(baseline.peak_bytes) if parsed else None
-        goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
-        question = _Question(
-            goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress
-        )
-        search = _Search(question, given)
-        search.notes += baseline.timeline.warnings
-        plain = search.plain()
-        redactor = Redactor((example_input, options.target), (model, options.loss, options.step))
-        if config is not None:
-            if (transformed := search.transformed(plain)) is None:
-                raise search.refusal()
-            return Fit(search.title(), question, plain, transformed, search.notes, redactor)
-        if plain is None:
-            raise search.refusal(try_transform=True)
-        kept = Kept(given)
-        later = partial(_transformed_later, question, kept, baseline.peak_bytes, plain)
-        return Fit(search.title(), question, plain, later, search.notes, redactor)
+    """Answer `fit`."""
+    options, card = given.options, given.card
+    settings = checked_config(config)
+    cast_dtype_of(settings, card)
+    parsed = None if budget is None else parse_budget(budget)
+    _check(given, parsed, effective_batch, vary, max_size, resize)
+    baseline = predict(given)
+    limit = parsed.limit(baseline.peak_bytes) if parsed else None
+    goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
+    question = _Question(goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress)
+    search = _Search(question, given)
+    search.notes += baseline.timeline.warnings
+    plain = search.plain()
+    redactor = Redactor((given.example_input, options.target), (given.model, options.loss, options.step))
+    if config is not None:
+        if (transformed := search.transformed(plain)) is None:
+            raise search.refusal()
+        return Fit(search.title(), question, plain, transformed, search.notes, redactor)
+    if plain is None:
+        raise search.refusal(try_transform=True)
+    kept = Kept(given)
+    later = partial(_transformed_later, question, kept, baseline.peak_bytes, plain)
+    return Fit(search.title(), question, plain, later, search.notes, redactor)
 
 
 def _transformed_later(
@@ -107,9 +86,8 @@ def _transformed_later(
         return None, [f"The transform could not be tried: {error}"]
 
 
-def _check(
-    options: StepOptions, budget: Budget | None, effective: Any, vary: Any, most: Any, resize: Any
-) -> None:
+def _check(step: Step, budget: Budget | None, effective: Any, vary: Any, most: Any, resize: Any) -> None:
+    options = step.options
     if vary not in tuple(_GROWTH):
         raise InputError(f'vary={vary!r} must be "batch" or "length".')
     for name, count in (("effective_batch", effective), ("max_size", most)):
@@ -123,7 +101,7 @@ def _check(
         return
     if options.accumulation != 1:
         raise InputError("effective_batch= finds the accumulation steps. Pass either it or accumulation=.")
-    if options.step is not None:
+    if options.step is not None and step.trainer is None:
         raise InputError(
             "effective_batch= needs the built-in loop: gradients stay in memory between micro-batches, and "
             "fxmem cannot add that to your step. Accumulate inside the step, and leave effective_batch out."
@@ -250,17 +228,10 @@ class _Search:
         self.notes: list[str] = []
         self._progress = Progress(question.progress)
         self._smallest: tuple[int, Prediction] | None = None  # of the last search, if nothing passed
-        try:
-            batch = Batch(step.example_input, options.target, question.batch_dim)
-        except InputError as error:
-            if question.resize is None or self._by_length:
-                raise InputError(f"{error} Pass resize=, which makes a batch of a given size.") from None
-            self._samples = self._start = 2
-        else:
-            self._samples, self._start = batch.size, (batch.length or 0) if self._by_length else batch.size
-            self._resize = batch.lengthened if self._by_length else batch.resized
-            if question.resize is None:
-                self._note_guesses(batch)
+        self._samples, length = (
+            (step.trainer.batch_size, step.trainer.length) if step.trainer else self._sizes()
+        )
+        self._start = (length or 0) if self._by_length else self._samples
         self._per_rank = (question.effective_batch or 0) // _ranks(options)
         if self._by_length and not self._start:
             raise InputError('vary="length" needs a first tensor with a batch and a length dimension.')
@@ -270,6 +241,20 @@ class _Search:
         self._most = question.max_size or self._positions or _MOST
         if self._per_rank and not self._by_length:
             self._most = min(self._most, self._per_rank)
+
+    def _sizes(self) -> tuple[int, int | None]:
+        """Return the example's samples and length, and find out how to change them."""
+        question = self._question
+        try:
+            batch = Batch(self._given.example_input, self._options.target, question.batch_dim)
+        except InputError as error:
+            if question.resize is None or self._by_length:
+                raise InputError(f"{error} Pass resize=, which makes a batch of a given size.") from None
+            return 2, None
+        self._resize = batch.lengthened if self._by_length else batch.resized
+        if question.resize is None:
+            self._note_guesses(batch)
+        return batch.size, batch.length
 
     def _note_guesses(self, batch: Batch) -> None:
         if batch.unchanged and not self._by_length:
@@ -372,11 +357,17 @@ class _Search:
 
     def _accumulation(self, size: int) -> int:
         if not self._per_rank:
-            return self._options.accumulation
+            return (self._given.trainer or self._options).accumulation
         return steps_of(self._per_rank, self._samples if self._by_length else size)
 
     def _step(self, size: int) -> Step:
         options, resize = self._options, self._question.resize
+        if (trainer := self._given.trainer) is not None:
+            samples, length = (self._samples, size) if self._by_length else (size, None)
+            if resize is None:
+                return trainer.resized(self._given, samples, self._accumulation(size), length)
+            step = trainer.resized(self._given, trainer.batch_size, self._accumulation(size))
+            return step.replace(example_input=resize(size))
         if resize is None:
             made = self._resize(size)
         elif options.target is None:
@@ -396,7 +387,11 @@ class _Search:
 
     def _answer(self, size: int, prediction: Prediction, plan: Plan | None) -> Size:
         samples, limit = self._samples if self._by_length else size, self._question.goal.limit
-        if self._per_rank > samples and self._options.training and self._verdict != Verdict():
+        if self._given.trainer is not None:
+            if self._per_rank % samples:
+                effective = samples * self._accumulation(size) * _ranks(self._options)
+                self.notes.append(f"With micro-batches of {samples} the effective batch is {effective}.")
+        elif self._per_rank > samples and self._options.training and self._verdict != Verdict():
             self.notes.append(
                 self._verdict.warning
                 or f"{self._verdict.weighting} fxmem.accumulate needs mean_over= for it."

@@ -7,117 +7,229 @@ import functools
 import importlib
 import inspect
 import sys
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
-from fxmem.rewrite.forwards import Forward
-from fxmem.step import StepOptions
+from fxmem.capture.batch import Batch
+from fxmem.capture.sandbox.process_state import explained, isolated
+from fxmem.errors import InputError
+from fxmem.optimizers import seeing_the_model
+from fxmem.rewrite.structural_copy import structural_copy
+from fxmem.step import Step, StepOptions, TrainerSetup
+from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
+from fxmem.training.adapters.longest_batch import only_row, rows_of
 
-STEP = "training_step"
+_STEP = "training_step"
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _TRAINER = "_trainer"
+_HALVES = {"16": torch.float16, "bf16": torch.bfloat16}
+_NO_TRAINER = (
+    "The module has no Trainer, so precision=32 and no accumulation are assumed. Set "
+    "module.trainer = trainer, or pass autocast= and accumulation=."
+)
 
 
-class TrainingStep(nn.Module):
-    """A root whose forward is a LightningModule's `training_step`, so casts and the chunked loss span it.
+class LightningAdapter(TrainerAdapter):
+    classes = tuple(f"{package}.LightningModule" for package in _PACKAGES)
 
-    The forward is set on the instance, which keeps it from being traced: a program would drop the logging.
-    """
+    def optimizer(self, target: Any) -> Any:
+        return next(iter(_optimizers_of(target)), None)
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.add_module("self", module)
-        self.forward = types.MethodType(_training_step, self)  # type: ignore[method-assign]
+    def step(
+        self, target: Any, batch: Any, keywords: Mapping[str, Any], default_device: str, loader: Any = None
+    ) -> Step:
+        if isinstance(batch, DataLoader):
+            batch, loader = None, batch
+        is_for_forward = batch is not None and _overrides(target, "forward")
+        if is_for_forward or keywords.get("step") is not None or not _overrides(target, _STEP):
+            return super().step(target, batch, keywords, default_device)
+        refuse_loop_keywords(keywords, "LightningModule")
+        trainer, notes = vars(target)[_TRAINER], []
+        if trainer is None and not keywords.keys() & {"autocast", "accumulation"}:
+            notes.append(_NO_TRAINER)
+        step = Step.parse(target, batch, {**_keywords_of(trainer), **keywords}, default_device)
+        model, warnings = structural_copy(target)
+        for module in model.modules():
+            if isinstance(module, sys.modules[_package_of(target)].LightningModule):
+                self.silence(module)
+        if batch is None:
+            rows, collate = rows_of(_loader_of(target) if loader is None else loader)
+            size = min(rows.batch_size, rows.seen) if rows.is_complete else rows.batch_size
+            batch, notes = rows.longest_batch(collate or only_row, size), notes + rows.note()
+        optimizer = step.options.optimizer
+        if "optimizer" not in keywords and _overrides(target, "configure_optimizers"):
+            optimizer = self.optimizer(target) or seeing_the_model(functools.partial(_configure_optimizers))
+        parallel = step.options.parallel and dataclasses.replace(step.options.parallel, no_sync=False)
+        step = step.replace(model=model, example_input=batch, optimizer=optimizer, parallel=parallel)
+        return _described(step, step.options.autocast, step.options.accumulation, (*notes, *warnings))
 
+    def entry(self, target: Any) -> str | None:
+        return _STEP if _overrides(target, _STEP) and _STEP not in vars(target) else None
 
-def _training_step(root: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return type(root.self).training_step(root.self, *args, **kwargs)
+    def entry_call(self, target: Any, sample_input: Any) -> tuple[Any, Any] | None:
+        is_for_step = _overrides(target, _STEP) and not _overrides(target, "forward")
+        return (_arguments(target, sample_input), {}) if is_for_step else None
 
+    def entry_loop(self, target: Any, options: StepOptions) -> StepOptions:
+        trainer = vars(target)[_TRAINER]
+        count = max(options.accumulation, trainer.accumulate_grad_batches if trainer else 1)
+        step = functools.partial(_optimizer_step, _call_root, *_loop_of(target), options.autocast, count)
+        optimizer = self.optimizer(target) or options.optimizer
+        return dataclasses.replace(
+            options, step=step, optimizer=optimizer, loss=None, target=None, autocast=None, accumulation=1
+        )
 
-def in_its_mode(forward: Forward, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `run`, before which the TrainingStep takes over its module's training flag."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        root: Any = forward.module()
-        vars(root)["training"] = root.self.training
-        return run(*args, **kwargs)
-
-    return call
-
-
-def below_the_step(units: Any, model: nn.Module) -> Any:
-    """Return FSDP's units with each path as the TrainingStep has it."""
-    if isinstance(units, tuple):
-        return tuple(below_the_step(unit, model) for unit in units)
-    classes = {cls.__name__ for module in model.modules() for cls in type(module).__mro__}
-    return f"self.{units}" if isinstance(units, str) and units not in classes else units
-
-
-def has_step(model: nn.Module) -> bool:
-    return _overrides(model, STEP) and STEP not in vars(model)
-
-
-def has_only_a_step(model: nn.Module) -> bool:
-    return _overrides(model, STEP) and not _overrides(model, "forward")
-
-
-def first_call(model: Any, batch: Any) -> tuple[Any, Any]:
-    takes_index = len(inspect.signature(model.training_step).parameters) > 1
-    return ((batch, 0) if takes_index else (batch,)), {}
-
-
-def loop_of(model: Any, options: StepOptions) -> StepOptions:
-    """Return the Trainer's loop as a `step`. It zeroes the last step's gradients only after the forward."""
-    trainer, autocast = vars(model)[_TRAINER], options.autocast
-    is_automatic = model.automatic_optimization
-    count = min(max(options.accumulation, trainer.accumulate_grad_batches if trainer else 1), 2)
-
-    def step(root: Any, call: Any, optimizer: Any) -> Any:
-        def closure(is_first: bool) -> Any:
-            with torch.autocast(next(root.parameters()).device.type, autocast, enabled=autocast is not None):
-                output = root(*call[0], **call[1])
-            if not is_automatic:
-                return output
-            loss = output["loss"] if isinstance(output, Mapping) else output
-            if is_first and optimizer is not None:
-                optimizer.zero_grad()
-            loss.backward()
-            return loss
-
-        if count > 1:
-            closure(True)
-        if optimizer is None or not is_automatic:
-            return closure(count == 1)
-        return optimizer.step(functools.partial(closure, count == 1))
-
-    optimizer = trainer.optimizers[0] if knows_optimizer(model) else options.optimizer
-    return dataclasses.replace(
-        options, step=step, optimizer=optimizer, loss=None, target=None, autocast=None, accumulation=1
-    )
-
-
-def knows_optimizer(model: nn.Module) -> bool:
-    return bool(getattr(vars(model).get(_TRAINER), "optimizers", None))
-
-
-def silence(twin: nn.Module) -> None:
-    """Keep a twin's LightningModules from logging, and from reaching the real loop."""
-    for module in twin.modules():
-        if (package := _package_of(module)) is None:
-            continue
-        attributes = vars(module)
+    def silence(self, copy: nn.Module) -> None:
+        attributes = vars(copy)
         attributes.update(dict.fromkeys(("log", "log_dict", "print", "clip_gradients"), _nothing))
+        attributes["manual_backward"] = _backward
         if (trainer := attributes.get(_TRAINER)) is not None:
-            attributes[_TRAINER] = _QuietTrainer(trainer, package)
-            attributes["manual_backward"] = _backward
-            # A sandbox finds these objects here, and so swaps their tensors and restores them.
-            attributes["optimizers"] = functools.partial(_one_or_all, list(trainer.optimizers))
+            attributes[_TRAINER] = _QuietTrainer(trainer, _package_of(copy))
             schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            attributes["lr_schedulers"] = functools.partial(_one_or_all, schedulers)
+            _give(copy, list(trainer.optimizers), schedulers)
+
+
+def _described(step: Step, autocast: torch.dtype | None, accumulation: int, notes: tuple[str, ...]) -> Step:
+    def with_arguments(step: Step, /, **arguments: Any) -> Step:
+        if unknown := arguments.keys() - {"precision", "accumulate_grad_batches"}:
+            raise InputError(f"fxmem cannot change the Trainer's {min(unknown)}.")
+        keywords = _precision(arguments["precision"]) if "precision" in arguments else {"autocast": autocast}
+        count = arguments.get("accumulate_grad_batches", accumulation)
+        return _described(step.replace(**keywords), keywords.get("autocast"), count, notes)
+
+    def resized(step: Step, batch_size: int, accumulation: int, length: int | None = None) -> Step:
+        batch = Batch(step.example_input).resized(batch_size)[0]
+        batch = Batch(batch).lengthened(length)[0] if length else batch
+        return with_arguments(step.replace(example_input=batch), accumulate_grad_batches=accumulation)
+
+    try:
+        samples = Batch(step.example_input)
+        size, length = samples.size, samples.length
+    except InputError:
+        size, length = 1, None
+    precision = next((f"{name}-mixed" for name, dtype in _HALVES.items() if dtype is autocast), "32-true")
+    setup = TrainerSetup(
+        kind="LightningModule",
+        library="lightning",
+        arguments_class="Trainer",
+        arguments={"precision": precision, "accumulate_grad_batches": accumulation},
+        batch_size=size,
+        accumulation=accumulation,
+        length=length,
+        notes=notes,
+        with_arguments=with_arguments,
+        resized=resized,
+    )
+    loop = functools.partial(_optimizer_step, _call_step, *_loop_of(step.model), autocast, accumulation)
+    return step.replace(step=loop, autocast=None, accumulation=1, trainer=setup)
+
+
+def _loop_of(module: Any) -> tuple[bool, bool]:
+    """Return whether the Trainer takes the optimizer's step, and whether it clips gradients by their norm."""
+    trainer = vars(module)[_TRAINER]
+    clips = bool(trainer and trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value")
+    return module.automatic_optimization, clips
+
+
+def _optimizer_step(
+    call: Callable[[Any, Any], Any],
+    is_automatic: bool,
+    clips: bool,
+    autocast: torch.dtype | None,
+    accumulation: int,
+    model: Any,
+    batch: Any,
+    optimizer: Any,
+) -> Any:
+    """The Trainer's loop. It zeroes the last step's gradients only after the forward."""
+
+    def closure(is_first: bool, is_last: bool) -> Any:
+        with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
+            output = call(model, batch)
+        if not is_automatic:
+            return output
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        if is_first and optimizer is not None:
+            optimizer.zero_grad()
+        loss.backward()
+        if clips and is_last:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        return loss
+
+    if accumulation > 1:
+        closure(True, False)
+    if optimizer is None or not is_automatic:
+        return closure(accumulation == 1, True)
+    return optimizer.step(functools.partial(closure, accumulation == 1, True))
+
+
+def _call_root(root: Any, call: Any) -> Any:
+    return root(*call[0], **call[1])
+
+
+def _call_step(module: Any, batch: Any) -> Any:
+    batch = module.on_after_batch_transfer(batch, 0)
+    return module.training_step(*_arguments(module, batch))
+
+
+def _arguments(module: Any, batch: Any) -> tuple[Any, ...]:
+    return (batch, 0) if len(inspect.signature(module.training_step).parameters) > 1 else (batch,)
+
+
+def _keywords_of(trainer: Any) -> dict[str, Any]:
+    if trainer is None:
+        return {}
+    return {"accumulation": trainer.accumulate_grad_batches, **_precision(trainer.precision)}
+
+
+def _precision(precision: Any) -> dict[str, Any]:
+    bits, _, way = str(precision).partition("-")
+    return {"dtype" if way == "true" else "autocast": {**_HALVES, "64": torch.float64}.get(bits)}
+
+
+def _loader_of(module: Any) -> Any:
+    trainer = vars(module)[_TRAINER]
+    if trainer is not None and trainer.train_dataloader is not None:
+        return trainer.train_dataloader
+    source = module if _overrides(module, "train_dataloader") else getattr(trainer, "datamodule", None)
+    if source is None:
+        raise InputError(
+            f"{type(module).__name__} has no train_dataloader. Pass its DataLoader as the second argument."
+        )
+    with isolated(), torch.random.fork_rng(devices=[]), explained():
+        return source.train_dataloader()
+
+
+def _optimizers_of(module: Any) -> list[Any]:
+    return getattr(vars(module).get(_TRAINER), "optimizers", None) or []
+
+
+def _configure_optimizers(_parameters: Any, module: Any) -> Any:
+    parse = importlib.import_module(f"{_package_of(module)}.core.optimizer")._configure_optimizers
+    optimizers, schedulers, *_ = parse(module.configure_optimizers())
+    _give(module, optimizers, [each["scheduler"] if isinstance(each, dict) else each for each in schedulers])
+    return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
+
+
+class _Several:
+    """The optimizers of manual optimization, as one whose state a report can name."""
+
+    def __init__(self, optimizers: list[Any]) -> None:
+        self._optimizers, self.step, self.zero_grad = optimizers, _nothing, _nothing
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        return {key: entry for optimizer in self._optimizers for key, entry in optimizer.state.items()}
+
+
+def _give(module: nn.Module, optimizers: list[Any], schedulers: list[Any]) -> None:
+    # A sandbox finds these objects here, and so swaps their tensors and restores them.
+    vars(module)["optimizers"] = functools.partial(_one_or_all, optimizers)
+    vars(module)["lr_schedulers"] = functools.partial(_one_or_all, schedulers)
 
 
 class _QuietTrainer:
@@ -140,15 +252,13 @@ class _QuietTrainer:
         pass
 
 
-def _package_of(module: nn.Module) -> str | None:
+def _package_of(module: nn.Module) -> str:
     classes = ((name, getattr(sys.modules.get(name), "LightningModule", ())) for name in _PACKAGES)
-    return next((name for name, cls in classes if isinstance(module, cls)), None)
+    return next(name for name, cls in classes if isinstance(module, cls))
 
 
 def _overrides(model: nn.Module, name: str) -> bool:
-    package = _package_of(model)
-    base = package and sys.modules[package].LightningModule
-    return base is not None and getattr(type(model), name) is not getattr(base, name)
+    return getattr(type(model), name) is not getattr(sys.modules[_package_of(model)].LightningModule, name)
 
 
 def _nothing(*_: Any, **__: Any) -> None:

@@ -1,0 +1,44 @@
+"""The step that a public function's arguments describe, where the first may be a trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from fxmem.errors import InputError
+from fxmem.rewrite import apply
+from fxmem.rewrite.structural_copy import STATE
+from fxmem.step import Step
+from fxmem.training.adapters import adapter_for
+from fxmem.training.model_patch import patch_of
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "..."
+
+
+MISSING: Any = _Missing()  # None is an input that a model, or a `step`, may take
+
+
+def step_of(
+    target: Any,
+    example_input: Any,
+    keywords: Mapping[str, Any],
+    default_device: str = "cuda",
+    *,
+    loader: Any = None,
+    rewritten: bool = True,
+) -> Step:
+    """A trainer's step is on a plain copy of its model. If `rewritten`, that gets the model's recipe."""
+    adapter = adapter_for(target)
+    batch = None if example_input is MISSING else example_input
+    step = adapter.step(target, batch, keywords, default_device, loader)
+    if step.trainer is None and example_input is MISSING:
+        raise InputError(f"A {type(target).__name__} needs an example input. Only a trainer has its own.")
+    if step.trainer is None or not rewritten:
+        return step
+    model = adapter.model(target)
+    if (patch := patch_of(model)) is not None:
+        return step.replace(model=apply(step.model, patch.scopes[-1].recipe_for(step)))
+    return step.replace(model=apply(step.model, vars(model)[STATE].recipe)) if STATE in vars(model) else step
