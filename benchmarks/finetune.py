@@ -15,6 +15,7 @@ from tabulate import tabulate
 import fxmem
 from benchmarks import workloads
 from benchmarks.meter import true_peak
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 
 MODEL, STEPS, LENGTH = "distilbert/distilgpt2", 50, 32
 # A batch of the run leaves no activations worth dropping, so regions are planned for one of this many rows.
@@ -75,7 +76,7 @@ def compare_curves(names):
         worst = float((losses / eager - 1).abs().max())
         passed &= worst <= (CASTS if name == "bf16" else EXACT)
         passed &= name != "regions" or bool(plan.regions)
-        applied = (len(plan.regions), "yes" if plan.recipe.loss else "no") if plan else (0, "no")
+        applied = (len(plan.regions), "yes" if ChunkedLoss.of(plan.recipe) else "no") if plan else (0, "no")
         means = (f"{float(part.mean()):.4f}" for part in (losses[:10], losses[-10:]))
         rows.append((name, *applied, *means, f"{worst:.1e}"))
         print(*rows[-1], f"({time.monotonic() - start:.0f} s)", file=sys.stderr)

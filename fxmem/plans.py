@@ -21,6 +21,7 @@ from fxmem._utils.privacy import without_folders
 from fxmem._utils.units import format_bytes
 from fxmem.errors import PlanError
 from fxmem.recipes import Recipe, check_version
+from fxmem.rewrite.techniques import load_recipe, techniques_of
 
 FORMAT, VERSION = "fxmem.plan", 1
 _CURVE_ROWS = 8
@@ -133,9 +134,8 @@ class Plan:
             ("Budget", "none" if self.budget_bytes is None else format_bytes(self.budget_bytes)),
             ("Extra FLOPs", f"{self.extra_flops:.1%}"),
             ("Estimated slowdown", f"{self.slowdown:.1%}"),
-            ("Casts", str(self.recipe.cast_dtype or "none").removeprefix("torch.")),
+            *(row for technique in techniques_of(self.recipe) for row in technique.describe()),
         ]
-        rows += [("Loss", f"in chunks of {self.recipe.loss.chunk_rows} rows")] if self.recipe.loss else []
         rows += [("Offloaded to the host", format_bytes(self.host_bytes))] if self.host_bytes else []
         title = f"Plan for {self.model} on {self.device}, {self.mode} (predicted)"
         sections: list[display.Section] = [display.Table(title, (), rows, "ll")]
@@ -210,7 +210,7 @@ def _read(cls: Any, data: Any, what: str) -> Any:
             raise PlanError(f"The plan is damaged: {what} has no {field.name!r}.")
         value, kind = data[field.name], str(field.type)
         if kind == "Recipe":
-            value = Recipe.from_dict(value)
+            value = load_recipe(value)
         elif kind in _LISTS and isinstance(value, list):
             value = [_read(_LISTS[kind], entry, f"an entry of {field.name!r}") for entry in value]
         elif kind in _LISTS or not _CHECKS[kind](value):

@@ -9,14 +9,12 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
-import torch
-
 from fxmem.errors import PlanError
 
-VERSION = 2  # adds guards on text; a recipe that has none is written as version 1
+VERSION = 2  # adds guards on text, and any technique. A recipe that needs neither is written as version 1.
+_TECHNIQUES_OF_VERSION_1 = {"cast_dtype": None, "cache_off": False, "loss": None}  # with their "off"
 _GUARDS = ("text", "keyed", "literal")
 _HINT = re.compile(r"<text \d+ (\w*)>")
-_CAST_DTYPES: dict[str, Any] = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -28,14 +26,14 @@ class Region:
     offload: bool = False  # the saved tensors go to the host instead; only for a whole call
 
     def __post_init__(self) -> None:
-        _require(isinstance(self.module, str), f"a region's module is {self.module!r}, not a path")
-        _require(
+        require(isinstance(self.module, str), f"a region's module is {self.module!r}, not a path")
+        require(
             self.offload is False or (self.offload is True and self.nodes is None),
             f"the region in {self.module!r} has offload {self.offload!r}",
         )
         if self.nodes is not None:
-            _require(
-                _all_of(self.nodes, int) and len(self.nodes) == 2 and 0 <= self.nodes[0] < self.nodes[1],
+            require(
+                all_of(self.nodes, int) and len(self.nodes) == 2 and 0 <= self.nodes[0] < self.nodes[1],
                 f"the region in {self.module!r} has nodes {self.nodes!r}, not a start and a later stop",
             )
             object.__setattr__(self, "nodes", tuple(self.nodes))
@@ -45,7 +43,7 @@ class Region:
 
     @classmethod
     def from_dict(cls, data: Any) -> Region:
-        module, nodes = _fields(data, "a region", "module", "nodes")
+        module, nodes = fields_of(data, "a region", "module", "nodes")
         return cls(module, nodes, data.get("offload", False))
 
 
@@ -124,12 +122,12 @@ def _is_layout(layout: Any) -> bool:
         case ("tuple" | "list", *parts) | ("returns", str(), *parts) | ("literal", *parts):
             return all(map(_is_layout, parts))
         case ("dict", tuple(keys), *parts):
-            return _all_of(keys, str) and len(keys) == len(parts) and all(map(_is_layout, parts))
+            return all_of(keys, str) and len(keys) == len(parts) and all(map(_is_layout, parts))
         case ("keyed", tuple(keys), tuple(), *parts):
             texts = [key for key in keys if type(key) is not str]
             return len(keys) == len(parts) and all(map(_is_layout, [*texts, *parts]))
         case ("text", str(), tuple(questions)):
-            return _all_of(questions, tuple) and all(len(pair) == 2 for pair in questions)
+            return all_of(questions, tuple) and all(len(pair) == 2 for pair in questions)
         case ("tensor" | "bytes" | "path" | "other",) | ("str", str()) | ("same", int()):
             return True
         case ("none" | "bool" | "int" | "float", _):
@@ -162,76 +160,41 @@ class Trace:
     def from_dict(cls, data: Any) -> Trace:
         names = ("modules", "layout", "shapes", "answers", "opaque", "fingerprint", "whole_fallback")
         modules, layout, shapes, answers, opaque, fingerprint, fallback = map(
-            _freeze, _fields(data, "a trace", *names)
+            _freeze, fields_of(data, "a trace", *names)
         )
         valid = (
-            _all_of(modules, str),
+            all_of(modules, str),
             _is_call(layout),
-            shapes is None or (_all_of(shapes, tuple) and all(_all_of(shape, int) for shape in shapes)),
-            _all_of(answers, tuple) and all(len(pair) == 2 and type(pair[0]) is int for pair in answers),
-            _all_of(opaque, str),
+            shapes is None or (all_of(shapes, tuple) and all(all_of(shape, int) for shape in shapes)),
+            all_of(answers, tuple) and all(len(pair) == 2 and type(pair[0]) is int for pair in answers),
+            all_of(opaque, str),
             isinstance(fingerprint, str),
             isinstance(fallback, bool),
         )
         for name, is_valid in zip(names, valid, strict=True):
-            _require(is_valid, f"a trace's {name} is {data[name]!r}")
+            require(is_valid, f"a trace's {name} is {data[name]!r}")
         return cls(modules, Assumptions(layout, shapes, answers, opaque), fingerprint, fallback)
 
 
 @dataclass(frozen=True)
-class ChunkedLoss:
-    """Logits that go into a cross-entropy are made, and dropped, a few rows at a time."""
-
-    heads: tuple[str, ...]  # the modules in whose own code a projection runs
-    classes: int  # tells the projection from the other products of a head that is not an `nn.Linear`
-    chunk_rows: int = 256  # how many rows of logits exist at once
-
-    def __post_init__(self) -> None:
-        _require(_all_of(self.heads, str) and bool(self.heads), f"the loss's heads are {self.heads!r}")
-        object.__setattr__(self, "heads", tuple(self.heads))
-        for name in ("classes", "chunk_rows"):
-            count = getattr(self, name)
-            _require(type(count) is int and count > 0, f"the loss's {name} is {count!r}")
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"heads": list(self.heads), "classes": self.classes, "chunk_rows": self.chunk_rows}
-
-    @classmethod
-    def from_dict(cls, data: Any) -> ChunkedLoss:
-        return cls(*_fields(data, "the loss", "heads", "classes", "chunk_rows"))
-
-
-@dataclass(frozen=True)
 class Recipe:
-    """A whole rewrite. Regions may nest, in one module or across modules, but never cross.
-
-    >>> recipe = Recipe((Region("blocks.0"),), cast_dtype=torch.bfloat16)
-    >>> Recipe.from_dict(recipe.to_dict()) == recipe
-    True
-    """
+    """A whole rewrite. Regions may nest, in one module or across modules, but never cross."""
 
     regions: tuple[Region, ...] = ()
     traces: tuple[Trace, ...] = ()  # one for each module with a region over part of its program
-    cast_dtype: torch.dtype | None = None
-    cache_off: bool = False  # training calls fill no key-value cache unless they ask for one
-    loss: ChunkedLoss | None = None
+    techniques: tuple[Any, ...] = ()  # see `rewrite.techniques`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "regions", tuple(self.regions))
         object.__setattr__(self, "traces", tuple(self.traces))
-        _require(
-            self.cast_dtype is None or self.cast_dtype in _CAST_DTYPES.values(),
-            f"casts go to bfloat16 or float16, not {self.cast_dtype!r}",
-        )
-        _require(isinstance(self.cache_off, bool), f"cache_off is {self.cache_off!r}")
-        _require(isinstance(self.loss, ChunkedLoss | None), f"the loss is {self.loss!r}")
-        _require(len(set(self.regions)) == len(self.regions), "a region is listed twice")
+        object.__setattr__(self, "techniques", tuple(sorted(self.techniques, key=lambda each: each.key)))
+        require(len(set(self.regions)) == len(self.regions), "a region is listed twice")
         traced = [path for trace in self.traces for path in trace.modules]
-        _require(len(set(traced)) == len(traced), "a module has two traces")
+        require(len(set(traced)) == len(traced), "a module has two traces")
         for path, ranges in self.ranges().items():
-            _require(path in traced, f"{path!r} has a region over part of its program, but no trace")
+            require(path in traced, f"{path!r} has a region over part of its program, but no trace")
             for first, second in combinations(ranges, 2):
-                _require(
+                require(
                     not first[0] < second[0] < first[1] < second[1],
                     f"the regions {first} and {second} of {path!r} cross",
                 )
@@ -245,33 +208,34 @@ class Recipe:
         return {path: tuple(sorted(spans, key=lambda s: (s[0], -s[1]))) for path, spans in found.items()}
 
     def to_dict(self) -> dict[str, Any]:
+        settings = {technique.key: technique.to_data() for technique in self.techniques}
+        has_guards = any(trace.assumptions.hinted().has_guards for trace in self.traces)
         return {
-            "version": 2 if any(trace.assumptions.hinted().has_guards for trace in self.traces) else 1,
+            "version": 2 if has_guards or settings.keys() - _TECHNIQUES_OF_VERSION_1.keys() else 1,
             "regions": [region.to_dict() for region in self.regions],
             "traces": [trace.to_dict() for trace in self.traces],
-            "cast_dtype": self.cast_dtype and str(self.cast_dtype).removeprefix("torch."),
-            "cache_off": self.cache_off,
-            "loss": self.loss and self.loss.to_dict(),
+            **_TECHNIQUES_OF_VERSION_1,
+            **settings,
         }
 
     @classmethod
-    def from_dict(cls, data: Any) -> Recipe:
-        (version,) = _fields(data, "the recipe", "version")
+    def from_dict(cls, data: Any, readers: Mapping[str, Callable[[Any], Any]]) -> Recipe:
+        """`readers` make each technique from what is stored under its key."""
+        (version,) = fields_of(data, "the recipe", "version")
         check_version("recipes", version, VERSION)
-        regions, traces, dtype, cache_off = _fields(
-            data, "the recipe", "regions", "traces", "cast_dtype", "cache_off"
-        )
-        _require(isinstance(regions, list) and isinstance(traces, list), "regions and traces must be lists")
+        regions, traces, _, _ = fields_of(data, "the recipe", "regions", "traces", "cast_dtype", "cache_off")
+        require(isinstance(regions, list) and isinstance(traces, list), "regions and traces must be lists")
+        for key in data.keys() - {"version", "regions", "traces", *readers} if version > 1 else ():
+            raise PlanError(f"The plan uses {key!r}, which this fxmem does not have. Upgrade fxmem.")
+        used = [key for key in readers if key in data and data[key] is not _TECHNIQUES_OF_VERSION_1.get(key)]
         return cls(
             tuple(map(Region.from_dict, regions)),
             tuple(map(Trace.from_dict, traces)),
-            _CAST_DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype,
-            cache_off,
-            None if data.get("loss") is None else ChunkedLoss.from_dict(data["loss"]),
+            tuple(readers[key](data[key]) for key in used),
         )
 
 
-def _require(condition: bool, problem: str) -> None:
+def require(condition: bool, problem: str) -> None:
     if not condition:
         raise PlanError(f"The plan is damaged: {problem}.")
 
@@ -282,14 +246,14 @@ def check_version(what: str, found: Any, known: int) -> None:
         raise PlanError(f"This fxmem reads {what} up to version {known}, not {found!r}. {advice}.")
 
 
-def _fields(data: Any, what: str, *names: str) -> list[Any]:
-    _require(isinstance(data, Mapping), f"{what} is a {type(data).__name__}, not a mapping")
+def fields_of(data: Any, what: str, *names: str) -> list[Any]:
+    require(isinstance(data, Mapping), f"{what} is a {type(data).__name__}, not a mapping")
     for name in names:
-        _require(name in data, f"{what} has no {name!r}")
+        require(name in data, f"{what} has no {name!r}")
     return [data[name] for name in names]
 
 
-def _all_of(items: Any, kind: type) -> bool:
+def all_of(items: Any, kind: type) -> bool:
     return isinstance(items, (tuple, list)) and all(type(item) is kind for item in items)
 
 
@@ -300,5 +264,5 @@ def _thaw(value: Any) -> Any:
 def _freeze(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         return tuple(map(_freeze, value))
-    _require(value is None or isinstance(value, (int, float, str)), f"a trace holds {value!r}")
+    require(value is None or isinstance(value, (int, float, str)), f"a trace holds {value!r}")
     return value

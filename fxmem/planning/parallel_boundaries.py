@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import torch
-
 from fxmem.capture.parallel import parallel_layout
+from fxmem.config import Config
 from fxmem.rewrite import LegalRegions, find_legal_regions
 from fxmem.rewrite.legality.trace_check import Program
 from fxmem.step import Step
 
 
-def legal_regions_for_step(step: Step, cast_dtype: torch.dtype | None, chunk_loss: bool) -> LegalRegions:
+def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> LegalRegions:
     """Find the legal regions of the unwrapped model. One may lie in an FSDP unit, never around it."""
     if step.options.parallel is None:
-        return find_legal_regions(step, cast_dtype, chunk_loss)
+        return find_legal_regions(step, config, scales_loss)
     layout = parallel_layout(step.options.parallel)
     units = layout.boundaries(step.model)
     alone = step.replace(parallel=None, dtype=layout.compute_dtype() or step.options.dtype)
-    found = find_legal_regions(alone, cast_dtype, chunk_loss)
+    found = find_legal_regions(alone, config, scales_loss)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
     found.programs = {

@@ -92,6 +92,17 @@ class ParetoFrontier:
         slowdown = sum(effect.seconds for effect in effects) / simulator.seconds[-1]
         return Estimate(regions, peak, flops, slowdown, sum(effect.host_bytes for effect in effects))
 
+    def spare_bytes(self, estimate: Estimate, shape: tuple[int, ...]) -> int | None:
+        """Return the room below the estimate's peak while tensors of a shape are made; None if none is."""
+        simulator = self.simulator
+        times = [time for storage, time in simulator.born.items() if storage.value.shape == shape]
+        if not times:
+            return None
+        effects = self.effects(estimate.regions)
+        return estimate.peak - simulator.peak(
+            effects, simulator.changes(effects), [(min(times), max(times) + 1)]
+        )
+
     def worth(self, region: Region) -> tuple[int, float]:
         """Return the bytes that a region by itself frees at most, and its share of FLOPs."""
         simulator, effects = self.simulator, self.effects([region])

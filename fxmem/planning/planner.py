@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
-
-import torch
+from functools import cached_property, partial
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.logits import logits_hints
 from fxmem.budgets import Budget
 from fxmem.config import Config, OptimizationMode
-from fxmem.devices.catalogue import Card
-from fxmem.errors import BudgetError, InputError
+from fxmem.errors import BudgetError
 from fxmem.planning.budget_errors import refusal
 from fxmem.planning.candidates import Limits
-from fxmem.planning.chunks import roomiest_chunks, smallest_chunks
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
 from fxmem.planning.pareto import Estimate, ParetoFrontier
@@ -29,29 +25,14 @@ from fxmem.step import Step
 _Choice = tuple[Estimate, Proof]
 
 
-def cast_dtype_of(config: Config, card: Card | None, scaled_loss: bool = False) -> torch.dtype | None:
-    """Return the dtype of the casts that `config` asks for on a device."""
-    if not config.use_mixed_precision:
-        return None
-    if config.mixed_precision_dtype is torch.bfloat16:
-        return torch.bfloat16
-    if config.mixed_precision_dtype is None and (card is None or card.capability >= (8, 0)):
-        return torch.bfloat16
-    if scaled_loss:
-        return torch.float16
-    cause = "" if config.mixed_precision_dtype or card is None else f"The {card.name} has no bfloat16 units. "
-    raise InputError(
-        f"{cause}float16 gradients underflow unless the loss is scaled, which a transformed model cannot do "
-        "for itself. Use fxmem.optimize(model, optimizer, config), which scales it, or ask for bfloat16."
-    )
-
-
-def unplanned_recipe(step: Step, config: Config, fit_card: bool) -> tuple[Recipe, list[str]]:
+def unplanned_recipe(
+    step: Step, config: Config, fit_card: bool, scaled_loss: bool = False
+) -> tuple[Recipe, list[str]]:
     """Return the recipe, and warnings, for a model with no example input: its blocks, if the mode allows."""
     card = step.card
-    found = legal_regions_for_step(step.replace(example_input=None), None, config.chunks_loss)
+    found = legal_regions_for_step(step.replace(example_input=None), config, scaled_loss)
     wanted = step.options.training and config.mode is not OptimizationMode.CONSERVATIVE
-    recipe = found.recipe(found.default_regions() if wanted else (), cast_dtype_of(config, card), found.loss)
+    recipe = found.recipe(found.default_regions() if wanted else ())
     notes = [] if recipe.regions else ["No region was inserted."]
     notes += ["Nothing is offloaded."] if config.offloads and card else []
     notes += ["Nothing was checked against the card."] if fit_card else []
@@ -72,16 +53,14 @@ class Planner:
     ) -> None:
         self._step, card = step, step.card
         self._config, self._mode, self._progress = config, config.mode, progress
-        self._cast_dtype = cast_dtype_of(config, card, scaled_loss)
         self._proofs: dict[Recipe, Proof] = {}
 
         progress("capturing the step")
         self._baseline = self._proofs[Recipe()] = prove(step, Recipe())
         progress("tracing modules")
-        self._legal = legal_regions_for_step(step, self._cast_dtype, config.chunks_loss)
-        self._loss = smallest_chunks(self._legal.loss, self._legal.loss_shape[0])
+        self._legal = legal_regions_for_step(step, config, scaled_loss)
         progress("finding what backward needs")
-        saved = record_saved_tensors(step, self._legal, self._cast_dtype, self._loss)
+        saved = record_saved_tensors(step, self._legal)
         progress("weighing regions")
         self._frontier = ParetoFrontier(saved, self._legal, card)
         self._default = self._frontier.estimate(self._legal.default_regions())
@@ -181,8 +160,10 @@ class Planner:
         return None if index is None else self._choice(self._curve[index])
 
     def _choice(self, estimate: Estimate) -> _Choice:
-        loss = roomiest_chunks(self._loss, self._frontier, estimate)
-        recipe = self._legal.recipe(estimate.regions, self._cast_dtype, loss)
+        spare_bytes = partial(self._frontier.spare_bytes, estimate)
+        recipe = self._legal.recipe(
+            estimate.regions, [each.tune(spare_bytes) for each in self._legal.techniques]
+        )
         if recipe not in self._proofs:
             self._progress(f"proving a plan with {len(recipe.regions)} regions")
             self._proofs[recipe] = prove(self._step, recipe)

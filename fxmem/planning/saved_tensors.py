@@ -20,7 +20,6 @@ from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.sandbox.process_state import collect_cycles
 from fxmem.capture.tensors.standin import StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
-from fxmem.recipes import ChunkedLoss
 from fxmem.rewrite import LegalRegions
 from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.step import Step
@@ -127,26 +126,15 @@ class _Listener:
         return laid_out(allocation, layout)
 
 
-def record_saved_tensors(
-    step: Step,
-    legal: LegalRegions,
-    cast_dtype: torch.dtype | None,
-    loss: ChunkedLoss | None,
-) -> SavedTensorTrace:
+def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
     """Capture the model with a mark before every program node."""
-    attempt = functools.partial(_record, step, legal, cast_dtype, loss)
+    attempt = functools.partial(_record, step, legal)
     return past_checks(attempt, step)
 
 
-def _record(
-    step: Step,
-    legal: LegalRegions,
-    cast_dtype: torch.dtype | None,
-    loss: ChunkedLoss | None,
-    guesser: Guesser,
-) -> SavedTensorTrace:
+def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTrace:
     listener = _Listener()
-    model: nn.Module = legal.marked(listener.mark, cast_dtype, loss)
+    model: nn.Module = legal.marked(listener.mark)
     with capture_context(step.replace(model=model), guesser) as run:
         recorder = run.recorder
         run.loop.build_optimizer()

@@ -10,7 +10,7 @@ import logging
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -25,9 +25,7 @@ from fxmem.rewrite.state.arg_spec import layout_of
 from fxmem.rewrite.state.hooks import has_global_hooks
 from fxmem.rewrite.state.kernel_flags import Settings
 from fxmem.rewrite.state.snapshots import Snapshot
-from fxmem.rewrite.techniques.chunked_loss.heads import LossSite, run_head
-from fxmem.rewrite.techniques.kv_cache import CacheSwitch
-from fxmem.rewrite.techniques.offload import offload
+from fxmem.rewrite.techniques.base import Call, Wrapper
 from fxmem.rewrite.tracer.graph_builder import Fragility
 from fxmem.rewrite.tracer.runtime_asserts import Unexpected
 from fxmem.rewrite.tracer.trace import Traced
@@ -41,10 +39,7 @@ EDITED = (
 PATCH = "_fxmem_own_forward"  # where a `forward` that the user had set on the instance goes
 _MOST_VERDICTS = 4096
 _DECLINED: Any = object()
-_NOT_OFFLOADED = (
-    "Compiled code cannot offload. What was to be offloaded is a region instead, so the planned memory may "
-    "not hold. Plan with Config(use_offloading=False)."
-)
+_W = TypeVar("_W", bound=Wrapper)
 
 
 def call_patch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,13 +59,11 @@ class Forward:
         self.site = Site(path or "of the whole model")
         self.name = path or "the model"
         self.whole = False
-        self.offloads = False
+        self.whole_when_compiled = False  # compiled code cannot offload
         self.whole_fallback = False
         self.generated: Generated | None = None
         self.marker: Callable[..., None] | None = None
-        self.cache: CacheSwitch | None = None
-        self.loss: LossSite | None = None  # of a model with a chunked loss
-        self.is_head = False
+        self.wrappers: tuple[Wrapper, ...] = ()  # outermost first
         self._verdicts: dict[Any, bool] = {}  # whether the program's checks hold for a kind of input
         self._warned = False
 
@@ -80,9 +73,23 @@ class Forward:
             raise RewriteError("This forward has outlived its module. Keep the model, not only its forward.")
         if not (torch.is_grad_enabled() or self.is_edited):
             return self.own(module, *args, **kwargs)
-        if self.cache is not None and (module.training or self.is_edited):
-            return self.cache.run(module, functools.partial(self._offloaded, module), args, kwargs)
-        return self._offloaded(module, args, kwargs)
+        return self.wrapped(functools.partial(self._call, module), module, self.is_edited)(args, kwargs)
+
+    def wrapped(self, call: Call, module: nn.Module, is_edited: bool) -> Call:
+        """Return `call` inside the wrappers that apply now."""
+        for wrapper in reversed(self.wrappers):
+            applies = torch.is_grad_enabled() and (module.training or not wrapper.only_in_training)
+            if applies or (is_edited and wrapper.is_traced):
+                call = functools.partial(wrapper.run, module, call)
+        return call
+
+    def wrapper(self, kind: type[_W]) -> _W | None:
+        return next((wrapper for wrapper in self.wrappers if isinstance(wrapper, kind)), None)
+
+    @property
+    def is_bare(self) -> bool:
+        """Say whether a call runs nothing around the module's graph that a trace would leave out."""
+        return not self.whole and all(wrapper.is_traced for wrapper in self.wrappers)
 
     @property
     def is_edited(self) -> bool:
@@ -121,28 +128,9 @@ class Forward:
         self.check_guards(module, inputs)
         return self.generated.run(module, *inputs)  # type: ignore[union-attr]
 
-    def _offloaded(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return self._run(module, *args, **kwargs)
-        if not self.offloads:
-            return self._call(module, args, kwargs)
-        if not torch.compiler.is_compiling():
-            return offload(module, self._call, module, args, kwargs)
-        ask(_warn_once_compiled, _NOT_OFFLOADED)
-        if self.whole or self.loss is not None or self.is_head:
-            return self._call(module, args, kwargs)
-        return self._as_region(module, self._run, args, kwargs)
-
     def _call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.loss is None and not self.is_head:
-            return self._call_regions(module, args, kwargs)
-        call = functools.partial(self._call_regions, module, args, kwargs)
-        if self.is_head:
-            call = functools.partial(run_head, module, self.loss is not None, call)
-        return self.loss.run(module, call) if self.loss is not None and module.training else call()
-
-    def _call_regions(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.whole:
+        is_region = self.whole or (self.whole_when_compiled and torch.compiler.is_compiling())
+        if is_region and torch.is_grad_enabled():
             return self._as_region(module, self._run, args, kwargs)
         return self._run(module, *args, **kwargs)
 
@@ -155,7 +143,7 @@ class Forward:
     def for_module(self, module: Any) -> Forward:
         twin = object.__new__(Forward)
         vars(twin).update(vars(self), site=dataclasses.replace(self.site), _verdicts={})
-        twin.module, twin.loss = weakref.ref(module), self.loss and LossSite(self.loss.loss)
+        twin.module, twin.wrappers = weakref.ref(module), tuple(each.for_copy() for each in self.wrappers)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
@@ -298,12 +286,6 @@ def _is_outdated_when_compiled(compilation: Compilation, traced: Traced) -> bool
 
 def _warn_declined_once_compiled(compilation: Compilation, forward: Forward) -> None:
     compilation.when_finished(forward.warn_declined)
-
-
-def _warn_once_compiled(compilation: Compilation, text: str) -> None:
-    if text not in compilation.notes:
-        compilation.notes[text] = None
-        compilation.when_finished(lambda: logger.warning("%s", text))
 
 
 @functools.lru_cache(maxsize=256)

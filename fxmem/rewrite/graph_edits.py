@@ -25,6 +25,7 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite import codegen, root_graph
 from fxmem.rewrite.forwards import Forward
 from fxmem.rewrite.structural_copy import STATE
+from fxmem.rewrite.techniques.base import LABELS, Label
 
 _KEPT = "fxmem_kept"  # key of `node.meta`: the traced code ran it without using its result
 _IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in ("add", "sub", "mul", "truediv"))}
@@ -63,7 +64,7 @@ class _Copy:
 
     graph: fx.Graph
     compiled: Any = None
-    labels: list[root_graph.Label] = field(default_factory=list)
+    labels: list[Label] = field(default_factory=list)
 
     def is_changed(self) -> bool:
         return _contents(self.graph) != self.compiled
@@ -72,7 +73,7 @@ class _Copy:
         for graph in codegen.graphs_in(self.graph):
             graph.owning_module = owner  # type: ignore[assignment]
         self.compiled = _contents(self.graph)
-        self.labels = [_label(node) for node in self.graph.nodes if node.target in root_graph.LABELS]
+        self.labels = [_label(node) for node in self.graph.nodes if node.target in LABELS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class EditedRoot:
         if self.keywords is not None:
             return self._run(model, *args, **{self.keywords.get(key, key): v for key, v in kwargs.items()})
         run = functools.partial(root.run_edited, self._run, model)
-        return run(args, kwargs) if root.cache is None else root.cache.run(model, run, args, kwargs)
+        return root.wrapped(run, model, is_edited=True)(args, kwargs)
 
     def _run(self, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if self.has_casts:
@@ -241,11 +242,11 @@ class Graphs:
             if is_apart and forward.generated is not None:
                 yield path, forward, forward.generated
 
-    def _restore_labels(self, model: nn.Module, graph: fx.Graph) -> list[root_graph.Label]:
+    def _restore_labels(self, model: nn.Module, graph: fx.Graph) -> list[Label]:
         """Make the labels say what is so, and return those that were missing."""
         labels = root_graph.labels_of(model, self.forward, self.recipe)
         missing = [label for label in labels if _reaches(graph, label[1][0])]
-        for node in [node for node in graph.nodes if node.target in root_graph.LABELS]:
+        for node in [node for node in graph.nodes if node.target in LABELS]:
             if _label(node) in missing:
                 missing.remove(_label(node))
             else:
@@ -316,9 +317,7 @@ def _keep_unused(graph: fx.Graph) -> None:
 
 def _contents(graph: fx.Graph) -> Any:
     """Return what a graph does, apart from its labels and the names of its nodes."""
-    numbers = {
-        node: f"%{n}" for n, node in enumerate(x for x in graph.nodes if x.target not in root_graph.LABELS)
-    }
+    numbers = {node: f"%{n}" for n, node in enumerate(x for x in graph.nodes if x.target not in LABELS)}
 
     def describe(node: fx.Node) -> Any:
         target = _contents(node.target.graph) if codegen.is_region(node.target) else node.target
@@ -327,7 +326,7 @@ def _contents(graph: fx.Graph) -> Any:
     return list(map(describe, numbers)), type(codegen_of(graph)), dict(vars(codegen_of(graph)))
 
 
-def _label(node: fx.Node) -> root_graph.Label:
+def _label(node: fx.Node) -> Label:
     return node.target, node.args[1:], node.kwargs  # type: ignore[return-value]
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import torch
 from torch import fx, nn
 
 from fxmem._torch import rewrite as private
@@ -21,7 +20,8 @@ from fxmem.rewrite.graph_edits import Graphs
 from fxmem.rewrite.install import install
 from fxmem.rewrite.shared_state import Link, Linked, sync
 from fxmem.rewrite.structural_copy import STATE, Copier, check_model, is_edited, plain_class, structural_copy
-from fxmem.rewrite.techniques import kv_cache, mixed_precision
+from fxmem.rewrite.techniques import load_recipe, techniques_of
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.rewrite.tracer.trace import Traced
 
 # A model's own attribute of one of these names wins, since its forward may read it.
@@ -36,6 +36,7 @@ class Rewrite:
     recipe: Recipe
     warnings: list[str]
     forward: Forward
+    casts: Casts | None
     cache_casts: bool
     graphs: Graphs
     meta: dict[str, Any] | None = None
@@ -200,7 +201,7 @@ class RewrittenModel(Linked, fx.GraphModule):
         attributes, rewrite = saved
         cls: Any = self._fxmem_plain_class  # type: ignore[attr-defined]
         cls.__setstate__(self, attributes)
-        rewrite_in_place(self, cls, Recipe.from_dict(rewrite["recipe"]), rewrite["warnings"], lenient=True)
+        rewrite_in_place(self, cls, load_recipe(rewrite["recipe"]), rewrite["warnings"], lenient=True)
 
     def _replicate_for_data_parallel(self) -> Any:
         raise RewriteError(
@@ -236,12 +237,7 @@ def apply(
     copier = Copier()
     result, warnings = structural_copy(model, rewritten_class(cls, shadowed), copier)
     warnings += [f"`.{name}` is still the model's own attribute of that name." for name in shadowed]
-    if recipe.cache_off:
-        warnings.append(kv_cache.WARNING)
-    if recipe.loss is not None:
-        warnings.append("The loss is chunked: a training call that computes it returns None for its logits.")
-    if recipe.cast_dtype is torch.float16:
-        warnings.append("float16 gradients can underflow: scale the loss with torch.amp.GradScaler.")
+    warnings += [text for technique in techniques_of(recipe) for text in technique.warnings()]
     rewrite_in_place(result, cls, recipe, warnings, mark=mark, known=known, lenient=lenient)
     if linked:
         rewrite_of(result).link = Link(result, copier)
@@ -263,7 +259,9 @@ def rewrite_in_place(
     # Autocast's cache would hold every cast weight until forward ends, which regions are there to avoid.
     cache_casts = not recipe.regions and mark is None
     warnings = [*warnings, *(problems or ())]
-    vars(model)[STATE] = Rewrite(cls, recipe, warnings, forward, cache_casts, Graphs(forward, recipe))
+    vars(model)[STATE] = Rewrite(
+        cls, recipe, warnings, forward, Casts.of(recipe), cache_casts, Graphs(forward, recipe)
+    )
     for problem in problems or ():
         logging.getLogger("fxmem").warning("%s", problem)
 
@@ -274,7 +272,7 @@ def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:
 
 
 def load_graph_module(plain: nn.Module, rewrite: dict[str, Any], plan: Any) -> nn.Module:
-    model = apply(plain, Recipe.from_dict(rewrite["recipe"]), lenient=True)
+    model = apply(plain, load_recipe(rewrite["recipe"]), lenient=True)
     if plan is not None:
         model.plan = plan
     return model
@@ -314,11 +312,9 @@ def _run(model: Any, args: Any, kwargs: Any) -> Any:
         return root_graph.add_to_trace(model, state.forward, state.graphs.root(model), args, kwargs)
     if state.graphs.edited is not None:
         return state.graphs.edited(model, state.forward, args, kwargs)
-    dtype = state.recipe.cast_dtype
-    if dtype is None:
+    if state.casts is None:
         return state.forward(*args, **kwargs)
-    output = mixed_precision.run_with_casts(dtype, state.cache_casts, model, state.forward, args, kwargs)
-    return mixed_precision.cast_back(output, dtype, model)
+    return state.casts.run(state.cache_casts, model, state.forward, args, kwargs)
 
 
 class _OwnAttribute:
@@ -358,7 +354,14 @@ def _carry_over(model: nn.Module, twin: nn.Module, copied: Callable[[Any], Any])
     forward = state.forward.for_module(twin)
     graphs = Graphs(forward, state.recipe, state.graphs.edited, copied(state.graphs.traced_children))
     vars(twin)[STATE] = Rewrite(
-        state.cls, state.recipe, list(state.warnings), forward, state.cache_casts, graphs, copied(state.meta)
+        state.cls,
+        state.recipe,
+        list(state.warnings),
+        forward,
+        state.casts,
+        state.cache_casts,
+        graphs,
+        copied(state.meta),
     )
 
 

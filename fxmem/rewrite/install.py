@@ -13,8 +13,7 @@ from fxmem.errors import PlanError
 from fxmem.recipes import Recipe, Region, Trace
 from fxmem.rewrite.codegen import Generated, Span, generate
 from fxmem.rewrite.forwards import PATCH, Forward, call_patch
-from fxmem.rewrite.techniques import kv_cache
-from fxmem.rewrite.techniques.chunked_loss.heads import LossSite
+from fxmem.rewrite.techniques import load_recipe, techniques_of
 from fxmem.rewrite.tracer.trace import Refusal, Traced, retrace
 
 
@@ -54,7 +53,6 @@ def install(
     root = forward_of("")
     for region in recipe.regions:
         forward = forward_of(region.module)
-        forward.offloads |= region.offload
         forward.whole |= region.nodes is None and not region.offload
     library = _Library(known or {})
     for trace in recipe.traces:
@@ -82,19 +80,23 @@ def install(
             forward.marker = mark and functools.partial(mark, path)
             own_regions = tuple(Region("", span) for span in ranges.get(path, ()))
             forward.recipe = Recipe(own_regions, (dataclasses.replace(trace, modules=("",)),))
-    for path, module in modules.items() if recipe.cache_off else ():
-        if switch := kv_cache.cache_switch(module, class_of(module)):
-            forward_of(path).cache = switch
-    if recipe.loss is not None:
-        root.loss = LossSite(recipe.loss)
-        for path in recipe.loss.heads:
-            forward_of(path).is_head = True
+    for technique in techniques_of(recipe):
+        for path, wrapper in technique.wrappers(model):
+            forward = forward_of(path)
+            if forward.wrapper(type(wrapper)) is None:  # a module may have several paths
+                forward.wrappers += (wrapper,)
+            if technique.serves_regions and technique not in forward.recipe.techniques:
+                forward.recipe = dataclasses.replace(
+                    forward.recipe, techniques=(*forward.recipe.techniques, technique)
+                )
+    offloaded = {id(modules[region.module]) for region in recipe.regions if region.offload}
 
-    for forward in forwards.values():
+    for key, forward in forwards.items():
         regions = forward.recipe.regions + ((Region(""),) if forward.whole else ())
-        regions += (Region("", offload=True),) if forward.offloads else ()
-        loss = recipe.loss if forward is root else None
-        forward.recipe = Recipe(regions, forward.recipe.traces, None, forward.cache is not None, loss)
+        if key in offloaded:
+            regions += (Region("", offload=True),)
+            forward.whole_when_compiled = sum(not wrapper.is_traced for wrapper in forward.wrappers) == 1
+        forward.recipe = dataclasses.replace(forward.recipe, regions=regions)
         attributes = vars(forward.module())
         if _is_patch(attributes.get("forward")):
             attributes[PATCH] = attributes["forward"]
@@ -116,7 +118,7 @@ class _Pending:
         self.module, self.recipe = module, recipe
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward = install(self.module, Recipe.from_dict(self.recipe), problems=[])
+        forward = install(self.module, load_recipe(self.recipe), problems=[])
         vars(self.module)["forward"] = forward
         return forward(*args, **kwargs)
 

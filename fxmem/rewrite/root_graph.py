@@ -1,7 +1,4 @@
-"""The graph of a transformed model itself: its traced forward, with nodes for what the rewrite adds to it.
-
-Every branch on a technique that the graph needs is in this file.
-"""
+"""The graph of a transformed model itself: its traced forward, with nodes for what the rewrite adds to it."""
 
 from __future__ import annotations
 
@@ -9,7 +6,7 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,30 +18,17 @@ from fxmem._torch.fx_names import KEYWORD, placeholder
 from fxmem.recipes import Recipe
 from fxmem.rewrite.codegen import copy_graph, is_region
 from fxmem.rewrite.forwards import Forward, positional_names
-from fxmem.rewrite.techniques import kv_cache, mixed_precision
+from fxmem.rewrite.techniques import kv_cache, mixed_precision, techniques_of
+from fxmem.rewrite.techniques.base import LABELS, Label, label
 from fxmem.rewrite.tracer.runtime_asserts import node_target
 
-Label = tuple[Callable[..., None], tuple[Any, ...], dict[str, Any]]  # a target, its arguments and keywords
 _HANDLE = "fxmem_model"
 _PRINTABLE = (type(None), bool, int, float, str)
 
 
-@node_target
+@label
 def checkpoint_in(model: nn.Module, path: str, what: str) -> None:
     """A label: the module at `path` has a checkpoint region, which applies whenever it is called."""
-
-
-@node_target
-def offload_in(model: nn.Module, path: str, what: str) -> None:
-    """A label: what the module at `path` saves for backward goes to the host."""
-
-
-@node_target
-def chunked_loss_in(model: nn.Module, path: str, chunk_rows: int) -> None:
-    """A label: the logits of the head at `path` exist only `chunk_rows` rows at a time."""
-
-
-LABELS = (checkpoint_in, offload_in, chunked_loss_in)
 
 
 @node_target
@@ -87,7 +71,7 @@ def cast_back(model: nn.Module, dtype: torch.dtype, casts: Generator[None, None,
 @node_target
 def unfilled_cache(model: Any, has_labels: bool, output: Any) -> Any:
     """Put a cache that raises where the model's own forward would have returned one."""
-    would_fill = model.fxmem_forward.cache.would_fill(model, has_labels)
+    would_fill = model.fxmem_forward.wrapper(kv_cache.CacheSwitch).would_fill(model, has_labels)
     return kv_cache.with_unfilled_cache(output) if would_fill else output
 
 
@@ -114,14 +98,12 @@ class Handle(nn.Module):
 
 def is_flat(root: Forward) -> bool:
     """Can the root's traced forward stand in the graph node for node?"""
-    return root.generated is not None and not (root.whole or root.offloads or root.loss or root.is_head)
+    return root.generated is not None and root.is_bare
 
 
 def why_not_flat(root: Forward) -> str:
     if root.generated is not None:
-        return (
-            "The forward runs inside a region, offloading or the chunked loss. Its graph is named ':forward'."
-        )
+        return "The forward runs inside a region or another technique. Its graph is named ':forward'."
     return (
         "The forward has no traced graph: there was no example input, or the 'fxmem' logger gave the reason\n"
         "at level DEBUG."
@@ -135,11 +117,11 @@ def write_root_graph(graph: fx.Graph, model: nn.Module, root: Forward, recipe: R
         inputs = _signature_placeholders(graph, model)
     else:
         inputs = [placeholder(graph, name) for name in _tensor_names(root)]
-    itself, values = model_node(graph), inputs
+    itself, values, casting = model_node(graph), inputs, mixed_precision.Casts.of(recipe)
     if generated is not None:
         graph.call_function(check_guards, (itself, *inputs))
-    if recipe.cast_dtype is not None:
-        opened = graph.call_function(run_with_casts, (itself, recipe.cast_dtype, not recipe.regions, *inputs))
+    if casting is not None:
+        opened = graph.call_function(run_with_casts, (itself, casting.dtype, not recipe.regions, *inputs))
         casts, *values = (
             graph.create_node("call_function", operator.getitem, (opened, index), name=name)
             for index, name in enumerate(["casts", *(node.name for node in inputs)])
@@ -149,11 +131,11 @@ def write_root_graph(graph: fx.Graph, model: nn.Module, root: Forward, recipe: R
     else:
         known = dict(zip(generated.graph.find_nodes(op="placeholder"), (itself, *values), strict=True))
         output = copy_graph(generated.graph, graph, known)
-        if root.cache is not None:
+        if root.wrapper(kv_cache.CacheSwitch) is not None:
             has_labels = "labels" in {node.meta[KEYWORD] for node in inputs}
             output = graph.call_function(unfilled_cache, (itself, has_labels, output))
-    if recipe.cast_dtype is not None:
-        output = graph.call_function(cast_back, (itself, recipe.cast_dtype, casts, output))
+    if casting is not None:
+        output = graph.call_function(cast_back, (itself, casting.dtype, casts, output))
     graph.output(output)
 
 
@@ -183,15 +165,14 @@ def labels_of(model: nn.Module, root: Forward, recipe: Recipe) -> Iterator[Label
     """Yield a label for each part of the recipe that is no node of the graph."""
     for region in recipe.regions:
         forward = forward_at(model, root, region.module)
-        if forward is not None and (region.module or not is_flat(root)):
+        if forward is not None and not region.offload and (region.module or not is_flat(root)):
             what = "the whole call"
             if region.nodes is not None and forward.generated is not None:
                 texts = forward.generated.traced.texts
                 what = f"{texts[region.nodes[0]]} ... {texts[region.nodes[1] - 1]}"
-            yield offload_in if region.offload else checkpoint_in, (region.module, what), {}
-    if recipe.loss is not None:
-        for head in recipe.loss.heads:
-            yield chunked_loss_in, (head,), {"chunk_rows": recipe.loss.chunk_rows}
+            yield checkpoint_in, (region.module, what), {}
+    for technique in techniques_of(recipe):
+        yield from technique.labels()
 
 
 def forward_at(model: nn.Module, root: Forward, path: str) -> Forward | None:

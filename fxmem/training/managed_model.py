@@ -21,9 +21,10 @@ from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.config import Config
 from fxmem.devices.catalogue import Card, names_a_card, resolve_device
 from fxmem.errors import BudgetError, CaptureError, InputError
-from fxmem.planning.planner import cast_dtype_of, unplanned_recipe
+from fxmem.planning.planner import unplanned_recipe
 from fxmem.recipes import Recipe
 from fxmem.rewrite.structural_copy import check_model
+from fxmem.rewrite.techniques.mixed_precision import Casts, cast_dtype_of
 from fxmem.step import Step, StepOptions
 from fxmem.training import example_inputs, planning_copy
 from fxmem.training.adapters import adapter_for
@@ -90,7 +91,8 @@ class Scope:
         self._optimizer_patch: OptimizerPatch | None = None
         self._accumulates = self._options.accumulation > 1
         self._check()
-        self._recipe, self._entry = Recipe(cast_dtype=self._cast_dtype(self._card(None))), "forward"
+        dtype = self._cast_dtype(self._card(None))
+        self._recipe, self._entry = Recipe(techniques=() if dtype is None else (Casts(dtype),)), "forward"
         self._forget()
 
     def _forget(self) -> None:
@@ -164,7 +166,8 @@ class Scope:
         for front in self._patch.fronts.values():
             front.watch, front.expect = uncompiled(lambda *call: self._before_call(*call)), self._expect
         self._apply(self._recipe, self._entry)
-        self._scale(self._recipe.cast_dtype)
+        casts = Casts.of(self._recipe)
+        self._scale(casts.dtype if casts else None)
 
     def _suspend(self, quietly: bool) -> None:
         patch, self._optimizer_patch = self._optimizer_patch, None
@@ -287,12 +290,11 @@ class Scope:
             self._weights = Weights(self.model)
             note = f"The plan is still that of an earlier batch, since a later one was not followed. {error}"
         else:
-            config, card = dataclasses.replace(self.config, use_mixed_precision=False), self._card(None)
-            step = Step(subject.model, None, subject.options, card)
-            recipe, _ = unplanned_recipe(step, config, fit_card=False)
+            step = Step(subject.model, None, subject.options, self._card(None))
+            recipe, _ = unplanned_recipe(step, self.config, fit_card=False, scaled_loss=True)
             note = f"There is no plan, and the regions are the model's repeated blocks. {error}"
             self._failures.append(note)
-            self._apply(dataclasses.replace(recipe, cast_dtype=self._cast_dtype(card)), subject.entry)
+            self._apply(recipe, subject.entry)
         if note not in self.notes:
             self.notes.append(note)
             logger.warning("%s", note)

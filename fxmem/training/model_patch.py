@@ -23,7 +23,7 @@ from fxmem.rewrite.forwards import PATCH, Forward
 from fxmem.rewrite.install import install
 from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.rewrite.structural_copy import STATE, InPlacePatch
-from fxmem.rewrite.techniques import mixed_precision
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.training.adapters import adapter_for
 from fxmem.training.method_root import MethodRoot, in_its_mode
 
@@ -95,18 +95,14 @@ class Front(InPlacePatch):
 
 
 class _WithCasts(InPlacePatch):
-    __slots__ = ("_forward", "_recipe")
+    __slots__ = ("_cache", "_casts", "_forward")
 
-    def __init__(self, forward: Forward, recipe: Recipe) -> None:
-        self._forward, self._recipe = forward, recipe
+    def __init__(self, forward: Forward, casts: Casts, cache: bool) -> None:
+        self._forward, self._casts, self._cache = forward, casts, cache
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         model: Any = self._forward.module()
-        dtype: Any = self._recipe.cast_dtype
-        output = mixed_precision.run_with_casts(
-            dtype, not self._recipe.regions, model, self._forward, args, kwargs
-        )
-        return mixed_precision.cast_back(output, dtype, model)
+        return self._casts.run(self._cache, model, self._forward, args, kwargs)
 
 
 class _Change(InPlacePatch):
@@ -233,7 +229,8 @@ class ModelPatch(InPlacePatch):
         try:
             root = install(model if entry == "forward" or self._step is None else self._step, recipe)
             front.run = attributes["forward"] if isinstance(attributes.get("forward"), Forward) else None
-            run = root if recipe.cast_dtype is None else _WithCasts(root, recipe)
+            casts = Casts.of(recipe)
+            run = root if casts is None else _WithCasts(root, casts, not recipe.regions)
             self.fronts[entry].run = run if entry == "forward" else in_its_mode(root, run)
             self._applied = recipe, entry
         finally:

@@ -5,6 +5,7 @@ import fxmem
 from fxmem import Config
 from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.planning import host_limit
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from tests.planning.models import stack
 
 MIB = 2**20
@@ -25,11 +26,9 @@ def test_regions_drop_the_16_bit_copies_of_weights_that_autocast_holds():
 
 
 def test_no_mode_turns_casts_on_and_a_request_is_honoured_on_the_cpu():
-    assert (
-        fxmem.plan(*stack(depth=2), config=Config(mode="aggressive"), device="cpu").recipe.cast_dtype is None
-    )
+    assert fxmem.plan(*stack(depth=2), config=Config(mode="aggressive"), device="cpu").recipe.techniques == ()
     asked = fxmem.plan(*stack(depth=2), config=Config(use_mixed_precision=True), device="cpu")
-    assert asked.recipe.cast_dtype is torch.bfloat16
+    assert Casts.of(asked.recipe) == Casts(torch.bfloat16)
 
 
 def test_offloading_goes_below_recomputation_within_the_hosts_limit():

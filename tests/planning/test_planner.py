@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fxmem
 from benchmarks.workloads import UNet
 from fxmem import Config, OptimizationMode
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.planning.models import Block, stack
 from tests.random_models import assert_trains_alike, loss_of, random_model
 from tests.truth import SCALARS, without_absent_workspaces
@@ -225,7 +226,7 @@ def test_a_model_that_checks_values_of_its_weights_is_planned_and_advised_on():
 
     model, batch = Checked(), (torch.randn(2048, 16), torch.randint(64, (2048,)))
     lean = fxmem.transform(model, batch, config=fxmem.Config(mode="aggressive"), device="cpu")
-    assert lean.recipe.regions and lean.recipe.loss
+    assert lean.recipe.regions and ChunkedLoss.of(lean.recipe)
     assert fxmem.measure(lean, batch, device="cpu").peak_bytes == pytest.approx(
         lean.plan.peak_bytes, rel=0.001
     )

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fxmem.recipes import ChunkedLoss, Region
+from fxmem.recipes import Region
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.rewrite.rewriting import Block, look
 
 CLASSES = 200
@@ -55,7 +56,7 @@ def rewritten(model, regions=None, chunked=True, heads=("head",)):
     if regions is None:
         first, *others = (f"blocks.{name}" for name, _ in model.blocks.named_children())
         regions = [Region(first), *(Region(p, (0, 5) if p in found.programs else None) for p in others)]
-    return apply(model, found.recipe(regions, loss=ChunkedLoss(heads, CLASSES, 8) if chunked else None))
+    return apply(model, found.recipe(regions, [ChunkedLoss(heads, CLASSES, 8)] * chunked))
 
 
 def gradients(model):

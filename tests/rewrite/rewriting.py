@@ -8,19 +8,24 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fxmem import Config
 from fxmem.recipes import Region
 from fxmem.rewrite import apply, find_legal_regions
+from fxmem.rewrite.techniques.kv_cache import NoCache
 from fxmem.step import Step
 from tests.random_models import assert_trains_alike, call, loss_of
 
 
-def look(model, example=None, cast_dtype=None, **step):
-    return find_legal_regions(Step.parse(model, example, step, "cpu"), cast_dtype)
+def look(model, example=None, cast_dtype=None, chunked=False, **step):
+    config = Config(
+        use_mixed_precision=cast_dtype is not None, mixed_precision_dtype=cast_dtype, use_chunked_loss=chunked
+    )
+    return find_legal_regions(Step.parse(model, example, step, "cpu"), config, scales_loss=True)
 
 
 def blockwise(model, example=None, cast_dtype=None):
     found = look(model, example, cast_dtype)
-    return apply(model, found.recipe(found.default_regions(), cast_dtype))
+    return apply(model, found.recipe(found.default_regions()))
 
 
 def random_regions(found, rng, tries=4):
@@ -49,7 +54,7 @@ def check(model, batches, rewrite=blockwise):
     """Rewrite a model, train it beside a copy of the original, and return both."""
     reference = copy.deepcopy(model)
     rewritten = rewrite(model)
-    if rewritten.recipe.cache_off:  # a cache copies keys and values, and other strides round differently
+    if NoCache.of(rewritten.recipe):  # a cache copies keys and values, and other strides round differently
         for module in reference.modules():
             if hasattr(module, "config"):
                 module.config.use_cache = False

@@ -60,10 +60,10 @@ def rewritten(make=Net, dtype=None, whole=False):
     regions = [Region("blocks.0"), Region("blocks.2", span(found.programs["blocks.2"], "act", "down"))]
     if "" in found.programs:
         regions.append(Region("", span(found.programs[""], "blocks.0", "blocks.1")))
-    reference, recipe = copy.deepcopy(model), found.recipe(regions, dtype)
+    reference, recipe = copy.deepcopy(model), found.recipe(regions)
     lean = apply(model, replace(recipe, regions=(*regions, Region(""))) if whole else recipe, linked=True)
     lean.plan = "a plan"
-    return lean, apply(reference, found.recipe([], dtype)) if dtype else reference
+    return lean, apply(reference, found.recipe([])) if dtype else reference
 
 
 KINDS = {

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import fxmem
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.random_models import assert_trains_alike, loss_of
 from tests.rewrite import architectures
 from tests.rewrite.rewriting import Stack, batches, held_bytes
@@ -66,7 +67,7 @@ def test_a_chunked_loss_gives_eagers_gradients(device):
     inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs)
     config = fxmem.Config(use_chunked_loss=True)
     lean, reference = fxmem.transform(model.to(device), config=config), copy.deepcopy(model)
-    assert lean.recipe.loss
+    assert ChunkedLoss.of(lean.recipe)
     for each in (lean, reference):
         each(**inputs).loss.backward()
     torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (lean, reference)))

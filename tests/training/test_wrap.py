@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fxmem
 from benchmarks.meter import true_peak
 from fxmem.devices.catalogue import resolve_device
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.training import example_inputs, managed_model
 from fxmem.training.replan import Coverage, is_within
 from tests.training.loops import IN_BACKWARD, adamw, batch, holding_step, mlp, turn
@@ -80,7 +81,7 @@ def test_wrapping_twice_replaces_and_one_detach_leaves_the_model_as_it_was():
     assert fxmem.wrap(model, BF16) is model and plan_of(model) is None
     assert fxmem.wrap(model, AGGRESSIVE, inputs) is model
     plan = plan_of(model)
-    assert plan.regions and plan.recipe.cast_dtype is None
+    assert plan.regions and Casts.of(plan.recipe) is None
     with pytest.raises(fxmem.BudgetError):
         fxmem.wrap(model, None, inputs[:1], budget="1%")
     assert plan_of(model) is plan and "wrap(Sequential)" in repr(fxmem.handle_of(model))

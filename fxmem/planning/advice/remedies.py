@@ -21,6 +21,8 @@ from fxmem.planning.batch_size.search import Goal, SizeSearch, split, steps_of
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
+from fxmem.rewrite.techniques.mixed_precision import Casts
 
 _FUSED = ("Adam", "AdamW", "SGD")
 _ADAM_KEYS = ("params", "lr", "betas", "eps", "weight_decay")
@@ -41,7 +43,11 @@ def mixed_precision(base: Variant) -> Variant | None:
     if options.step is not None:
         config = 'fxmem.Config(mode="conservative", use_mixed_precision=True)'
         line = f"model = fxmem.transform(model, config={config})"
-        return base.changed(title, cost, line, recipe=Recipe(cast_dtype=dtype)) if has_bfloat16 else None
+        return (
+            base.changed(title, cost, line, recipe=Recipe(techniques=(Casts(dtype),)))
+            if has_bfloat16
+            else None
+        )
     if has_bfloat16 or not options.training or options.optimizer is None:
         return base.changed(title, cost, step={"autocast": dtype})
     cost += f" The {card.name} has no bfloat16, so the loss has to be scaled."
@@ -236,7 +242,7 @@ def chunked_loss(base: Variant) -> Variant | None:
         return None
     planner = _planner(base, Config(use_chunked_loss=True))
     plan = planner.plan(Budget(nbytes=base.prediction.peak_bytes), fit_card=False)
-    if plan.recipe.loss is None:
+    if ChunkedLoss.of(plan.recipe) is None:
         raise InputError(" ".join(text for text in plan.warnings if "chunk" in text))
     cost = "A training call returns no logits. Loss and gradients are the same within rounding."
     words = [f"budget={base.prediction.peak_bytes}", f"config={_CHUNKED}"]

@@ -21,12 +21,13 @@ from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import Card, names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
-from fxmem.planning.planner import Planner, cast_dtype_of
+from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import prove
 from fxmem.planning.weightless_copy import Kept
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
+from fxmem.rewrite.techniques.mixed_precision import cast_dtype_of
 from fxmem.step import Step, StepOptions
 
 _MOST = 2**30

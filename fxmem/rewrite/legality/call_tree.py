@@ -25,7 +25,7 @@ from fxmem.rewrite.state.effects import EffectWatch
 from fxmem.rewrite.state.kernel_flags import Settings
 from fxmem.rewrite.state.region_state import RegionState
 from fxmem.rewrite.state.uncounted import EXPOSING
-from fxmem.rewrite.techniques.mixed_precision import cast_back, run_with_casts
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.rewrite.tracer.proxy import Untraceable
 
 aten = torch.ops.aten
@@ -137,7 +137,7 @@ class Observer(private.DispatchMode):
         self.current.inside.append(event)
         return event.result
 
-    def observe(self, model: nn.Module, cast_dtype: torch.dtype | None) -> None:
+    def observe(self, model: nn.Module, casts: Casts | None) -> None:
         """Run the forward pass. The capture context takes the watchers off when it ends."""
         patched = []
         for module in model.modules():
@@ -146,11 +146,9 @@ class Observer(private.DispatchMode):
             if private.has_hooks(module):
                 patched.append((attributes, attributes.get("forward")))
                 attributes["forward"] = self._watch(module, module.forward, is_body=True)
-        if cast_dtype is not None:
+        if casts is not None:
             call = vars(model)[CALL_OVERRIDE]
-            vars(model)[CALL_OVERRIDE] = lambda *args, **kwargs: cast_back(
-                run_with_casts(cast_dtype, False, model, call, args, kwargs), cast_dtype, model
-            )
+            vars(model)[CALL_OVERRIDE] = lambda *args, **kwargs: casts.run(False, model, call, args, kwargs)
         loop = self.run.loop
         if loop.options.step is not None:  # only the user's step knows how to call the model
             loop.build_optimizer()

@@ -18,6 +18,7 @@ from fxmem.rewrite.legality.call_tree import Observer
 from fxmem.rewrite.legality.legal_regions import observe
 from fxmem.rewrite.legality.trace_check import checked_trace
 from fxmem.rewrite.structural_copy import structural_copy
+from fxmem.rewrite.techniques.kv_cache import CacheSwitch
 from fxmem.rewrite.tracer.graph_builder import Fragility
 from fxmem.rewrite.tracer.guards import runs_own_code
 from fxmem.rewrite.tracer.trace import Refusal, Traced
@@ -39,7 +40,9 @@ def with_coarse_graphs(step: Step, recipe: Recipe) -> Recipe:
     if all(id(module) in taken or type(module).forward is nn.Module.forward for module in holders.values()):
         return recipe
     # The forward that is set on a module would never run if that module were inlined.
-    paths = [region.module for region in recipe.regions] + list(recipe.loss.heads if recipe.loss else ())
+    paths = [region.module for region in recipe.regions] + [
+        path for each in recipe.techniques for path in each.modules
+    ]
     rewritten = {id(subject.get_submodule(path)) for path in paths}
     inlinable = {*map(id, holders.values())} - rewritten
     traces: list[Trace] = []
@@ -73,7 +76,8 @@ def _coarse_trace(observer: Observer, path: str, module: nn.Module, inlinable: s
     calls = [call for call in observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
     if not calls or is_layer(module) or not runs_own_code(module):
         return None
-    call, switch = calls[0], getattr(vars(module).get("forward"), "cache", None)
+    call, forward = calls[0], vars(module).get("forward")
+    switch = forward and forward.wrapper(CacheSwitch)
     if switch is not None and module.training:
         call = replace(call, arguments=switch.turn_off(*call.arguments))
     descendants = {*map(id, module.modules())} - {id(module)}

@@ -7,7 +7,6 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,24 +16,20 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.blocks import find_blocks, is_layer
+from fxmem.config import Config
 from fxmem.errors import RewriteError
 from fxmem.graph import is_within
-from fxmem.recipes import ChunkedLoss, Recipe, Region, Trace
+from fxmem.recipes import Recipe, Region, Trace
 from fxmem.rewrite.graph_module import apply
 from fxmem.rewrite.install import install
 from fxmem.rewrite.legality.call_tree import Observer
 from fxmem.rewrite.legality.hazards import Hazards
-from fxmem.rewrite.legality.loss_heads import (
-    NoChunkedLoss,
-    chunked_projections,
-    holds_a_head,
-    loss_by_structure,
-    loss_in_example,
-)
 from fxmem.rewrite.legality.trace_check import Program, Prover, program_of
 from fxmem.rewrite.state.arg_spec import layout_of
 from fxmem.rewrite.structural_copy import check_model, structural_copy
-from fxmem.rewrite.techniques import kv_cache
+from fxmem.rewrite.techniques import propose_techniques
+from fxmem.rewrite.techniques.base import Context, Technique
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.rewrite.tracer.graph_builder import STEP
 from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
 from fxmem.step import Step
@@ -50,10 +45,11 @@ class LegalRegions:
     blocks: list[str]  # the outermost repeated blocks
     wholes: set[str]  # the modules whose whole call may be a region; none of them is inlined
     programs: dict[str, Program]
-    has_cache: bool  # training fills a key-value cache that nobody asked for; the analysis had it off
+    techniques: tuple[Technique, ...]  # that the config asks for; the regions go with them
     warnings: list[str]
-    loss: ChunkedLoss | None = None
-    loss_shape: tuple[int, int] = (0, 0)  # rows and classes of the example's logits; no example, no rows
+
+    def holds_a_technique(self, path: str) -> bool:
+        return any(is_within(inner, path) for technique in self.techniques for inner in technique.modules)
 
     def default_regions(self) -> list[Region]:
         """Return every block, and the runs of plain layers that come before the last block."""
@@ -65,15 +61,8 @@ class LegalRegions:
                 regions += [Region(path, span) for span in self._runs(program, order, last, not path)]
         return regions
 
-    def recipe(
-        self,
-        regions: Iterable[Region],
-        cast_dtype: torch.dtype | None = None,
-        loss: ChunkedLoss | None = None,
-        *,
-        cache_off: bool | None = None,
-    ) -> Recipe:
-        """Return the recipe for these regions. By default a cache is off if there are any."""
+    def recipe(self, regions: Iterable[Region], techniques: Iterable[Technique] | None = None) -> Recipe:
+        """Return the recipe for these regions, by default with the techniques as they were proposed."""
         regions = tuple(dict.fromkeys(regions))
         for region in regions:
             program = self.programs.get(region.module)
@@ -82,18 +71,14 @@ class LegalRegions:
             ):
                 raise RewriteError(f"{region} is not one that this model allows.")
         paths = dict.fromkeys(region.module for region in regions if region.nodes is not None)
-        off = self.has_cache and (bool(regions) if cache_off is None else cache_off)
-        return Recipe(regions, self._traces(paths), cast_dtype, off, loss)
+        techniques = self.techniques if techniques is None else techniques
+        needed = tuple(technique for technique in techniques if regions or not technique.serves_regions)
+        return Recipe(regions, self._traces(paths), needed)
 
-    def marked(
-        self,
-        mark: Callable[..., None],
-        cast_dtype: torch.dtype | None = None,
-        loss: ChunkedLoss | None = None,
-    ) -> nn.Module:
+    def marked(self, mark: Callable[..., None]) -> nn.Module:
         """Return a copy with no regions whose programs call `mark(path, index, tensors_read)` before each
         node, and `mark(path, len(nodes), ())` after the last."""
-        recipe = Recipe((), self._traces(self.programs, fallback=False), cast_dtype, self.has_cache, loss)
+        recipe = Recipe((), self._traces(self.programs, fallback=False), self.techniques)
         known = {path: program.traced for path, program in self.programs.items()}
         return apply(self.model, recipe, mark=mark, known=known)
 
@@ -139,67 +124,47 @@ class LegalRegions:
         return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
-def find_legal_regions(
-    step: Step,
-    cast_dtype: torch.dtype | None = None,
-    chunk_loss: bool = False,
-) -> LegalRegions:
+def find_legal_regions(step: Step, config: Config, scales_loss: bool = False) -> LegalRegions:
     """Find what can be rewritten in a model, which stays as it is. The example input may be None.
 
-    Give the `cast_dtype` that the recipe will have, since code that branches on a dtype traces differently.
-    With `chunk_loss`, look for a loss to chunk, and allow only regions that go with it.
+    The techniques come first: code that branches on a dtype traces differently under casts.
     """
-    model = step.model
-    check_model(model)
-    subject, _ = structural_copy(model)
-    modules = dict(subject.named_modules())
-    has_cache = any(kv_cache.cache_switch(module, type(module)) for module in modules.values())
-    result = LegalRegions(model, find_blocks(subject), set(), {}, has_cache, [])
+    check_model(step.model)
+    subject, _ = structural_copy(step.model)
+    modules, blocks = dict(subject.named_modules()), find_blocks(subject)
+    context = Context(step, config, blocks, scales_loss, apply, warnings=[])
+    result = LegalRegions(step.model, blocks, set(), {}, propose_techniques(context), context.warnings)
     if step.example_input is None:
-        if chunk_loss:
-            with _noting_why_not(result):
-                result.loss = loss_by_structure(subject, result.blocks)
-                result.loss_shape = (0, result.loss.classes)
         _from_structure(result, modules)
     else:
-        if chunk_loss and step.options.training:
-            with _noting_why_not(result):
-                plain = Recipe(cast_dtype=cast_dtype, cache_off=has_cache)
-                result.loss, result.loss_shape = loss_in_example(step, plain)
         with_observer = functools.partial(_from_example, result, modules)
-        observe(step.replace(model=subject), Recipe((), (), cast_dtype, has_cache), with_observer)
+        observe(step.replace(model=subject), Recipe(techniques=result.techniques), with_observer)
     return result
 
 
 def observe(step: Step, recipe: Recipe, with_observer: Callable[[Observer], None]) -> None:
     """Watch a structural copy run with the recipe's casts and cache, and no regions."""
     subject = step.model
-    root = install(subject, Recipe(cache_off=recipe.cache_off))
-    if root.cache is not None or root.own is not type(subject).forward:
+    root = install(subject, Recipe(techniques=tuple(t for t in recipe.techniques if t.serves_regions)))
+    if root.wrappers or root.own is not type(subject).forward:
         subject.forward = root
 
     def attempt(guesser: Guesser) -> None:
         with capture_context(step, guesser) as run:
             observer = Observer(run)
-            observer.observe(subject, recipe.cast_dtype)
+            observer.observe(subject, Casts.of(recipe))
             with_observer(observer)
 
     past_checks(attempt, step)
 
 
-@contextmanager
-def _noting_why_not(result: LegalRegions) -> Iterator[None]:
-    try:
-        yield
-    except NoChunkedLoss as reason:
-        result.warnings.append(str(reason))
-
-
 def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer: Observer) -> None:
-    chunked = chunked_projections(observer.run.operations, result.loss)
-    hazards = Hazards(observer.run, modules[""], chunked, observer.exposures)
-    heads = result.loss.heads if result.loss else ()
-    prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *heads)])
+    replaced = [
+        each for technique in result.techniques for each in technique.replaces(observer.run.operations)
+    ]
+    hazards = Hazards(observer.run, modules[""], replaced, observer.exposures)
+    wrapped = [path for technique in result.techniques for path in technique.modules]
+    prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *wrapped)])
     inlined: set[int] = set()
     for path, module in modules.items():
         if id(module) in inlined:
@@ -216,7 +181,7 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
             result.programs.pop(path, None)
     called = [path for path in result.blocks if id(modules[path]) in observer.calls]
     if refused := [
-        path for path in called if path not in result.wholes and not holds_a_head(path, result.loss)
+        path for path in called if path not in result.wholes and not result.holds_a_technique(path)
     ]:
         result.warnings.append(
             f"{len(refused)} of {len(called)} blocks, {refused[0]} first, cannot be whole regions: they run "
@@ -235,7 +200,7 @@ def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None
         if id(module) in inlined or type(module).forward is nn.Module.forward:
             continue
         if path and not any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules()):
-            result.wholes.update(() if holds_a_head(path, result.loss) else (path,))
+            result.wholes.update(() if result.holds_a_technique(path) else (path,))
         if id(module) in inside_blocks or is_layer(module) or "forward" in vars(module):
             continue
         if len(private.children(module)) < 2 - isinstance(module, nn.Sequential):
@@ -250,18 +215,20 @@ def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None
             if node.op == "call_module" and getattr(module.get_submodule(node.target), "inplace", False)
         }
         count = len(traced.texts)
-        end = _before_the_head(traced, path, result.loss)
+        end = _before_techniques(traced, path, result)
         limits = [start if start in in_place else max(start, end) for start in range(count)]
         result.programs[path] = program_of(path, module, traced, limits)
         inlined.update(id(module.get_submodule(inner)) for inner in traced.inlined)
 
 
-def _before_the_head(traced: Traced, path: str, loss: ChunkedLoss | None) -> int:
-    """Return how many of a program's nodes come before any that may be a head's projection."""
-    if loss is None or not holds_a_head(path, loss):
+def _before_techniques(traced: Traced, path: str, result: LegalRegions) -> int:
+    """Return how many nodes of a traced forward come before any in which a technique may work."""
+    if not result.holds_a_technique(path):
         return len(traced.texts)
     calls = traced.graph.find_nodes(op="call_module")
-    steps = [node.meta[STEP] for node in calls if holds_a_head(f"{path}.{node.target}".lstrip("."), loss)]
+    steps = [
+        node.meta[STEP] for node in calls if result.holds_a_technique(f"{path}.{node.target}".lstrip("."))
+    ]
     return min(steps, default=0)
 
 

@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,6 +19,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from fxmem.errors import RewriteError
+from fxmem.recipes import require
+from fxmem.rewrite.techniques.base import Call, Context, Technique, Wrapper
 
 _SWITCH = "use_cache"
 _CHECKPOINTING = "gradient_checkpointing"  # transformers' own, which turns the cache off too
@@ -26,7 +28,7 @@ _CACHES = ("cache", "past_key_values", "cache_params")
 # What a filled cache holds. `hasattr` must not deny these quietly, as it does what walkers of outputs try.
 _CONTENTS = ("layers", "self_attention_cache", "cross_attention_cache", "is_updated")
 
-WARNING = (
+_WARNING = (
     "Training calls no longer fill a key-value cache, which regions could not recompute; using the one that "
     "they return raises. A call with use_cache=True gets its cache, and saves no memory where that is filled."
 )
@@ -36,22 +38,52 @@ _NOT_FILLED = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class CacheSwitch:
+@dataclass(frozen=True)
+class NoCache(Technique):
+    """Training calls fill no key-value cache unless they ask for one."""
+
+    key = "cache_off"
+    serves_regions = True
+
+    @classmethod
+    def propose(cls, context: Context) -> NoCache | None:
+        return cls() if any(cls().wrappers(context.step.model)) else None
+
+    def wrappers(self, model: nn.Module) -> Iterator[tuple[str, Wrapper]]:
+        for path, module in model.named_modules():
+            if switch := cache_switch(module):
+                yield path, switch
+
+    def warnings(self) -> list[str]:
+        return [_WARNING]
+
+    def to_data(self) -> bool:
+        return True
+
+    @classmethod
+    def from_data(cls, data: Any) -> NoCache:
+        require(data is True, f"cache_off is {data!r}")
+        return cls()
+
+
+@dataclass(frozen=True)
+class CacheSwitch(Wrapper):
     """Turns off the cache of a call that neither asks for one nor passes one."""
+
+    only_in_training = is_traced = True
 
     names: tuple[str, ...]  # of the forward's positional parameters
     makers: tuple[tuple[str, ...], ...]  # the parts that would make a cache: without labels, and with them
 
-    def run(self, module: nn.Module, forward: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         given = self._given(args, kwargs)
         args, kwargs = self.turn_off(args, kwargs)
         if _is_decided(given) or not self.would_fill(module, given.get("labels") is not None):
-            return forward(args, kwargs)
+            return call(args, kwargs)
         as_dict = given.get("return_dict")
         if getattr(module.config, "return_dict", True) if as_dict is None else as_dict:
-            return with_unfilled_cache(forward(args, kwargs))
-        output = with_unfilled_cache(forward(*self._with("return_dict", True, args, kwargs)))
+            return with_unfilled_cache(call(args, kwargs))
+        output = with_unfilled_cache(call(*self._with("return_dict", True, args, kwargs)))
         return output if isinstance(output, tuple) else output.to_tuple()
 
     def turn_off(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -79,9 +111,9 @@ class CacheSwitch:
         return (*args[:position], value, *args[position + 1 :]), kwargs
 
 
-def cache_switch(module: nn.Module, cls: Any) -> CacheSwitch | None:
-    """Return the switch of a model of class `cls` that fills a cache by default; None for other modules."""
-    library = sys.modules.get("transformers.modeling_utils")
+def cache_switch(module: nn.Module) -> CacheSwitch | None:
+    """Return the switch of a model that fills a cache by default; None for other modules."""
+    library, cls = sys.modules.get("transformers.modeling_utils"), type(module)
     if library is None or not isinstance(module, library.PreTrainedModel) or not _is_on(module.config):
         return None
     parameters = list(inspect.signature(cls.forward).parameters.values())[1:]

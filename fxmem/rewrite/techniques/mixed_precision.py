@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import rewrite as private
 from fxmem._utils.pytree import is_kv_cache, map_tensors
+from fxmem.config import Config
+from fxmem.devices.catalogue import Card
+from fxmem.errors import InputError
+from fxmem.recipes import require
+from fxmem.rewrite.techniques.base import Context, Technique
 
 # What CUDA's autocast runs in float32 and the CPU's does not. Source: the lists AT_FORALL_FP32,
 # AT_FORALL_FP32_SET_OPT_DTYPE and AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE in ATen/autocast_mode.h.
@@ -27,7 +33,56 @@ _TAKE_FLOAT32 = frozenset(
 _HALVES = (torch.bfloat16, torch.float16)
 
 
-def run_with_casts(
+@dataclass(frozen=True)
+class Casts(Technique):
+    """They hold without gradients too, and are nodes of the model's graph, so they are no wrapper."""
+
+    key = "cast_dtype"
+
+    dtype: torch.dtype
+
+    @classmethod
+    def propose(cls, context: Context) -> Casts | None:
+        dtype = cast_dtype_of(context.config, context.step.card, context.scales_loss)
+        return None if dtype is None else cls(dtype)
+
+    def run(self, cache: bool, model: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return cast_back(_run_with_casts(self.dtype, cache, model, forward, args, kwargs), self.dtype, model)
+
+    def describe(self) -> list[tuple[str, str]]:
+        return [("Casts", self.to_data())]
+
+    def warnings(self) -> list[str]:
+        underflow = "float16 gradients can underflow: scale the loss with torch.amp.GradScaler."
+        return [underflow] * (self.dtype is torch.float16)
+
+    def to_data(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @classmethod
+    def from_data(cls, data: Any) -> Casts:
+        require(data in ("bfloat16", "float16"), f"casts go to bfloat16 or float16, not {data!r}")
+        return cls(getattr(torch, data))
+
+
+def cast_dtype_of(config: Config, card: Card | None, scaled_loss: bool = False) -> torch.dtype | None:
+    """Return the dtype of the casts that `config` asks for on a device."""
+    if not config.use_mixed_precision:
+        return None
+    if config.mixed_precision_dtype is torch.bfloat16:
+        return torch.bfloat16
+    if config.mixed_precision_dtype is None and (card is None or card.capability >= (8, 0)):
+        return torch.bfloat16
+    if scaled_loss:
+        return torch.float16
+    cause = "" if config.mixed_precision_dtype or card is None else f"The {card.name} has no bfloat16 units. "
+    raise InputError(
+        f"{cause}float16 gradients underflow unless the loss is scaled, which a transformed model cannot do "
+        "for itself. Use fxmem.optimize(model, optimizer, config), which scales it, or ask for bfloat16."
+    )
+
+
+def _run_with_casts(
     dtype: torch.dtype,
     cache_casts: bool,
     model: nn.Module,

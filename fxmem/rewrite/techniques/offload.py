@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +14,57 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.compiler import Compilation, ask
 from fxmem.errors import RewriteError
+from fxmem.recipes import Recipe
+from fxmem.rewrite.techniques.base import Call, Label, Technique, Wrapper, label
 from fxmem.rewrite.techniques.pinned_pages import HostCopy, Pages
 
 SMALLEST_OFFLOAD = 2**18  # bytes; below that, starting the two copies takes longer than they run
 _HOST = torch.device("cpu")
+_NOT_OFFLOADED = (
+    "Compiled code cannot offload. What was to be offloaded is a region instead, so the planned memory may "
+    "not hold. Plan with Config(use_offloading=False)."
+)
+
+
+@label
+def offload_in(model: nn.Module, path: str, what: str) -> None:
+    """A label: what the module at `path` saves for backward goes to the host."""
+
+
+@dataclass(frozen=True)
+class Offload(Technique):
+    """The solver places it as it does checkpoint regions, and a recipe stores it among those."""
+
+    key = "offload"
+
+    paths: tuple[str, ...]
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> Offload | None:
+        paths = tuple(region.module for region in recipe.regions if region.offload)
+        return cls(paths) if paths else None
+
+    def wrappers(self, model: nn.Module) -> list[tuple[str, Wrapper]]:
+        return [(path, _Offloading()) for path in self.paths]
+
+    def labels(self) -> list[Label]:
+        return [(offload_in, (path, "the whole call"), {}) for path in self.paths]
+
+
+class _Offloading(Wrapper):
+    def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return offload(module, call, args, kwargs)
+        ask(_warn_once_compiled)
+        return call(args, kwargs)
+
+
+def _warn_once_compiled(compilation: Compilation) -> None:
+    if _NOT_OFFLOADED not in compilation.notes:
+        compilation.notes[_NOT_OFFLOADED] = None
+        compilation.when_finished(lambda: logging.getLogger("fxmem").warning("%s", _NOT_OFFLOADED))
 
 
 class _Parked:

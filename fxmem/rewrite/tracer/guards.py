@@ -92,8 +92,8 @@ def runs_own_code(module: nn.Module) -> bool:
     if forward is None:
         return True
     recipe = getattr(forward, "recipe", None)
-    is_plain = type(recipe) is Recipe and not (recipe.regions or recipe.traces or recipe.loss)
-    return is_plain and not forward.is_head and forward.own is type(module).forward
+    is_plain = type(recipe) is Recipe and not (recipe.regions or recipe.traces)
+    return is_plain and forward.is_bare and forward.own is type(module).forward
 
 
 ROOT = "self"

@@ -20,6 +20,7 @@ from fxmem.recipes import Recipe, Region
 from fxmem.report.heatmap.draw import MOST_BOXES, SCALE
 from fxmem.report.heatmap.zoom import zoom
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from tests.recordings import op, recording, report_of, storage
 from tests.report.pictures import NAMES, Drawn, odd_report
 
@@ -234,7 +235,7 @@ def test_an_offloaded_region_says_so():
 
 
 def test_only_what_casts_is_outlined_twice():
-    drawn = Drawn(analysed(Recipe(cast_dtype=torch.bfloat16)).heatmap(depth=3))
+    drawn = Drawn(analysed(Recipe(techniques=(Casts(torch.bfloat16),))).heatmap(depth=3))
     assert drawn.doubled == {name for name, words in drawn.boxes.items() if "Linear" in words}
     assert len(drawn.doubled) == 3 and "casts to bfloat16" in drawn.texts
 

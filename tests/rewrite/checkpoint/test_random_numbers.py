@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from fxmem import Config
 from fxmem.rewrite import find_legal_regions
 from fxmem.rewrite.state.effects import draws_in_cudnn
 from fxmem.step import Step
@@ -184,7 +185,7 @@ def test_an_rnn_that_draws_nothing_is_recomputed_on_cuda():
 @pytest.mark.parametrize("dropout", [0.0, 0.5])
 def test_a_plan_for_a_gpu_leaves_a_multi_layer_rnn_with_dropout_out_of_its_regions(dropout):
     model = with_layer(lambda: Recurrent(nn.LSTM, False, num_layers=2, dropout=dropout))
-    found = find_legal_regions(Step.parse(model, batches()[0], {"device": "A100-80GB"}))
+    found = find_legal_regions(Step.parse(model, batches()[0], {"device": "A100-80GB"}), Config())
     assert "blocks.0.up" in found.wholes
     assert {"blocks.0", "blocks.0.norm.1.rnn"} & found.wholes == (
         set() if dropout else {"blocks.0", "blocks.0.norm.1.rnn"}

@@ -9,11 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from tests.random_models import assert_trains_alike, call, loss_of
 from tests.rewrite import architectures
 from tests.rewrite.rewriting import Block, Stack, batches, blockwise, held_bytes, look
 
-CASTS = Recipe(cast_dtype=torch.bfloat16)
+CASTS = Recipe(techniques=(Casts(torch.bfloat16),))
 
 
 class Dtypes(TorchDispatchMode):
@@ -72,10 +73,10 @@ def test_the_graph_shows_the_casts_and_runs_as_the_model_does():
 def test_regions_do_not_change_what_casts_compute(make, caplog):
     model, inputs = make()
     found = look(model, inputs, torch.bfloat16)
-    reference = apply(copy.deepcopy(model), found.recipe([], torch.bfloat16, cache_off=True))
+    reference = apply(copy.deepcopy(model), Recipe(techniques=found.techniques))
     halves = [(path, (0, len(found.programs[path].nodes) - 3)) for path in found.blocks]
     regions = [type(found.default_regions()[0])(*half) for half in halves]
-    rewritten = apply(model, found.recipe(regions, torch.bfloat16))
+    rewritten = apply(model, found.recipe(regions))
     assert_trains_alike(rewritten, reference, [inputs] * 2)
     output = call(rewritten, inputs)
     assert type(output) is type(call(model, inputs))
@@ -120,4 +121,4 @@ def test_an_error_in_forward_leaves_autocast_off(device):
 
 
 def test_float16_warns_of_underflow():
-    assert "GradScaler" in apply(nn.Linear(2, 2), Recipe(cast_dtype=torch.float16)).warnings[0]
+    assert "GradScaler" in apply(nn.Linear(2, 2), Recipe(techniques=(Casts(torch.float16),))).warnings[0]

@@ -12,6 +12,7 @@ import fxmem
 from fxmem.capture.blocks import find_blocks
 from fxmem.recipes import Region
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.kv_cache import NoCache
 from tests.random_models import assert_trains_alike
 from tests.rewrite import architectures
 from tests.rewrite.architectures import images, tokens
@@ -59,7 +60,7 @@ CASES = {
 def rewritten(model, recipe):
     """Return the rewritten model and a plain copy."""
     reference = copy.deepcopy(model)
-    for module in reference.modules() if recipe.cache_off else ():
+    for module in reference.modules() if NoCache.of(recipe) else ():
         if hasattr(module, "config"):
             module.config.use_cache = False
     return apply(model, recipe), reference

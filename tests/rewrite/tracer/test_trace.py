@@ -10,10 +10,12 @@ import pytest
 import torch
 from torch import nn
 
+from fxmem import Config
 from fxmem.capture import record
 from fxmem.errors import PlanError, RewriteError
-from fxmem.recipes import Recipe, Region
+from fxmem.recipes import Region
 from fxmem.rewrite import apply, find_legal_regions
+from fxmem.rewrite.techniques import load_recipe
 from fxmem.step import Step
 from tests.random_models import Opaque, Reverse, assert_trains_alike, call, random_model
 from tests.rewrite import architectures
@@ -31,7 +33,7 @@ def everywhere(model, example=X):
 
 
 def through_json(recipe):
-    return Recipe.from_dict(json.loads(json.dumps(recipe.to_dict())))
+    return load_recipe(json.loads(json.dumps(recipe.to_dict())))
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -130,7 +132,7 @@ def test_a_recipe_of_the_first_version_still_applies():
     }
     regions = [{"module": "blocks.0", "nodes": [2, 5]}, {"module": "blocks.1", "nodes": None}]
     saved = {"version": 1, "regions": regions, "traces": [trace], "cast_dtype": None, "cache_off": False}
-    rewritten, _ = check(Stack(BySize), batches(), lambda model: apply(model, Recipe.from_dict(saved)))
+    rewritten, _ = check(Stack(BySize), batches(), lambda model: apply(model, load_recipe(saved)))
     assert "act ... down" in rewritten.code
 
 
@@ -287,7 +289,7 @@ def test_a_child_that_is_only_called_may_be_replaced_but_not_one_whose_class_was
 def test_the_legality_analysis_for_a_gpu_finds_programs_that_hold_on_any_device(make, step, caplog):
     model, inputs = make()
     on_gpu = Step.parse(model, inputs, step, "A100-80GB")
-    found = find_legal_regions(on_gpu)
+    found = find_legal_regions(on_gpu, Config())
     assert found.programs[found.blocks[0]].key == look(model, inputs).programs[found.blocks[0]].key
     regions = [Region(path, (0, len(found.programs[path].nodes))) for path in found.blocks]
     rewritten, _ = check(model, [inputs], lambda model: apply(model, found.recipe(regions)))
@@ -388,7 +390,7 @@ def test_a_damaged_recipe_raises_plan_error_or_still_trains_alike():
         data = json.loads(text)
         _damage(data, random.Random(seed))
         try:
-            check(model, [X[:5], X], lambda model, data=data: apply(model, Recipe.from_dict(data)))
+            check(model, [X[:5], X], lambda model, data=data: apply(model, load_recipe(data)))
         except PlanError:
             refused += 1
     assert refused > 60

@@ -7,6 +7,7 @@ from torch import nn
 
 import fxmem
 from benchmarks.meter import true_peak
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.training.loops import batch, mlp
 
 lightning = pytest.importorskip("lightning")
@@ -95,7 +96,7 @@ def test_a_wrapped_module_trains_and_logs_alike(make, settings, tmp_path):
     expected, trainer = (fit(subject, tmp_path, **settings) for subject in (plain, model))
     handle = fxmem.handle_of(model)
     assert handle.plan.regions and not any("assumed AdamW" in text for text in handle.warnings)
-    assert bool(handle.plan.recipe.loss) == (type(model) is not WithForward)
+    assert bool(ChunkedLoss.of(handle.plan.recipe)) == (type(model) is not WithForward)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
     torch.testing.assert_close(trainer.callback_metrics, expected.callback_metrics)
     rows = [len(open(each.logger.experiment.metrics_file_path).readlines()) for each in (trainer, expected)]  # noqa: SIM115

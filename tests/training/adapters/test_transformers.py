@@ -5,6 +5,7 @@ import torch
 
 import fxmem
 from benchmarks.meter import true_peak
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -67,7 +68,7 @@ def test_it_evaluates_accumulates_saves_and_resumes_with_the_same_weights(tmp_pa
     assert fxmem.wrap(fxmem.wrap(first), AGGRESSIVE) is first
     train(first)
     handle = fxmem.handle_of(first)
-    assert handle.plan.regions and handle.plan.recipe.loss
+    assert handle.plan.regions and ChunkedLoss.of(handle.plan.recipe)
     assert not any("assumed" in text or "accumulation=" in text for text in handle.warnings)
     assert_same_weights(first, plain)
     for key in ("eval_loss", "eval_logits"):
@@ -91,7 +92,7 @@ def test_lora_from_model_init_trains_alike(tmp_path):
     train(plain)
     train(fxmem.wrap(trainer, AGGRESSIVE))
     plan = fxmem.handle_of(trainer).plan
-    assert plan.regions and plan.recipe.loss
+    assert plan.regions and ChunkedLoss.of(plan.recipe)
     assert_same_weights(trainer, plain)
 
 

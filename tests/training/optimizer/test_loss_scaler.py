@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxmem
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.training.optimizer import loss_scaler
 from tests.training.loops import HALF, adamw, batch, mlp, sgd
 
@@ -110,6 +111,6 @@ def test_the_card_that_the_model_is_on_chooses_the_casts_and_whether_the_loss_is
         plain = copy.deepcopy(model)
         with fxmem.optimize(model, sgd(model), fxmem.Config(use_mixed_precision=True)) as handle:
             (1e-7 * model(inputs).square().mean()).backward()
-            assert (handle.plan.recipe.cast_dtype, handle.loss_scale) == (dtype, scale)
+            assert (Casts.of(handle.plan.recipe).dtype, handle.loss_scale) == (dtype, scale)
         (1e-7 * plain(inputs).square().mean()).backward()
         assert 0 < error(gradients(model), gradients(plain)) < 0.02

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -16,40 +17,48 @@ from fxmem._torch import autograd as private
 from fxmem._torch.compiler import ask
 from fxmem._torch.rewrite import uncompiled
 from fxmem._utils.pytree import is_kv_cache, map_tensors
-from fxmem.recipes import ChunkedLoss
 from fxmem.rewrite.state.hooks import is_sharded
+from fxmem.rewrite.techniques.base import Call, Wrapper
 from fxmem.rewrite.techniques.chunked_loss import compile_pass as compiling
 from fxmem.rewrite.techniques.chunked_loss.lazy_logits import Deferral, DeferredLogits
 from fxmem.rewrite.techniques.chunked_loss.rules import PRODUCTS, is_projection
 
 logger = logging.getLogger("fxmem")
 
-_current: contextvars.ContextVar[tuple[Deferral, ChunkedLoss, set[int]] | None] = contextvars.ContextVar(
+_current: contextvars.ContextVar[tuple[Deferral, LossSite, set[int]] | None] = contextvars.ContextVar(
     "fxmem_chunked_loss", default=None
 )
 _open_calls: list[None] = []  # in any thread. The compiler can guard on this, and not on a context variable.
 
 
 @dataclasses.dataclass(eq=False)
-class LossSite:
+class LossSite(Wrapper):
     """A model's chunked loss, and what its last call made of it."""
 
-    loss: ChunkedLoss
+    only_in_training = True
+
+    heads: tuple[str, ...]
+    classes: int
+    chunk_rows: int
     quiet: bool = False
     shapes: tuple[tuple[int, int], ...] = ()
     obstacle: str | None = None
 
-    def run(self, model: nn.Module, forward: Callable[[], Any]) -> Any:
+    def for_copy(self) -> LossSite:
+        return LossSite(self.heads, self.classes, self.chunk_rows)
+
+    def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         """Call the model's forward. Logits that only went into a loss come back as None."""
+        forward = functools.partial(call, args, kwargs)
         # A graph break inside a loop makes the compiler give up this frame, which then runs as below.
         results: list[Any] = []
         while torch.compiler.is_compiling() and not results:
-            results.append(_run_compiled(self.loss, forward))
+            results.append(_run_compiled(self, forward))
         if results:
             return results[0]
         if private.inside_function_transform():
             return forward()
-        deferral, token = self._open(model)
+        deferral, token = self._open(module)
         try:
             output = _settled(forward())
             self._conclude(deferral)
@@ -59,10 +68,10 @@ class LossSite:
 
     @uncompiled
     def _open(self, model: nn.Module) -> tuple[Deferral, Any]:
-        deferral = Deferral(self.loss.chunk_rows)
-        heads = {id(head) for path in self.loss.heads if (head := _head(model, path, deferral)) is not None}
+        deferral = Deferral(self.chunk_rows)
+        heads = {id(head) for path in self.heads if (head := _head(model, path, deferral)) is not None}
         _open_calls.append(None)
-        return deferral, _current.set((deferral, self.loss, heads))
+        return deferral, _current.set((deferral, self, heads))
 
     @uncompiled
     def _conclude(self, deferral: Deferral) -> None:
@@ -82,7 +91,7 @@ def _close(deferral: Deferral, token: Any) -> None:
     _open_calls.pop()
 
 
-def _run_compiled(loss: ChunkedLoss, forward: Callable[[], Any]) -> Any:
+def _run_compiled(loss: LossSite, forward: Callable[[], Any]) -> Any:
     ask(compiling.enter_model, loss.classes, loss.chunk_rows)
     output = forward()
     if ask(compiling.chunk_losses):
@@ -95,18 +104,24 @@ def _unless_unused(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if ask(compiling.is_unused, tensor) else tensor
 
 
-def run_head(head: nn.Module, is_model: bool, forward: Callable[[], Any]) -> Any:
-    """Call a head's forward; during its model's training call, its projection is deferred."""
-    results: list[Any] = []
-    while torch.compiler.is_compiling() and not results:
-        results.append(_run_compiled_head(head, is_model, forward))
-    if results:
-        return results[0]
-    projections = _projections(head)
-    if projections is None:
-        return forward()
-    with projections:
-        return forward() if is_model else _run_uncompiled(forward)
+@dataclasses.dataclass(frozen=True)
+class Head(Wrapper):
+    """During its model's training call, a head's projection is deferred."""
+
+    is_model: bool
+
+    def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
+        forward = functools.partial(call, args, kwargs)
+        results: list[Any] = []
+        while torch.compiler.is_compiling() and not results:
+            results.append(_run_compiled_head(module, self.is_model, forward))
+        if results:
+            return results[0]
+        projections = _projections(module)
+        if projections is None:
+            return forward()
+        with projections:
+            return forward() if self.is_model else _run_uncompiled(forward)
 
 
 def _run_compiled_head(head: nn.Module, is_model: bool, forward: Callable[[], Any]) -> Any:

@@ -10,8 +10,9 @@ from torch import nn
 
 import fxmem
 from benchmarks.meter import true_peak
-from fxmem.recipes import ChunkedLoss, Recipe
+from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.rewrite import architectures
 from tests.rewrite.engine_models import CLASSES, Model, Steady, gradients, logged, rewritten, tokens
 
@@ -22,7 +23,7 @@ def compiled(model, backend="aot_eager", fullgraph=True):
 
 
 def chunked(model, head="head"):
-    return apply(model, Recipe(loss=ChunkedLoss((head,), CLASSES, 8)))
+    return apply(model, Recipe(techniques=(ChunkedLoss((head,), CLASSES, 8),)))
 
 
 def outcome(model, rewrite=chunked, prepare=compiled, batches=None):
@@ -152,7 +153,7 @@ def test_a_hugging_face_model_is_one_graph_with_regions_and_no_logits():
     del model.model.layers[2]
     plain = copy.deepcopy(model)
     lean = fxmem.transform(model, inputs, budget="min", config=fxmem.Config(use_chunked_loss=True))
-    assert lean.recipe.regions and lean.recipe.loss
+    assert lean.recipe.regions and ChunkedLoss.of(lean.recipe)
     with logged() as warnings:
         output = compiled(lean)(**inputs)
     (output.loss + plain(**inputs).loss).backward()

@@ -13,12 +13,14 @@ from torch import nn
 
 import fxmem
 from fxmem.errors import PlanError
-from fxmem.recipes import ChunkedLoss, Recipe
-from fxmem.rewrite import apply, find_legal_regions
+from fxmem.recipes import Recipe
+from fxmem.rewrite import apply
 from fxmem.rewrite.install import install
-from fxmem.step import Step
+from fxmem.rewrite.techniques import load_recipe
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
+from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.training import optimize
-from tests.rewrite import architectures
+from tests.rewrite import architectures, rewriting
 from tests.rewrite.architectures import tokens
 from tests.rewrite.rewriting import Block, random_regions
 from tests.truth import assert_exact
@@ -120,14 +122,18 @@ MODELS = {
 }
 
 
-def look(model, example=None, cast_dtype=None, **step):
-    return find_legal_regions(Step.parse(model, example, step, "cpu"), cast_dtype, chunk_loss=True)
+def look(*args, **step):
+    return rewriting.look(*args, chunked=True, **step)
 
 
-def lean(found, regions=None, cast_dtype=None, rows=7):
+def loss_in(found):
+    return ChunkedLoss.of(found.recipe([]))
+
+
+def lean(found, regions=None, rows=7):
     regions = found.default_regions() if regions is None else regions
-    loss = dataclasses.replace(found.loss, chunk_rows=rows)
-    return apply(found.model, found.recipe(regions, cast_dtype, loss))
+    *others, loss = found.techniques
+    return apply(found.model, found.recipe(regions, [*others, dataclasses.replace(loss, chunk_rows=rows)]))
 
 
 def step(model, inputs):
@@ -148,7 +154,7 @@ def assert_chunked(rewritten, model, inputs):
 def test_architectures_train_as_in_eager_mode_under_any_allowed_regions(name, caplog):
     model, inputs = MODELS[name]()
     found, rng = look(model.train(), inputs), random.Random(0)
-    assert (found.loss_shape, found.warnings) == ((20, 50), [])
+    assert (loss_in(found).classes, found.warnings) == (50, [])
     for regions in (None, random_regions(found, rng), random_regions(found, rng, tries=20)):
         assert_chunked(lean(found, regions), model, inputs)
     assert not [record for record in caplog.records if record.name == "fxmem"]
@@ -164,7 +170,7 @@ def test_heads_are_found_with_no_example(name):
 def test_a_marked_model_is_chunked_too(name):
     model, inputs = MODELS[name]()
     found, marks = look(model, inputs), []
-    assert_chunked(found.marked(lambda path, *_: marks.append(path), None, found.loss), model, inputs)
+    assert_chunked(found.marked(lambda path, *_: marks.append(path)), model, inputs)
     assert "" in marks
 
 
@@ -173,7 +179,7 @@ def test_hugging_faces_other_ways_to_call():
     rewritten = lean(look(model, inputs))
     assert_chunked(rewritten, model, {**inputs, "num_items_in_batch": torch.tensor(57)})
     assert_chunked(rewritten, model, tokens(3, 17, padded=True))
-    loss, logits = rewritten(**inputs, return_dict=False)
+    loss, logits, _ = rewritten(**inputs, return_dict=False)
     assert logits is None and loss.requires_grad
     assert rewritten(**inputs).logits is None
     assert torch.equal(
@@ -186,8 +192,8 @@ def test_hugging_faces_other_ways_to_call():
 def test_inserted_casts_and_the_chunked_loss_go_together(name):
     model, inputs = MODELS[name]()
     found = look(model, inputs, torch.bfloat16)
-    logits, (loss, ours) = step(lean(found, cast_dtype=torch.bfloat16), inputs)
-    _, (expected, theirs) = step(apply(model, found.recipe([], torch.bfloat16)), inputs)
+    logits, (loss, ours) = step(lean(found), inputs)
+    _, (expected, theirs) = step(apply(model, found.recipe([], [Casts(torch.bfloat16)])), inputs)
     assert logits is None and loss.dtype == torch.float32
     ours, theirs = (torch.cat([g.flatten() for g in each]) for each in (ours, theirs))
     rounding = torch.finfo(torch.bfloat16).eps
@@ -216,7 +222,7 @@ def outside(output, target):
 )
 def test_the_legality_analysis_says_why_it_found_no_loss(model, keys, options, reason):
     found = look(model(), {key: tokens()[key] for key in keys}, **options)
-    assert found.loss is None
+    assert loss_in(found) is None
     assert reason in found.warnings[0]
 
 
@@ -225,7 +231,7 @@ def test_the_loss_is_found_through_the_users_own_step():
         model(**inputs)["loss"].backward()
         optimizer.step()
 
-    assert look(Gpt(), tokens(), step=train).loss == ChunkedLoss(("out",), 50)
+    assert loss_in(look(Gpt(), tokens(), step=train)) == ChunkedLoss(("out",), 50, 128)
 
 
 def test_copies_and_saved_models_keep_the_loss_and_the_code_shows_it():
@@ -237,21 +243,21 @@ def test_copies_and_saved_models_keep_the_loss_and_the_code_shows_it():
     torch.save(rewritten, file)
     for twin in (copy.deepcopy(rewritten), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert_chunked(twin, model, inputs)
-    assert Recipe.from_dict(json.loads(json.dumps(rewritten.recipe.to_dict()))) == rewritten.recipe
+    assert load_recipe(json.loads(json.dumps(rewritten.recipe.to_dict()))) == rewritten.recipe
 
 
 @pytest.mark.parametrize("change", [{"heads": []}, {"heads": "out"}, {"chunk_rows": 0}, {"classes": 1.5}])
 def test_a_damaged_loss_is_refused(change):
-    data = Recipe(loss=ChunkedLoss(("out",), 50)).to_dict()
+    data = Recipe(techniques=(ChunkedLoss(("out",), 50),)).to_dict()
     data["loss"].update(change)
     with pytest.raises(PlanError, match="damaged"):
-        Recipe.from_dict(data)
+        load_recipe(data)
 
 
 def test_a_loss_installed_in_place_goes_with_its_forwards():
     model, inputs = Gpt(), tokens()
     reference, before = copy.deepcopy(model), [set(vars(module)) for module in model.modules()]
-    model.forward = install(model, Recipe(loss=look(model, inputs).loss))
+    model.forward = install(model, look(model, inputs).recipe([]))
     assert_chunked(model, reference, inputs)
     del model.forward, model.out.forward
     assert [set(vars(module)) for module in model.modules()] == before

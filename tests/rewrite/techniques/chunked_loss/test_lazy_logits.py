@@ -15,8 +15,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fxmem.devices.cpu.machine import Machine
 from fxmem.errors import RewriteError
-from fxmem.recipes import ChunkedLoss, Recipe
+from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.truth import assert_exact
 
 CLASSES, WIDTH = 23, 6
@@ -44,7 +45,7 @@ class Headed(nn.Module):
 
 
 def chunked(model, rows=4):
-    return apply(model, Recipe(loss=ChunkedLoss(("head",), model.embed.num_embeddings, rows)))
+    return apply(model, Recipe(techniques=(ChunkedLoss(("head",), model.embed.num_embeddings, rows),)))
 
 
 def batch(ignored=-100, shape=(3, 5)):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from torch import nn
 
-from fxmem.analysis.logits import MOVE_THE_LOSS, Projection, find_projections
+from fxmem.analysis.logits import MOVE_THE_LOSS, find_projections
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.errors import CaptureError, RewriteError
-from fxmem.graph import Operation, is_within
-from fxmem.recipes import ChunkedLoss, Recipe
-from fxmem.rewrite.graph_module import apply, rewrite_of
+from fxmem.graph import Operation
+from fxmem.rewrite.techniques.chunked_loss.heads import LossSite
 from fxmem.step import Step, StepOptions
 
 _STACKS = (nn.Sequential, nn.ModuleList)
@@ -26,25 +25,25 @@ class NoChunkedLoss(Exception):
         super().__init__(f"The loss is not chunked: {reason}.")
 
 
-def loss_in_example(step: Step, plain: Recipe) -> tuple[ChunkedLoss, tuple[int, int]]:
-    """Return the loss over the example's largest logits, with their rows and classes.
-
-    A second capture shows that with it they are never made, and that the user's step can do without them.
-    """
+def heads_in_example(step: Step) -> tuple[tuple[str, ...], int, Guesser]:
+    """Return the heads of the example's largest logits, their classes, and the way that it took."""
 
     def attempt(guesser: Guesser) -> tuple[CaptureContext, Guesser]:
-        with capture_context(step.replace(model=apply(step.model, plain)), guesser) as run:
+        with capture_context(step, guesser) as run:
             _run_step(run)
         return run, Guesser(guesser.scenario, guesser.real_values)
 
     run, same_way = past_checks(attempt, step)
-    loss = _largest_loss(run.operations, step.options)
-    trial = apply(step.model, dataclasses.replace(plain, loss=loss))
-    site = rewrite_of(trial).forward.loss
-    assert site is not None
+    return *_largest_loss(run.operations, step.options), same_way
+
+
+def rows_of_logits(chunked: Step, guesser: Guesser) -> int:
+    """Show by a capture that the logits are never made, and that the user's step can do without them."""
+    model: Any = chunked.model
+    site = model.fxmem_forward.wrapper(LossSite)
     site.quiet = True
     try:
-        with capture_context(step.replace(model=trial), same_way) as run:
+        with capture_context(chunked, guesser) as run:
             _run_step(run)
             shapes, obstacle = site.shapes, site.obstacle
     except (CaptureError, RewriteError) as error:
@@ -54,7 +53,7 @@ def loss_in_example(step: Step, plain: Recipe) -> tuple[ChunkedLoss, tuple[int, 
         raise NoChunkedLoss(
             f"all logits are needed, because {obstacle or 'the head is frozen or not a plain product'}"
         )
-    return loss, max(shapes, key=math.prod)
+    return max(shapes, key=math.prod)[0]
 
 
 def _run_step(run: CaptureContext) -> None:
@@ -66,7 +65,7 @@ def _run_step(run: CaptureContext) -> None:
         run.loop.step()
 
 
-def _largest_loss(operations: Sequence[Operation], options: StepOptions) -> ChunkedLoss:
+def _largest_loss(operations: Sequence[Operation], options: StepOptions) -> tuple[tuple[str, ...], int]:
     everywhere = find_projections(operations)
     inside = [found for found in everywhere if operations[found.loss].site.module is not None]
     if not inside and (everywhere or options.loss is not None):
@@ -78,23 +77,10 @@ def _largest_loss(operations: Sequence[Operation], options: StepOptions) -> Chun
         )
     classes = max(inside, key=lambda found: found.logits[0].value.numel()).classes
     products = [index for found in inside if found.classes == classes for index in found.products]
-    return ChunkedLoss(
-        tuple(dict.fromkeys(operations[index].site.module or "" for index in products)), classes
-    )
+    return (tuple(dict.fromkeys(operations[index].site.module or "" for index in products)), classes)
 
 
-def chunked_projections(operations: Sequence[Operation], loss: ChunkedLoss | None) -> list[Projection]:
-    """Return the stretches of an unchunked forward pass that `loss` replaces."""
-    if loss is None:
-        return []
-    return [
-        found
-        for found in find_projections(operations)
-        if found.classes == loss.classes and operations[found.products[0]].site.module in loss.heads
-    ]
-
-
-def loss_by_structure(model: nn.Module, blocks: Collection[str]) -> ChunkedLoss:
+def heads_by_structure(model: nn.Module, blocks: Collection[str]) -> tuple[tuple[str, ...], int]:
     """Return the likely heads. A wrong guess costs nothing: what meets no cross-entropy is made as usual."""
     # A head with an adapter looks like a block too, but stands in no stack.
     stacked = [path for path in blocks if isinstance(model.get_submodule(path.rpartition(".")[0]), _STACKS)]
@@ -108,10 +94,4 @@ def loss_by_structure(model: nn.Module, blocks: Collection[str]) -> ChunkedLoss:
     if not classes:
         raise NoChunkedLoss("no layer looks like a head. With an example input, fxmem follows the graph")
     # With no such layer, the model's own code may multiply by its embedding.
-    return ChunkedLoss(
-        tuple(p for p, layer in layers.items() if layer.out_features == classes) or ("",), classes
-    )
-
-
-def holds_a_head(path: str, loss: ChunkedLoss | None) -> bool:
-    return loss is not None and any(is_within(head, path) for head in loss.heads)
+    return (tuple(p for p, layer in layers.items() if layer.out_features == classes) or ("",), classes)
