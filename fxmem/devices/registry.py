@@ -138,9 +138,10 @@ def _has_out(op: Any) -> bool:
 def triton_function(kernel: Any) -> Callable[..., Any] | None:
     """Return the Python function inside a Triton kernel and its autotuner and heuristics, if it is one."""
     triton = sys.modules.get("triton")
-    if not isinstance(kernel, getattr(triton, "KernelInterface", ())):
-        return None
-    return kernel.fn if inspect.isfunction(kernel.fn) else triton_function(kernel.fn)
+    inner = (
+        getattr(kernel, "fn", None) if isinstance(kernel, getattr(triton, "KernelInterface", ())) else None
+    )
+    return inner if inner is None or inspect.isfunction(inner) else triton_function(inner)
 
 
 def register_memory_rule(op: Any, rule: Callable[..., int]) -> None:
@@ -177,4 +178,4 @@ def ask(rule: Callable[..., int], name: object, as_called: _Arguments, in_full: 
         raise InputError(f"The memory rule of {name} raised {type(error).__name__}: {error}") from error
     if isinstance(found, bool) or not isinstance(found, numbers.Real) or not 0 <= float(found) < 2**63:
         raise InputError(f"The memory rule of {name} must return a number of bytes, not {found!r}.")
-    return scratch(math.ceil(found))
+    return scratch(math.ceil(float(found)))

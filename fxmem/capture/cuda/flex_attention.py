@@ -27,7 +27,7 @@ _FORWARD_MATRICES, _BACKWARD_MATRICES = 4, 9
 
 def _like(tensor: Tensor, *shape: int) -> Tensor:
     """Return a dense tensor whose dimensions lie in the order of `tensor`'s."""
-    order = sorted(range(4), key=lambda dim: -tensor.stride(dim) or -sys.maxsize)
+    order = sorted(range(4), key=lambda dim: -tensor.stride()[dim] or -sys.maxsize)
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
 
 

@@ -91,7 +91,7 @@ def test_flex_attention_holds_no_matrix_of_scores_once_compiled():
     assert "outside torch.compile" in eager.warnings[0]
 
 
-def test_a_block_mask_that_the_model_holds():
-    mask = create_block_mask(causal, None, None, 256, 256, "cpu")
-    model = Flex(torch.compile(flex_attention), lambda *args: mask.to(args[-1]))
-    assert not fxmem.analyze(model, torch.ones(1, 256, 64), device=GPU).warnings
+def test_a_block_mask_that_the_model_holds(device):
+    mask = create_block_mask(causal, None, None, 256, 256, device)
+    model = Flex(torch.compile(flex_attention), lambda *args: mask.to(args[-1])).to(device)
+    assert not fxmem.analyze(model, torch.ones(1, 256, 64, device=device), device=GPU).warnings

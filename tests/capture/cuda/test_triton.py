@@ -166,6 +166,20 @@ def test_the_driver_describes_the_simulated_gpu_and_is_gone_afterwards():
         triton.runtime.driver.active  # noqa: B018
 
 
+@pytest.mark.cuda
+def test_with_a_gpu_nothing_is_launched_or_allocated_on_it():
+    kernel = tuned()
+
+    def run(left, right):
+        assert triton.runtime.driver.active.get_current_target().backend == "cuda"
+        return multiply(left, right, None, kernel, debug=False)
+
+    model, x = Net(run).cuda(), X.cuda()
+    torch.cuda.reset_peak_memory_stats()
+    assert len(launches(fxmem.analyze(model, x))) == 2 and not kernel.cache
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
 @triton.jit
 def put(value, where):
     tl.store(where, value)
