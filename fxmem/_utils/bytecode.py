@@ -101,3 +101,15 @@ def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from codes_in(constant)
+
+
+def mark_as_patch(function: Any) -> None:
+    """Mark a wrapper that stands for its `__wrapped__` during one capture."""
+    function._fxmem_patch = id(function)  # `functools.wraps` hands a plain flag on to other wrappers
+
+
+def unpatched(value: Any) -> Any:
+    """Return what a variable holds outside a capture."""
+    while type(value) is types.FunctionType and vars(value).get("_fxmem_patch") == id(value):
+        value = vars(value)["__wrapped__"]
+    return value

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from fxmem._utils.bytecode import mark_as_patch
+
 
 def for_this_thread(
     owner: Any, name: str, replacement: Callable[..., Any]
@@ -35,6 +37,7 @@ def where(
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 
+    mark_as_patch(patched)
     try:
         setattr(owner, name, patched)
         yield

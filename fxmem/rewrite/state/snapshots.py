@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
+from fxmem._utils.bytecode import unpatched
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.bytecode_refs import (
     References,
@@ -113,7 +114,9 @@ class Snapshot:
         containers, variables, versions = mark or (self._containers, self._variables, self.watched.values())
         return (
             not all(_same(live, saved) for live, saved in containers)
-            or any(variable.get() is not value for variable, value in variables)
+            or any(
+                (now := v.get()) is not was and unpatched(now) is not unpatched(was) for v, was in variables
+            )
             or any(private.version(tensor) != version for tensor, version in versions)
         )
 
