@@ -1,4 +1,4 @@
-"""The tables of docs/parallel.md. Run `python -m benchmarks.parallel [accuracy] [llama]`.
+"""The tables of docs/reference/parallel.md. Run `python -m benchmarks.parallel [accuracy] [llama]`.
 
 It prints Markdown, and exits with 1 if a prediction misses its limit.
 """

@@ -9,14 +9,19 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
-LINK = re.compile(r"\]\((?!\w+:)([^)#\s]+)(?:#[^)]*)?\)")
+LINK = re.compile(r"\]\((?!\w+:)([^)#\s]*)(?:#([^)]*))?\)")
+FENCE = re.compile(r"```.*?```", re.DOTALL)
 
 
 def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
 
 
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for pattern in ("*.md", "docs/**/*.md", "tests/data/*.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 MODULES = [
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for file in sorted(ROOT.glob("fxmem/**/*.py"))
@@ -64,7 +69,34 @@ def test_the_readmes_example_analyses_draws_transforms_and_trains_on_a_gpu():
     assert all(moment.isfinite().all() and moment.any() for moment in moments)
 
 
+def links_of(page):
+    """Return the file and the anchor of each link."""
+    file, prose = ROOT / page, re.sub(r"`[^`\n]*`", "", FENCE.sub("", text_of(page)))
+    return [
+        ((file.parent / path).resolve() if path else file, anchor) for path, anchor in LINK.findall(prose)
+    ]
+
+
+def anchors_of(file):
+    """Return the anchors that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.+)$", FENCE.sub("", text_of(file)), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_a_pages_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text_of(page), flags=re.DOTALL)
-    assert [link for link in LINK.findall(prose) if not (ROOT / page).parent.joinpath(link).exists()] == []
+def test_a_pages_links_lead_to_files_and_headings(page):
+    links = links_of(page)
+    assert [file for file, _ in links if not file.exists()] == []
+    assert [(file, anchor) for file, anchor in links if anchor and anchor not in anchors_of(file)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert {page.resolve() for page in ROOT.glob("docs/**/*.md")} <= {
+        file for file, _ in links_of("README.md")
+    }
+
+
+def test_the_pages_that_the_code_names_exist():
+    sources = [file for folder in ("fxmem", "benchmarks", "tests") for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in sources for page in re.findall(r"\bdocs/[\w/-]+\.md", text_of(file))}
+    assert named and [page for page in named if not (ROOT / page).exists()] == []

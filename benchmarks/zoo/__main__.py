@@ -2,7 +2,7 @@
 
 python -m benchmarks.zoo                          # every model that has no result yet
 python -m benchmarks.zoo 'timm/*' '*/bert'        # these, afresh
-python -m benchmarks.zoo '*' --page docs/zoo.md   # all afresh, and publish the tables
+python -m benchmarks.zoo '*' --page docs/reference/zoo.md   # all afresh, and publish the tables
 python -m benchmarks.zoo --sample --device cuda   # twenty models on a GPU; add --offload for offloading
 """
 

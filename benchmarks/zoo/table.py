@@ -1,4 +1,4 @@
-"""From the trials' findings to verdicts, and to the tables of docs/zoo.md."""
+"""From the trials' findings to verdicts, and to the tables of docs/reference/zoo.md."""
 
 import math
 import statistics

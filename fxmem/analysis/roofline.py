@@ -14,7 +14,7 @@ from fxmem.devices.catalogue import Card
 from fxmem.graph import operation
 
 # Plans must agree between machines, so these are fixed. Only their ratios matter. They are round figures
-# for one desktop core pair; docs/planning.md compares the estimates with measured steps.
+# for one desktop core pair; docs/reference/benchmarks.md compares the estimates with measured steps.
 _CPU_FLOPS, _CPU_BANDWIDTH = 100e9, 10e9
 _CALL_SECONDS = 10e-6  # for the host to issue one operation
 REGION_SECONDS = 300e-6  # for the host to enter a region, and to set up its repetition

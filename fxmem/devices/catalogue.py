@@ -72,7 +72,7 @@ class Card:
 def _context_bytes(capability: tuple[int, int], multiprocessors: int) -> int:
     """Return the context's size, which grows with the threads that the card can hold at once.
 
-    The line lies just above what out-of-memory messages show on six cards; docs/cards.md lists them.
+    The line lies just above what out-of-memory messages show on six cards; docs/reference/gpus.md lists them.
     """
     threads = 1024 if capability == (7, 5) else 2048 if capability[1] == 0 and capability[0] < 11 else 1536
     return (64 + math.ceil(2.3 * threads * multiprocessors / 1024)) * MIB

@@ -260,7 +260,7 @@ def test_a_mistyped_name_gets_the_nearest(capsys):
 
 def test_the_documented_commands_run(capsys):
     pytest.importorskip("torchvision")
-    page = (Path(__file__).parents[2] / "docs" / "command-line.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "command-line.md").read_text(encoding="utf-8")
     commands = [line.split()[1:] for line in page.splitlines() if line.startswith("fxmem ")]
     assert [main(command) for command in commands] == [0, 0, 0], capsys.readouterr().err
     assert fxmem.Plan.load("plan.json").regions and "<svg" in Path("heatmap.svg").read_text(encoding="utf-8")

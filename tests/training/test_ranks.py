@@ -40,4 +40,4 @@ def test_every_case_passes_on_both_ranks(tmp_path):
 
 def test_the_manual_shows_the_example_as_it_is():
     code = rank_cases.EXAMPLE.read_text()
-    assert code[code.index("device = ") :] in (ROOT / "docs" / "engines.md").read_text()
+    assert code[code.index("device = ") :] in (ROOT / "docs" / "how-to" / "multi-gpu.md").read_text()

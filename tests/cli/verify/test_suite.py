@@ -22,7 +22,7 @@ def problems(results):
     return {result.name: result.problems for result in results if result.problems}
 
 
-@pytest.mark.skipif(not FILES, reason="tests/data holds no run from a GPU yet; see docs/verify.md")
+@pytest.mark.skipif(not FILES, reason="tests/data holds no run from a GPU yet; see docs/how-to/verify.md")
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.stem)
 def test_predictions_hold_to_what_a_gpu_measured(path):
     run = Run.load(path)
