@@ -22,7 +22,8 @@ def test_whole_models_are_within_their_targets_and_under_the_bound(name):
 
 
 @pytest.mark.parametrize("builder", ["liger_cross_entropy", "liger_swiglu"])
-def test_ligers_kernels_are_exact_to_the_byte(builder):
+def test_ligers_kernels_are_exact_to_the_byte(builder, caplog):
     pytest.importorskip("liger_kernel")
+    caplog.set_level("ERROR", "liger_kernel")  # a captured import error would keep a step's frames alive
     for case in (case for case in CASES if case["builder"] == builder):
         assert {found.quantity: found.predicted for found in compare(case)} == case["figures"]
