@@ -14,6 +14,7 @@ CLASSES = """DDP FSDP Card Config Fit Measurement OptimizationMode Plan Report
 FUNCTIONS = {
     "accumulate": "model batch * micro_batch loss target mean_over batch_dim autocast backward",
     "analyze": "model example_input * batches loader",
+    "build_model": "source * dtype quantization lora attention",
     "detach": "model",
     "fit": "model example_input * budget config effective_batch vary batch_dim max_size resize progress",
     "handle_of": "model",
