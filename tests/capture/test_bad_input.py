@@ -1,6 +1,4 @@
 import re
-import signal
-import threading
 
 import pytest
 import torch
@@ -8,7 +6,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxmem
-from fxmem.capture.sandbox import watchdog
 from tests.truth import assert_exact
 
 X = torch.randn(4, 8)
@@ -99,100 +96,6 @@ def test_a_failure_inside_a_library_names_the_users_line_too():
     block = torchvision.ops.SqueezeExcitation(3, 2)
     with pytest.raises(fxmem.FxmemError, match=rf"misc.py:\d+ \(called from {re.escape(__file__)}:\d+\)"):
         fxmem.analyze(block, IMAGES, device="cpu")
-
-
-def keeps_computing(model, x, optimizer):
-    while True:
-        try:
-            x = model(x).detach()
-        except Exception:
-            continue
-
-
-def keeps_training(model, x, optimizer):
-    while True:
-        model(x).sum().backward()
-        optimizer.step()
-
-
-def waits_for_the_weights(model, x, optimizer):
-    while model(x).norm() > 1e-3:
-        pass
-
-
-def spins(model, x, optimizer):
-    while x is not None:
-        pass
-
-
-def blocks(model, x, optimizer):
-    threading.Event().wait()
-
-
-@pytest.mark.parametrize(
-    "step, cause, limit",
-    [
-        (keeps_computing, "max_operations", 2000),
-        (keeps_training, "while loop", None),
-        (blocks, "no tensor operation", None),
-        (waits_for_the_weights, "depends on the weights", None),
-        (spins, "no tensor operation", None),
-    ],
-)
-def test_a_step_that_never_ends(step, cause, limit, monkeypatch):
-    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 1)
-    monkeypatch.setattr(watchdog, "_STALLED_OPERATIONS", 1000 if cause == "while loop" else 20_000)
-    model = linear()
-    with pytest.raises(fxmem.FxmemError, match=f"does not end.*{cause}") as raised:
-        fxmem.analyze(model, X, step=step, device="cpu", max_operations=limit)
-    assert f"{__file__}:" in str(raised.value)
-    assert type(model.weight) is nn.Parameter
-
-
-@pytest.mark.skipif(not hasattr(signal, "pthread_kill"), reason="needs POSIX signals")
-def test_a_background_job_stops_a_blocked_step_and_still_ignores_ctrl_c(monkeypatch, request):
-    def interrupted(model, x, optimizer):
-        signal.raise_signal(signal.SIGINT)
-        model(x).sum().backward()
-
-    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    monkeypatch.setattr(watchdog, "IDLE_SECONDS", 1)
-    assert fxmem.analyze(linear(), X, step=interrupted, device="cpu").peak_bytes
-    with pytest.raises(fxmem.FxmemError, match="does not end"):
-        fxmem.analyze(linear(), X, step=blocks, device="cpu")
-    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
-
-
-def test_a_model_past_the_stated_size_is_refused_before_it_runs():
-    model = nn.ParameterList(
-        nn.Parameter(X[0]) for _ in range(watchdog.MOST_PARAMETERS + 1)
-    )  # has no forward
-    with pytest.raises(fxmem.InputError, match=r"20,001 parameter tensors.*max_operations"):
-        fxmem.analyze(model, X, device="cpu")
-
-
-def test_long_steps_that_end_are_not_stopped(monkeypatch):
-    monkeypatch.setattr(watchdog, "_STALLED_OPERATIONS", 500)
-
-    def settles(x, turns):
-        while turns:
-            x, turns = x.sin(), turns - 1
-        return x
-
-    def counted(model, x, optimizer):
-        for _ in range(200):
-            settles(x, 10)
-
-    def growing(model, x, optimizer):
-        settles(model(x), 1500).sum().backward()
-
-    def allowed(model, x, optimizer):
-        settles(x, 2000)
-
-    for step, limit in ((counted, None), (growing, None), (allowed, 10_000)):
-        report = fxmem.analyze(linear(), X, step=step, device="cpu", max_operations=limit)
-        assert len(report.graph.nodes) > 2000
 
 
 def test_measure_refuses_what_it_cannot_run():

@@ -91,8 +91,9 @@ def explained(module_of: Callable[[BaseException], str | None] = lambda _: None)
         yield
     except watchdog.Endless as error:
         idle = (
-            f"The step does not end: it has run no tensor operation for {watchdog.IDLE_SECONDS} s, at "
-            f"{_lines(error)}. If it really takes that long, pass max_operations."
+            f"The step does not end: it has run no tensor operation for {watchdog.BUSY_SECONDS} s of CPU "
+            f"time or {watchdog.WAITING_SECONDS} s of waiting, at {_lines(error)}. "
+            "If it really takes that long, pass max_operations."
         )
         raise EndlessStepError(error.args[0] if error.args else idle) from None
     except (FxmemError, torch.OutOfMemoryError):

@@ -7,13 +7,17 @@ import contextlib
 import linecache
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
 from fxmem.capture.stack_trace import is_users, runs_the_step, user_line
 from fxmem.errors import InputError
 
-IDLE_SECONDS = 5
+# With no tensor operation, a step may compute this long in CPU time, or wait this long, as for a disk.
+BUSY_SECONDS, WAITING_SECONDS = 5, 30
+_TICK_SECONDS = 1.0
+_LEAST_SHARE = 0.02  # of a core: a process that gets more is running, however loaded the machine is
 # A transformer's step takes about 80 operations for each parameter tensor.
 _BASE_OPERATIONS, _OPERATIONS_PER_PARAMETER = 200_000, 300
 MOST_PARAMETERS = 20_000  # tensors; their step is then a few million operations
@@ -106,12 +110,17 @@ class Limits:
             return not in_step or any(word in file for file in files for word in _PATIENCE)
 
         def patrol() -> None:
-            seen, idle = progress(), 0
-            while not done.wait(1):
-                now = progress()
-                moving = now is None or now != seen or self._chosen or waits_with_reason()
-                seen, idle = now, 0 if moving else idle + 1
-                if idle >= IDLE_SECONDS:
+            seen, clock, busy, waiting = progress(), time.process_time(), 0.0, 0.0
+            while not done.wait(_TICK_SECONDS):
+                before, seen, started, clock = seen, progress(), clock, time.process_time()
+                if seen is None or seen != before or self._chosen or waits_with_reason():
+                    busy = waiting = 0.0
+                    continue
+                # Many threads, or a garbage collection that holds this one up, still count as one tick.
+                used = min(clock - started, _TICK_SECONDS)
+                busy += used
+                waiting += _TICK_SECONDS if used < _LEAST_SHARE * _TICK_SECONDS else 0.0
+                if busy >= BUSY_SECONDS or waiting >= WAITING_SECONDS:
                     return stop()
 
         guard = threading.Thread(target=patrol, name="fxmem-watchdog", daemon=True)
