@@ -97,7 +97,7 @@ def _innermost(frame: FrameType | None, in_file: Callable[[str], bool]) -> Frame
 
 def _backward_caller() -> FrameType | None:
     """On one of autograd's device threads, return the user's frame that waits for the backward pass."""
-    waiting = []
+    waiting: list[FrameType] = []
     for frame in sys._current_frames().values() if dispatch.current_autograd_node() else ():
         inner: FrameType | None = frame
         while inner is not None and inner.f_code is not dispatch.ENGINE_CODE:
