@@ -39,6 +39,8 @@ _REWINDS = frozenset(
 )
 _ADVANCES = frozenset({"next", "__next__", "send"})
 _COLLECTIVES = frozenset({"distributed", "dist", "all_reduce", "all_gather", "all_to_all", "broadcast"})
+# bitsandbytes' holders of scales. No forward writes to those vectors, and they are too long to copy.
+_SCALES = ("QuantState", "MatmulLtState")
 CONTAINERS = (dict, list, set, deque)
 # The library classes whose instances hold nothing but what their user puts there.
 HOLDERS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
@@ -208,6 +210,9 @@ class Snapshot:
             self._seen.add(id(value))
             if is_small_array(value):
                 self._containers.append((value, _copy(value)))
+        elif type(value).__name__ in _SCALES:
+            self._seen.add(id(value))
+            self._containers.append((vars(value), _copy(vars(value))))
         elif isinstance(value, HOLDERS) or not (
             isinstance(value, type) or is_library(type(value).__module__)
         ):
