@@ -14,7 +14,8 @@ import os
 import random
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,6 +63,7 @@ class RegionState(Snapshot):
         self.may_run_an_rnn = False
         self.codes: set[int] = set()  # of the functions that were read
         self._arrays: list[Any] = []
+        self._cached: list[Any] = []  # functions under `lru_cache`
         self._every_attribute = every_attribute
         self._names: set[str] = set()
         self._queue: list[Any] = []
@@ -77,6 +79,18 @@ class RegionState(Snapshot):
         """Take in what some code names, before it runs."""
         self._visit_code(code)
         self._follow()
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[dict[int, torch.Tensor]]:
+        """Also drop what is cached meanwhile: it was computed from the earlier state."""
+        misses = [function.cache_info().misses for function in self._cached]
+        try:
+            with super().rolled_back() as fresh:
+                yield fresh
+        finally:
+            for function, before in zip(self._cached, misses, strict=True):
+                if function.cache_info().misses > before:  # so it was cleared, or is full, since the forward
+                    function.cache_clear()
 
     def changed_shared_memory(self, originals: list[Original]) -> bool:
         """Was memory changed that has several names? Copies of those would not share it."""
@@ -208,6 +222,7 @@ class RegionState(Snapshot):
             if isinstance(value.func, types.BuiltinFunctionType) and (effect := effect_of(value.func)):
                 self.obstacle = f"it holds {effect} in a partial function"  # no profiler sees that call
         elif kind is _CACHED:
+            self._cached.append(value)
             self._visit(value.__wrapped__)
         elif kind is types.FunctionType:
             self._visit(vars(value) if vars(value) and is_users(value.__module__) else None)
