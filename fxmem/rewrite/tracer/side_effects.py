@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxmem._torch import rewrite as private
+from fxmem._utils.bytecode import unpatched
 from fxmem.rewrite.state.bytecode_refs import is_library, is_trusted
 from fxmem.rewrite.tracer import huggingface
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
@@ -34,6 +35,7 @@ _PURE = frozenset(
 )
 # What these run, such as a user's log handler, gives the forward nothing back.
 _ASIDES = frozenset({"logging", "warnings", "_py_warnings", "importlib._bootstrap"})
+_PATCHES = "fxmem.capture.sandbox.patches"  # in a capture, its wrappers stand for `open` and the like
 _ENVIRONMENT = {
     method.__code__: name for name, method in vars(type(os.environ)).items() if hasattr(method, "__code__")
 }
@@ -80,6 +82,9 @@ class Watcher:
             self._aside = frame
         elif not is_trusted(home):
             self._reach.enter(frame.f_code)
+        elif home == _PATCHES and frame.f_back is not None:
+            if isinstance(original := unpatched(frame.f_locals.get("original")), types.BuiltinFunctionType):
+                self._on_builtin(frame.f_back, original)
         elif home == "os" and frame.f_code in _ENVIRONMENT:
             if _ENVIRONMENT[frame.f_code] != "__getitem__":
                 raise Untraceable("it lists or changes the environment")

@@ -379,8 +379,10 @@ def test_a_setting_that_can_be_guarded_costs_no_program(name, monkeypatch, caplo
         lambda: 2 if torch.distributed.is_initialized() else 1,
         lambda: torch.initial_seed() * 0 + 1,
         lambda: 1 + pathlib.Path("absent").exists(),
+        lambda: os.stat(__file__).st_size * 0 + 1,
+        lambda: open(__file__).close() or 1,
     ],
-    ids=["process", "whole environment", "process group", "seed", "file"],
+    ids=["process", "whole environment", "process group", "seed", "path", "stat", "open"],
 )
 def test_code_that_asks_the_process_about_itself_has_no_program(read):
     assert with_programs(a_model(read, held=False), batches()[0])[1] == 0
@@ -393,18 +395,6 @@ def test_a_log_handler_costs_no_program(caplog):
 
     assert with_programs(a_model(read, held=False), batches()[0])[1] == 3
     assert "reading" in caplog.text
-
-
-def test_a_region_that_reads_a_counter_beyond_its_reach_is_refused(tmp_path):
-    log = tmp_path / "calls"
-
-    def read():
-        with log.open("a") as file:
-            file.write("x")
-        return log.stat().st_size
-
-    with pytest.raises(RewriteError, match="saved other values"):
-        gradients(blockwise(a_model(read, held=True)), batches()[0])
 
 
 def doubled(x: torch.Tensor) -> torch.Tensor:
