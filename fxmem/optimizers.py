@@ -85,7 +85,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
 @seeing_the_model
 def _muon(parameters: Iterable[nn.Parameter], model: nn.Module | None = None) -> torch.optim.Optimizer:
-    modules = list(model.modules()) if model is not None else []
+    modules: list[Any] = list(model.modules()) if model is not None else []
     heads = [module.get_output_embeddings() for module in modules if hasattr(module, "get_output_embeddings")]
     tables = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     outer = {id(getattr(module, "weight", None)) for module in (*heads, *tables)}
