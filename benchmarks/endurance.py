@@ -18,7 +18,7 @@ from benchmarks.workloads import MIB, language_model, llama_model
 
 
 def leaks():
-    """A thousand analyses, each of a new model with new shapes, on the CPU and on a card in turn."""
+    """A thousand analyses, each of a new model with new shapes, on the CPU and on a GPU in turn."""
     rows = []
     for index in range(1, 1001):
         width = 8 + index

@@ -65,7 +65,7 @@ def llama_70b():
     models = case.model.float(), fxmem.transform(case.model)
     fxmem.analyze(models[0].model.layers[0].mlp, torch.empty(1, 8192), parallel=FSDP(2))  # imports and caches
     print(
-        "| H100s | Peak (GiB) | Fits | With regions (GiB) | On the card (GiB) | Fits | Analysis (CPU s) |\n"
+        "| H100s | Peak (GiB) | Fits | With regions (GiB) | On the GPU (GiB) | Fits | Analysis (CPU s) |\n"
         "|--:|--:|---|--:|--:|---|--:|"
     )
     for ranks in (8, 16, 32, 64, 128, 256, 512):

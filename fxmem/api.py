@@ -100,7 +100,7 @@ def plan(
 ) -> Plan:
     """Find the cheapest regions that keep the step within a budget, and prove them by a capture.
 
-    With a named card and no budget, the target is to fit that card. `progress` shows a status line; by
+    With a named GPU and no budget, the target is to fit that GPU. `progress` shows a status line; by
     default only on a terminal or in a notebook, and only when planning takes long.
 
     >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(8)))

@@ -12,9 +12,9 @@ from fxmem.errors import InputError
 
 
 class OptimizationMode(str, Enum):
-    """How much work a plan may repeat."""
+    """How much work a plan may recompute."""
 
-    CONSERVATIVE = "conservative"  # never a matrix product, convolution or attention
+    CONSERVATIVE = "conservative"  # never a matmul, convolution or attention
     BALANCED = "balanced"  # what the budget needs, or with no budget what is worth it
     AGGRESSIVE = "aggressive"  # whatever gives the lowest peak
 

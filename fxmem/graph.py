@@ -97,7 +97,7 @@ class Operation:
     scratch: Scratch = NO_SCRATCH
     releases: tuple[Storage, ...] = ()  # freed between this operation and the next
     empties_cache: bool = False  # `torch.cuda.empty_cache()` follows
-    recomputed: bool = False  # a forward operation that a checkpoint region repeats during backward
+    recomputed: bool = False  # a forward operation that a checkpoint region recomputes during backward
     # Only for a user's own step:
     caller: Site | None = None  # the line of the loop, outside every module, that led here
     tracks: tuple[Storage, ...] = ()  # the arguments that autograd follows through this call

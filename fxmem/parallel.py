@@ -1,4 +1,4 @@
-"""How a step is spread over several cards: the values of the `parallel=` keyword."""
+"""How a step is spread over several GPUs: the values of the `parallel=` keyword."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ class Region:
     """Work whose saved tensors are dropped in forward and made again in backward."""
 
     module: str  # a path as in `named_modules()`
-    nodes: tuple[int, int] | None = None  # a half-open range of the module's program; None: its whole call
+    nodes: tuple[int, int] | None = None  # a half-open range of the module's graph; None: its whole call
     offload: bool = False  # the saved tensors go to the host instead; only for a whole call
 
     def __post_init__(self) -> None:
@@ -141,7 +141,7 @@ def _is_call(layout: Any) -> bool:
 
 @dataclass(frozen=True)
 class Trace:
-    """The program that some modules share."""
+    """The graph that some modules share."""
 
     modules: tuple[str, ...]
     assumptions: Assumptions
@@ -181,7 +181,7 @@ class Recipe:
     """A whole rewrite. Regions may nest, in one module or across modules, but never cross."""
 
     regions: tuple[Region, ...] = ()
-    traces: tuple[Trace, ...] = ()  # one for each module with a region over part of its program
+    traces: tuple[Trace, ...] = ()  # one for each module with a region over part of its graph
     techniques: tuple[Any, ...] = ()  # see `rewrite.techniques`
 
     def __post_init__(self) -> None:
@@ -192,7 +192,7 @@ class Recipe:
         traced = [path for trace in self.traces for path in trace.modules]
         require(len(set(traced)) == len(traced), "a module has two traces")
         for path, ranges in self.ranges().items():
-            require(path in traced, f"{path!r} has a region over part of its program, but no trace")
+            require(path in traced, f"{path!r} has a region over part of its graph, but no trace")
             for first, second in combinations(ranges, 2):
                 require(
                     not first[0] < second[0] < first[1] < second[1],
@@ -200,7 +200,7 @@ class Recipe:
                 )
 
     def ranges(self) -> dict[str, tuple[tuple[int, int], ...]]:
-        """Return each module's regions over part of its program, in order and outermost first."""
+        """Return each module's regions over part of its graph, in order and outermost first."""
         found: dict[str, list[tuple[int, int]]] = {}
         for region in self.regions:
             if region.nodes is not None:

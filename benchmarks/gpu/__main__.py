@@ -27,7 +27,7 @@ class Job(NamedTuple):
 
 
 def stages(folder, scratch):
-    """Return each stage's weight, and its jobs, which run side by side. Timing needs the card to itself."""
+    """Return each stage's weight, and its jobs, which run side by side. Timing needs the GPU to itself."""
     zoo = ["-m", "benchmarks.zoo", "--sample", "--device", "cuda", "--timeout", "60", "--results", scratch]
     tests = ["-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     tests += ["-m", "(cuda or gpus) and not host_cuda"]

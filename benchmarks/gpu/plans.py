@@ -41,7 +41,7 @@ def resnet50():
     return workloads.classifier(torchvision.models.resnet50(), 64)
 
 
-# The first two keep a large card busy. In the others the host sets the pace, and a region's own cost shows.
+# The first two keep a large GPU busy. In the others the host sets the pace, and a region's own cost shows.
 WORKLOADS = {"llama": llama, "resnet50": resnet50, "vit": workloads.vit, "unet": workloads.unet}
 
 

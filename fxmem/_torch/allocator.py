@@ -47,7 +47,7 @@ def _chosen(function: str, default: Callable[..., int], capability: tuple[int, i
         size = getattr(torch.backends.cuda, function)()
     except (AttributeError, RuntimeError):  # a torch without it, or none was set and there is no GPU to ask
         return default(capability, os.environ)
-    # With none set, torch answers for a card of this machine, which need not be the one analysed.
+    # With none set, torch answers for a GPU of this machine, which need not be the one analysed.
     present = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
     return default(capability, os.environ) if size in {default(each, {}) for each in present} else size
 

@@ -75,7 +75,7 @@ def has_context() -> bool:
 
 
 def property_names() -> list[str]:
-    """Return what `torch.cuda.get_device_properties` tells of a card. A build for the CPU lists nothing."""
+    """Return what `torch.cuda.get_device_properties` tells of a GPU. A build for the CPU lists nothing."""
     return [name for name in dir(torch.cuda._CudaDeviceProperties) if not name.startswith("_")]
 
 

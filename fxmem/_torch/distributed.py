@@ -159,12 +159,12 @@ def interleave(tensors: Sequence[torch.Tensor], ranks: int, out: torch.Tensor) -
     torch._chunk_cat(list(tensors), 0, ranks, out=out)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], nest: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """Map over the tensors that FSDP2 casts, which include those in dataclasses."""
-    return importlib.import_module("torch.distributed.utils")._apply_to_tensors(function, nest)
+    return importlib.import_module("torch.distributed.utils")._apply_to_tensors(function, tree)
 
 
-def flatten(nest: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """Return the leaves of a nest, and what makes a like nest of other leaves."""
-    leaves, form = tree_flatten(nest)
+def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Return the leaves of a pytree, and what makes a like pytree of other leaves."""
+    leaves, form = tree_flatten(tree)
     return leaves, lambda others: tree_unflatten(others, form)

@@ -98,7 +98,7 @@ class Replay:
     bytes_at: list[int]  # allocated during each operation, in the steady step that went highest
     reserved_bytes: int  # the most at any time, from loading on
     out_of_memory: bool
-    retries: int  # how often the cache had to be released to stay within the card
+    retries: int  # how often the cache had to be released to stay within the GPU
     steps: int
     reserved_after_bytes: int  # when the step last ended
     driver_calls: int  # how often the reserve grew when the step last ran

@@ -21,9 +21,9 @@ _COPIES = frozenset({"_to_copy", "clone", "index"})
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """Matrix products, then element-wise operations and copies, then log_softmax and a likelihood loss."""
+    """Matmuls, then element-wise operations and copies, then log_softmax and a likelihood loss."""
 
-    products: tuple[int, ...]  # positions among the operations
+    matmuls: tuple[int, ...]  # positions among the operations
     loss: int
     classes: int
     logits: tuple[Storage, ...]  # every tensor on the way
@@ -42,14 +42,14 @@ def find_projections(operations: Sequence[Operation]) -> list[Projection]:
 
 
 def _trace_back(operations: Sequence[Operation], makers: dict[Storage, int], loss: int) -> Projection | None:
-    logits, products, normalized = [operations[loss].reads[0]], [], False
+    logits, matmuls, normalized = [operations[loss].reads[0]], [], False
     for storage in logits:
         if storage not in makers:
             continue
         maker = operations[makers[storage]]
         name = _name(maker)
         if name in _PRODUCTS:
-            products.append(makers[storage])
+            matmuls.append(makers[storage])
         elif name == "_log_softmax" or name in _COPIES or torch.Tag.pointwise in maker.target.tags:
             normalized |= name == "_log_softmax"
             size = storage.value.numel()
@@ -58,10 +58,10 @@ def _trace_back(operations: Sequence[Operation], makers: dict[Storage, int], los
                 for read in dict.fromkeys(maker.reads)
                 if read not in logits and read.value.is_floating_point() and read.value.numel() >= size
             ]
-    if not (products and normalized):
+    if not (matmuls and normalized):
         return None
-    classes = operations[products[0]].allocates[0].value.shape[-1]
-    return Projection(tuple(sorted(products)), loss, classes, tuple(logits))
+    classes = operations[matmuls[0]].allocates[0].value.shape[-1]
+    return Projection(tuple(sorted(matmuls)), loss, classes, tuple(logits))
 
 
 def _name(operation: Operation) -> str:

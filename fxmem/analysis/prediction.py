@@ -15,7 +15,7 @@ from fxmem.step import Step, StepOptions
 
 # On the CPU, kernels wrap Python numbers in tensors of a few bytes, which no capture sees.
 _UNSEEN_CPU_BYTES = 512
-# A guess at what one communicator holds outside the allocator. Users report 0.5 to 1.6 GB, by card and
+# A guess at what one communicator holds outside the allocator. Users report 0.5 to 1.6 GB, by GPU and
 # topology (github.com/NVIDIA/nccl, issues 864 and 964).
 _NCCL_BYTES = GIB
 
@@ -44,7 +44,7 @@ class Prediction:
     def safe_bytes(self) -> int:
         """The budget that the step keeps to however its values fall.
 
-        On a card this leaves out unknown workspaces: cuDNN takes a smaller one when memory is short.
+        On a GPU this leaves out unknown workspaces: cuDNN takes a smaller one when memory is short.
         """
         if self.timeline.card is None:
             return self.upper_bound_bytes + _UNSEEN_CPU_BYTES
@@ -78,7 +78,7 @@ def predict(step: Step) -> Prediction:
         for recording in captures.branches:
             recording.warnings.append(
                 f"NCCL's memory outside the allocator is a guess: {format_bytes(_NCCL_BYTES)}, counted with "
-                "the context. It depends on the cards and their links."
+                "the context. It depends on the GPUs and their links."
             )
     ways, worse = (
         [simulate(each, card, expandable_segments=options.expandable_segments) for each in recordings]

@@ -17,12 +17,12 @@ from fxmem.graph import operation
 # for one desktop core pair; docs/reference/benchmarks.md compares the estimates with measured steps.
 _CPU_FLOPS, _CPU_BANDWIDTH = 100e9, 10e9
 _CALL_SECONDS = 10e-6  # for the host to issue one operation
-REGION_SECONDS = 300e-6  # for the host to enter a region, and to set up its repetition
+REGION_SECONDS = 300e-6  # for the host to enter a region, and to set up its recomputation
 
 
 @dataclass(frozen=True, slots=True)
 class Cost:
-    """Work and time. FLOPs are those of matrix products, convolutions and attention."""
+    """Work and time. FLOPs are those of matmuls, convolutions and attention."""
 
     flops: int
     seconds: float
@@ -33,7 +33,7 @@ def _attention(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: 
 
 
 def _attention_backward(_: torch.Tensor, *args: Any) -> int:
-    return _attention(*args) * 5 // 2  # the scores again, then four products
+    return _attention(*args) * 5 // 2  # the scores again, then four matmuls
 
 
 def _recurrent_layer(sequence: torch.Tensor, first: torch.Tensor, second: torch.Tensor, *_: Any) -> int:
@@ -48,7 +48,7 @@ def _grouped_product(left: torch.Tensor, right: torch.Tensor, *_: Any) -> int:
     return 2 * left.numel() * right.shape[-1] // (left.shape[0] if left.dim() > right.dim() else 1)
 
 
-# Products that torch's own counter leaves out. A recurrent backward does two for each in forward.
+# Matmuls that torch's own counter leaves out. A recurrent backward does two for each in forward.
 _FLOPS: dict[str, Callable[..., int]] = {
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,

@@ -17,7 +17,7 @@ _COMPOSITES = (
 
 
 def is_layer(module: nn.Module) -> bool:
-    """Is this one of torch's own layers, which a program calls and never looks into?"""
+    """Is this one of torch's own layers, which a graph calls and never looks into?"""
     home = type(module).__module__
     return home.startswith(("torch.nn.", "torch.ao.", "torch.jit.")) and not isinstance(module, _COMPOSITES)
 

@@ -22,7 +22,7 @@ from fxmem.errors import BudgetError, FxmemError
 from fxmem.graph import Phase, Site, is_within
 
 GENERATED = "<fxmem"  # how the file name of generated code starts
-ORIGIN = "origin"  # key of `node.meta` in a program graph
+ORIGIN = "origin"  # key of `node.meta` in a traced graph
 ORIGINS = "__fxmem_origins__"  # among a generated function's globals: the result of `origins_by_line`
 _ASSIGNED = re.compile(r"\s+(\w+) = ")
 PACKAGE = str(importlib.resources.files("fxmem")) + os.sep
@@ -206,13 +206,13 @@ class CallStack:
         if in_module:
             site = self.site(frame, stack[-1])
         elif recomputed and self._owners:
-            site = self._repeated_site(frame, site)
+            site = self._recomputed_site(frame, site)
         if recomputed:
             self._remember(site)
         return OpContext(op, Phase.BACKWARD, site, recomputed, instruction, None)
 
-    def _repeated_site(self, caller: FrameType, asker: Site) -> Site:
-        """A repeated run of nodes is no module's call. It is of the module whose backward asks for it."""
+    def _recomputed_site(self, caller: FrameType, asker: Site) -> Site:
+        """A recomputed run of nodes is no module's call. It is of the module whose backward asks for it."""
         frame = _innermost(caller, _has_sites)
         owners = self._owners.get(id(frame.f_code), ()) if frame else ()
         owner = max((path for path in owners if is_within(asker.module, path)), key=len, default=None)

@@ -70,7 +70,7 @@ class CachingAllocator:
     """Hands out blocks of segments that it keeps until `empty_cache`, or until `capacity` is reached.
 
     A request that fails after releasing the cache sets `out_of_memory` and lifts the limit, so that
-    the counters go on to say what a large enough card would need.
+    the counters go on to say what a large enough GPU would need.
 
     >>> allocator = CachingAllocator()
     >>> block = allocator.allocate(1000)

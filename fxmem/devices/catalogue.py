@@ -1,4 +1,4 @@
-"""The cards that fxmem knows, and how a `device` argument becomes one."""
+"""The GPUs that fxmem knows, and how a `device` argument becomes one."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _PCIE_3_BANDWIDTH = 16 * 8 * _GIGA * 128 / 130 / 8  # 16 lanes at 8 GT/s, 128 bi
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
-    """An NVIDIA GPU. Pass one as `device` to describe a card that the catalogue lacks.
+    """An NVIDIA GPU. Pass one as `device` to describe a GPU that the catalogue lacks.
 
     The first three fields decide what fits. The rates only weigh one plan's time against another's.
 
@@ -31,7 +31,7 @@ class Card:
     capability: tuple[int, int]
     multiprocessors: int = 108
     fp32_flops: float = 19.5 * _TERA  # per second and without sparsity, as are the next two
-    tf32_flops: float = 156 * _TERA  # the fp32 rate on a card with no TF32
+    tf32_flops: float = 156 * _TERA  # the fp32 rate on a GPU with no TF32
     half_flops: float = 312 * _TERA  # fp16 or bf16 products with fp32 sums
     bandwidth: float = 1555 * _GIGA  # bytes per second
     link_bandwidth: float | None = None  # to the host; None: 16 lanes of the PCIe of its generation
@@ -70,9 +70,9 @@ class Card:
 
 
 def _context_bytes(capability: tuple[int, int], multiprocessors: int) -> int:
-    """Return the context's size, which grows with the threads that the card can hold at once.
+    """Return the context's size, which grows with the threads that the GPU can hold at once.
 
-    The line lies just above what out-of-memory messages show on six cards; docs/reference/gpus.md lists them.
+    The line lies just above what out-of-memory messages show on six GPUs; docs/reference/gpus.md lists them.
     """
     threads = 1024 if capability == (7, 5) else 2048 if capability[1] == 0 and capability[0] < 11 else 1536
     return (64 + math.ceil(2.3 * threads * multiprocessors / 1024)) * MIB
@@ -183,7 +183,7 @@ def _row(
 def _geforce_row(
     name: str, size: int, logged: int | None, cores: int, fp32: float, bandwidth: float
 ) -> tuple[Card, str]:
-    # The driver keeps no more than this on any of the six cards with a log.
+    # The driver keeps no more than this on any of the six GPUs with a log.
     mib = logged or size * 1024 - (384 + 10 * size)
     memory = _LOGS if logged else "derived, the size on the box less 384 MiB and 10 MiB per GB"
     rates = f"fp32 from {_HUGGING_FACE} or {_LIGHTNING}, TF32 the same, 16 bits twice that as in {_MEASURED}"
@@ -191,7 +191,7 @@ def _geforce_row(
     return _row(name, f"{size}gb", *shape, memory, rates, _GEFORCE_TABLE)
 
 
-# Each card with the other words that may stand in its name.
+# Each GPU with the other words that may stand in its name.
 _ROWS = (*(_row(*row) for row in _DATA_CENTRE), *(_geforce_row(*row) for row in _GEFORCE))
 
 CARDS: dict[str, Card] = {card.name: card for card, _ in _ROWS}
@@ -209,13 +209,13 @@ _WORD = re.compile(
 
 
 def _words(name: str) -> frozenset[str]:
-    """Return the words that tell cards apart: "NVIDIA A100-SXM4-80G" has "a100", "sxm" and "80gb"."""
+    """Return the words that tell GPUs apart: "NVIDIA A100-SXM4-80G" has "a100", "sxm" and "80gb"."""
     found = (match for match in _WORD.finditer(name.lower()) if match.lastgroup)
     return frozenset(f"{m['size']}gb" if m["size"] else m[str(m.lastgroup)] for m in found)
 
 
 def _candidates(name: str) -> list[Card]:
-    """Return the cards that `name` can mean. Of a card's own name it may leave out only the size."""
+    """Return the GPUs that `name` can mean. Of a GPU's own name it may leave out only the size."""
     typed = _words(name)
     matches = []
     for card, others in _ROWS:
@@ -237,7 +237,7 @@ def _named(name: str) -> Card:
     hint = f" The nearest: {_listed(near)}." if near else ""
     raise InputError(
         f"device={name!r} is not a device that fxmem knows.{hint} Use 'cpu', 'cuda', {_listed(list(CARDS))}, "
-        "or describe the card with fxmem.Card(name=..., memory_bytes=..., capability=...)."
+        "or describe the GPU with fxmem.Card(name=..., memory_bytes=..., capability=...)."
     )
 
 
@@ -251,7 +251,7 @@ def _present(index: int | None) -> Card:
     count = torch.cuda.device_count()
     if index is not None and index >= count:
         raise InputError(f"device='cuda:{index}' does not exist: this machine has {count} GPU(s).")
-    # Reading the properties starts the driver but creates no context, so it takes no memory on the card.
+    # Reading the properties starts the driver but creates no context, so it takes no memory on the GPU.
     properties = torch.cuda.get_device_properties(index)
     reported = Card(
         name=properties.name,
@@ -283,12 +283,12 @@ _KIND_OF_DEVICE = re.compile(r"(cpu|cuda|gpu)(?::(\d+))?")
 
 
 def names_a_card(device: object) -> bool:
-    """Say whether `device` names a card, and not just a kind of device or a slot in this machine."""
+    """Say whether `device` names a GPU, and not just a kind of device or a slot in this machine."""
     return device is not None and not _KIND_OF_DEVICE.fullmatch(str(device).strip().lower())
 
 
 def resolve_device(device: object) -> Card | None:
-    """Return the card that `device` names, or None for the CPU.
+    """Return the GPU that `device` names, or None for the CPU.
 
     "cuda" is the GPU present, and `DEFAULT_CARD` on a machine with none.
 

@@ -31,7 +31,7 @@ def refusal(
     if card is not None and not lowest.fits:
         if not step.options.expandable_segments and lowest.fits_with_expandable_segments():
             lines.append(
-                "It fits the card with less fragmentation: pass expandable_segments=True, and train with "
+                "It fits the GPU with less fragmentation: pass expandable_segments=True, and train with "
                 "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
             )
         roomy = [
@@ -42,7 +42,7 @@ def refusal(
             key=lambda c: c.memory_bytes,
             default=None,
         )
-        lines.append(f"The {larger.name} is the smallest known card with room for it." if larger else "")
+        lines.append(f"The {larger.name} is the smallest known GPU with room for it." if larger else "")
     return BudgetError("\n  ".join(filter(None, lines)), lowest.safe_bytes)
 
 

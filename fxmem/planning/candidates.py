@@ -15,7 +15,7 @@ from fxmem.planning.solver import Option, Solution, solve
 from fxmem.recipes import Region
 from fxmem.rewrite import LegalRegions
 
-_MOST_WORK = 150_000  # operations to simulate for the ranges of one program; beyond it, long ones thin out
+_MOST_WORK = 150_000  # operations to simulate for the ranges of one graph; beyond it, long ones thin out
 _BLOCK_WAYS = 48  # solutions to look at when finding which of a repeated block's regions are ever of use
 
 
@@ -23,8 +23,8 @@ _BLOCK_WAYS = 48  # solutions to look at when finding which of a repeated block'
 class Limits:
     """What regions may do."""
 
-    products: bool  # repeat matrix products, convolutions and attention
-    host_bytes: int  # park so much on the host
+    matmuls: bool  # recompute matmuls, convolutions and attention
+    host_bytes: int  # offload so much to the host
     offloads: frozenset[tuple[str, bool]] | None = None  # only from these modules, as regions or not
 
 
@@ -106,25 +106,25 @@ class Chain:
         return forward, (self._finished[stop], self._finished[start])
 
     def _signature(self, call: ModuleCall) -> Hashable:
-        program = self._legal.programs.get(call.path)
+        graph = self._legal.graphs.get(call.path)
         operations = self._simulator.saved.operations[call.start.time : call.stop.time]
         work = tuple((id(op.target), *(s.nbytes for s in op.allocates)) for op in operations)
-        allowed = (program.key, program.limits) if program else None
+        allowed = (graph.key, graph.limits) if graph else None
         return allowed, call.path in self._legal.wholes, call.stop.saves - call.start.saves, work
 
     def _ranges(self, call: ModuleCall) -> Iterator[tuple[int, int] | None]:
         """Yield the call's candidate regions, shorter ones first."""
-        program = self._legal.programs.get(call.path)
-        if program is not None and len(call.cuts) == len(program.nodes) + 1:
+        graph = self._legal.graphs.get(call.path)
+        if graph is not None and len(call.cuts) == len(graph.nodes) + 1:
             cuts, operations = call.cuts, self._simulator.saved.operations
-            nodes = range(len(program.nodes))
+            nodes = range(len(graph.nodes))
             # A region that starts at a view, or goes on past its last save, does no more than a shorter one.
             starts = [
                 i for i in nodes if any(op.allocates for op in operations[cuts[i].time : cuts[i + 1].time])
             ]
             stops = [i + 1 for i in nodes if cuts[i + 1].saves > cuts[i].saves]
             for fineness in (64, 16, 8, 4, 2, 1):
-                ranges = [pair for pair in _pairs(starts, stops, fineness) if program.allows(*pair)]
+                ranges = [pair for pair in _pairs(starts, stops, fineness) if graph.allows(*pair)]
                 if sum(cuts[stop].time - cuts[start].time for start, stop in ranges) <= _MOST_WORK:
                     break
             yield from sorted(ranges, key=lambda pair: pair[1] - pair[0])
@@ -152,7 +152,7 @@ class Chain:
             elif nested and not (inner := self._lowest_within(self._options[known:], start, stop)):
                 continue
             effect = self._simulator.of(region, span, [choice.effect for choice in inner])
-            if (effect.flops and not self._limits.products) or effect.host_bytes > self._limits.host_bytes:
+            if (effect.flops and not self._limits.matmuls) or effect.host_bytes > self._limits.host_bytes:
                 continue
             changes = self._simulator.changes([effect])
             kept = sum(change for time, change in changes.items() if time <= self._turn)
@@ -162,7 +162,7 @@ class Chain:
                 self._options.append(Option(start, stop, peak, kept, effect.seconds, Choice(regions, effect)))
 
     def _lowest_within(self, options: list[Option[Choice]], start: int, stop: int) -> list[Choice]:
-        """Return the inner regions that make a repetition of the stretch need the least."""
+        """Return the inner regions that make a recomputation of the stretch need the least."""
         within = [
             option
             for option in options

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config
 from fxmem.rewrite import LegalRegions, find_legal_regions
-from fxmem.rewrite.legality.trace_check import Program
+from fxmem.rewrite.legality.trace_check import ForwardGraph
 from fxmem.step import Step
 
 
@@ -21,18 +21,18 @@ def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> Leg
     found = find_legal_regions(alone, config, scales_loss)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
-    found.programs = {
-        path: _between_calls(program, units | holders)
-        for path, program in found.programs.items()
-        if units.isdisjoint(f"{path}.{inner}".lstrip(".") for inner in program.traced.inlined)
+    found.graphs = {
+        path: _between_calls(graph, units | holders)
+        for path, graph in found.graphs.items()
+        if units.isdisjoint(f"{path}.{inner}".lstrip(".") for inner in graph.traced.inlined)
     }
     return found
 
 
-def _between_calls(program: Program, modules: set[str]) -> Program:
-    """Return the program with no room for a region that calls any of `modules`."""
-    limits, barrier = list(program.limits), len(program.nodes)
+def _between_calls(graph: ForwardGraph, modules: set[str]) -> ForwardGraph:
+    """Return the graph with no room for a region that calls any of `modules`."""
+    limits, barrier = list(graph.limits), len(graph.nodes)
     for index in reversed(range(len(limits))):
-        barrier = index if program.nodes[index].module in modules else barrier
+        barrier = index if graph.nodes[index].module in modules else barrier
         limits[index] = min(limits[index], barrier)
-    return replace(program, limits=tuple(limits))
+    return replace(graph, limits=tuple(limits))

@@ -59,7 +59,7 @@ class ParetoFrontier:
         for estimate in estimates:
             gain = 1 - estimate.peak / max(curve[-1].peak, 1)
             worth_it = gain > self._least_gain + _GAIN_PER_SLOWDOWN * (estimate.slowdown - curve[-1].slowdown)
-            if worth_it and (limits.products or not estimate.extra_flops):
+            if worth_it and (limits.matmuls or not estimate.extra_flops):
                 curve.append(estimate)
         return curve
 

@@ -35,7 +35,7 @@ def unplanned_recipe(
     recipe = found.recipe(found.default_regions() if wanted else ())
     notes = [] if recipe.regions else ["No region was inserted."]
     notes += ["Nothing is offloaded."] if config.offloads and card else []
-    notes += ["Nothing was checked against the card."] if fit_card else []
+    notes += ["Nothing was checked against the GPU."] if fit_card else []
     advice = "With an example input, fxmem plans regions of any size and proves what they save."
     return recipe, found.warnings + ([" ".join([*notes, advice])] if notes else [])
 
@@ -74,7 +74,7 @@ class Planner:
         vars(self).pop("_lowest", None)
 
     def plan(self, budget: Budget | None, fit_card: bool) -> Plan:
-        """Return the cheapest plan within the budget; with none, one that fits the card or suits the mode."""
+        """Return the cheapest plan within the budget; with none, one that fits the GPU or suits the mode."""
         limit = budget.limit(self._baseline.peak_bytes) if budget else None
         lowest = self._mode is OptimizationMode.AGGRESSIVE or (budget is not None and limit is None)
         if limit is not None:
@@ -178,7 +178,7 @@ class Planner:
         self._progress("looking for a batch that fits")
         hints = [*self._legal.warnings, *logits_hints(self._lowest[1].timeline)]
         if self._mode is OptimizationMode.CONSERVATIVE:
-            hints.append("CONSERVATIVE repeats no matrix product; BALANCED may go lower.")
+            hints.append("CONSERVATIVE recomputes no matmul; BALANCED may go lower.")
         return refusal(wanted, self._lowest[1], passes, self._step, hints)
 
     def _described(self, estimate: Estimate, proof: Proof, limit: int | None) -> Plan:
@@ -214,11 +214,11 @@ class Planner:
     def _described_region(self, region: Region) -> PlannedRegion:
         text = "whole call"
         if region.nodes is not None:
-            nodes = self._legal.programs[region.module].nodes[slice(*region.nodes)]
+            nodes = self._legal.graphs[region.module].nodes[slice(*region.nodes)]
             text = nodes[0].text if len(nodes) == 1 else f"{nodes[0].text} .. {nodes[-1].text}"
         saved, flops = self._frontier.worth(region)
-        reason = "repeats products to reach the peak" if flops else "nearly free: repeats no product"
-        reason = "parks what it saves on the host" if region.offload else reason
+        reason = "recomputes matmuls to reach the peak" if flops else "nearly free: recomputes no matmul"
+        reason = "offloads what it saves to the host" if region.offload else reason
         return PlannedRegion(region.module, text, saved, flops, reason)
 
 

@@ -44,19 +44,19 @@ class Save:
 
 @dataclass(slots=True)
 class ModuleCall:
-    """One call of a module that may be a region, or that has a program."""
+    """One call of a module that may be a region, or that has a graph."""
 
     path: str
     start: Point
     stop: Point
     inputs: tuple[Storage, ...]
-    cuts: list[Point] = field(default_factory=list)  # before each node of its program, and after the last
+    cuts: list[Point] = field(default_factory=list)  # before each node of its graph, and after the last
     reads: list[tuple[Storage, ...]] = field(default_factory=list)  # by node
 
 
 @dataclass(slots=True)
 class SavedTensorTrace:
-    """A steady step, with what autograd saves and where each module call and program node lies."""
+    """A steady step, with what autograd saves and where each module call and graph node lies."""
 
     operations: list[Operation]
     costs: list[Cost]
@@ -93,7 +93,7 @@ class _Listener:
 
     def around(self, path: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if dispatch.current_autograd_node() is not None:  # the model's own checkpoint repeats it
+            if dispatch.current_autograd_node() is not None:  # the model's own checkpoint recomputes it
                 return call(*args, **kwargs)
             record = ModuleCall(path, self.now(), self.now(), self.storages(leaves((args, kwargs))))
             self.open.append(record)
@@ -127,7 +127,7 @@ class _Listener:
 
 
 def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
-    """Capture the model with a mark before every program node."""
+    """Capture the model with a mark before every graph node."""
     attempt = functools.partial(_record, step, legal)
     return past_checks(attempt, step)
 
@@ -146,7 +146,7 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
         assert recorder.builder is not None
         listener.run, listener.first = run, len(run.operations)
         residents = list(recorder.tracker.alive)
-        for path in legal.wholes | legal.programs.keys():
+        for path in legal.wholes | legal.graphs.keys():
             attributes = vars(model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):

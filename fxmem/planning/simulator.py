@@ -30,10 +30,10 @@ class Effect:
     start: Point
     stop: Point
     inputs: tuple[Storage, ...]
-    repeated_at: int | None  # None: backward never asks for what it saves
+    recomputed_at: int | None  # None: backward never asks for what it saves
     held_until: int
-    copies: tuple[tuple[int, int, int], ...]  # of repeated tensors: first operation, last operation, bytes
-    spikes: tuple[tuple[int, int], ...]  # before an operation, a repetition holds so many bytes more
+    copies: tuple[tuple[int, int, int], ...]  # of recomputed tensors: first operation, last operation, bytes
+    spikes: tuple[tuple[int, int], ...]  # before an operation, a recomputation holds so many bytes more
     flops: int
     seconds: float
     host_bytes: int = 0
@@ -85,7 +85,7 @@ class Simulator:
         saves = self._saves(start, stop, inner)
         inputs = tuple(s for s in dict.fromkeys(reads) if self.born.get(s, self.end) < start.time)
         asked = [save.unpacked for save in saves if save.unpacked is not None]
-        asked += [region.repeated_at for region in inner if region.repeated_at is not None]
+        asked += [region.recomputed_at for region in inner if region.recomputed_at is not None]
         when = min(asked, default=None)
         held_until = max((save.dropped for save in saves), default=stop.time - 1)
         copies = [copy for region in inner for copy in region.copies]
@@ -98,9 +98,9 @@ class Simulator:
             for save in saves:
                 if save.dropped >= when and self.born.get(save.storage, -1) >= start.time:
                     kept[save.storage] = max(save.dropped, kept.get(save.storage, 0))
-            later = sum(size for first, _, size in copies if first == when)  # inner ones repeat after this
+            later = sum(size for first, _, size in copies if first == when)  # inner ones recompute after this
             copies += [(when, dropped, storage.nbytes) for storage, dropped in kept.items()]
-            rise = self._repetition_peak(start.time, last, kept) - sum(s.nbytes for s in kept)
+            rise = self._recomputation_peak(start.time, last, kept) - sum(s.nbytes for s in kept)
             spikes.append((when, rise - later))
             flops += self.flops[last] - self.flops[start.time]
             seconds += self.seconds[last] - self.seconds[start.time]
@@ -128,7 +128,7 @@ class Simulator:
             start,
             stop,
             inputs=tuple(dict.fromkeys(save.storage for save in saves if save.storage not in moved)),
-            repeated_at=None,
+            recomputed_at=None,
             held_until=max((save.dropped for save in saves), default=0),
             copies=tuple(copies),
             spikes=tuple(spike for region in inner for spike in region.spikes),
@@ -142,13 +142,13 @@ class Simulator:
         for region in inner:
             saves += self.saved.saves[position : region.start.saves]
             saves += [
-                Save(s, region.start.time, region.repeated_at, region.held_until) for s in region.inputs
+                Save(s, region.start.time, region.recomputed_at, region.held_until) for s in region.inputs
             ]
             position = region.stop.saves
         saves += self.saved.saves[position : stop.saves]
         return saves
 
-    def _repetition_peak(self, first: int, last: int, kept: dict[Storage, int]) -> int:
+    def _recomputation_peak(self, first: int, last: int, kept: dict[Storage, int]) -> int:
         level = peak = 0
         for time in range(first, last):
             level += self._made_bytes[time]

@@ -65,7 +65,7 @@ class Report:
 
     @property
     def peak_bytes(self) -> int:
-        """On a card what `torch.cuda.max_memory_allocated()` would say; on the CPU the most bytes alive."""
+        """On a GPU what `torch.cuda.max_memory_allocated()` would say; on the CPU the most bytes alive."""
         return self._timeline.peak_bytes
 
     @property

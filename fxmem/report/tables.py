@@ -98,7 +98,7 @@ def _headline(data: Data) -> Table:
         )
         rows += [
             ("Reserved", format_bytes(data["reserved_bytes"])),
-            ("On the card", f"{format_bytes(data['device_bytes'])} of {capacity}, with {context}"),
+            ("On the GPU", f"{format_bytes(data['device_bytes'])} of {capacity}, with {context}"),
         ]
     if paged := data.get("paged_bytes"):
         rows.append(("Paged", f"{format_bytes(paged)} more of optimizer state, which can move to the host"))

@@ -3,6 +3,6 @@
 from fxmem.rewrite import saving
 from fxmem.rewrite.graph_module import RewrittenModel, apply
 from fxmem.rewrite.legality.legal_regions import LegalRegions, find_legal_regions
-from fxmem.rewrite.legality.trace_check import Node, Program
+from fxmem.rewrite.legality.trace_check import ForwardGraph, Node
 
-__all__ = ["LegalRegions", "Node", "Program", "RewrittenModel", "apply", "find_legal_regions", "saving"]
+__all__ = ["ForwardGraph", "LegalRegions", "Node", "RewrittenModel", "apply", "find_legal_regions", "saving"]

@@ -32,7 +32,7 @@ _NO_STACK = re.compile(r" *# No stacktrace found for following nodes\n")
 
 @dataclass(eq=False, slots=True)
 class Generated:
-    """The functions that all modules with one program and the same regions share."""
+    """The functions that all modules with one graph and the same regions share."""
 
     traced: Traced
     graph: fx.Graph
@@ -44,7 +44,7 @@ class Generated:
 
 
 def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = False) -> Generated:
-    """Return the program with each span as a region; spans are in order and outermost first."""
+    """Return the graph with each span as a region; spans are in order and outermost first."""
     writer = _Writer(traced, where, marked)
     graph = writer.function((PROLOGUE, len(traced.texts) + 1), list(spans), writer.placeholders, None)
     run = compile_graph(graph, "forward")

@@ -64,7 +64,7 @@ class Forward:
         self.generated: Generated | None = None
         self.marker: Callable[..., None] | None = None
         self.wrappers: tuple[Wrapper, ...] = ()  # outermost first
-        self._verdicts: dict[Any, bool] = {}  # whether the program's checks hold for a kind of input
+        self._verdicts: dict[Any, bool] = {}  # whether the graph's checks hold for a kind of input
         self._warned = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -159,7 +159,7 @@ class Forward:
             return self.run_edited(self._checked, module, args, kwargs)
         if generated is None or (generated.is_optional and torch.compiler.is_compiling()):
             return self.own(module, *args, **kwargs)
-        result = self._run_program(generated, module, args, kwargs)
+        result = self._run_graph(generated, module, args, kwargs)
         if result is not _DECLINED:
             return result
         if generated.is_optional:
@@ -182,7 +182,7 @@ class Forward:
                 " as one region" if self.whole or self.whole_fallback else ", without its regions",
             )
 
-    def _run_program(self, generated: Generated, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run_graph(self, generated: Generated, module: nn.Module, args: Any, kwargs: Any) -> Any:
         traced, compiling = generated.traced, torch.compiler.is_compiling()
         inputs = self._inputs(generated, args, kwargs)
         if inputs is None or not _guards_hold(traced, module):
@@ -235,7 +235,7 @@ class Forward:
         return inputs if layout_of(arranged, inputs) == expected else None
 
     def _attempt(self, run: Callable[[], Any], kind: Any, module: nn.Module, inputs: list[Any]) -> Any:
-        """Run the program on a new kind of input, ready to undo it if one of its checks fails."""
+        """Run the graph on a new kind of input, ready to undo it if one of its checks fails."""
         snapshot = Snapshot([*private.children(module).values(), tuple(inputs)], [module])
         if snapshot.hooked or has_global_hooks():  # they would fire twice
             return _DECLINED
@@ -276,7 +276,7 @@ def _is_outdated(traced: Traced) -> bool:
 
 
 def _is_outdated_when_compiled(compilation: Compilation, traced: Traced) -> bool:
-    """The compiler sees the program, and so none of the globals that the module's own code reads."""
+    """The compiler sees the graph, and so none of the globals that the module's own code reads."""
     known = compilation.notes.setdefault("outdated", {})
     if traced not in known:
         answer = known[traced] = _is_outdated(traced)

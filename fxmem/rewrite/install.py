@@ -164,7 +164,7 @@ class _Library:
 
     def generated(self, path: str, traced: Traced, spans: tuple[Span, ...], marked: bool) -> Generated:
         if any(stop > len(traced.texts) for _, stop in spans):
-            raise _differs(path, f"its program has only {len(traced.texts)} nodes")
+            raise _differs(path, f"its graph has only {len(traced.texts)} nodes")
         key = (id(traced), spans)
         if key not in self._generated:
             self._generated[key] = generate(traced, spans, f"a {traced.cls.__name__}", marked)

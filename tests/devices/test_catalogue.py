@@ -47,7 +47,7 @@ def test_every_card_answers_to_its_own_name():
 def test_the_figures_of_each_card_are_plausible():
     for card in CARDS.values():
         assert card.fp32_flops <= card.tf32_flops < card.half_flops
-        # Every card's clock is between 1.3 and 2.9 GHz, with 64 or 128 lanes a multiprocessor.
+        # Every GPU's clock is between 1.3 and 2.9 GHz, with 64 or 128 lanes a multiprocessor.
         lanes = 64 if card.capability < (8, 6) else 128
         assert 1.3e9 < card.fp32_flops / (2 * lanes * card.multiprocessors) < 2.9e9, card.name
         assert "github.com" in card.source

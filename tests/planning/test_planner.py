@@ -121,7 +121,7 @@ def test_a_named_card_is_the_target_when_there_is_no_budget():
     lean = fxmem.transform(model, x, device="T4")
     assert fxmem.analyze(lean, x, device="T4").fits and lean.plan.extra_flops == 0
     small = fxmem.Card(name="small", memory_bytes=2048 * MIB, capability=(8, 0))
-    with pytest.raises(fxmem.BudgetError, match="smallest known card"):
+    with pytest.raises(fxmem.BudgetError, match="smallest known GPU"):
         fxmem.plan(model, x, device=small)
 
 

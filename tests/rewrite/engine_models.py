@@ -55,7 +55,7 @@ def rewritten(model, regions=None, chunked=True, heads=("head",)):
     found = look(model, tokens(), loss=lambda output: output[0])
     if regions is None:
         first, *others = (f"blocks.{name}" for name, _ in model.blocks.named_children())
-        regions = [Region(first), *(Region(p, (0, 5) if p in found.programs else None) for p in others)]
+        regions = [Region(first), *(Region(p, (0, 5) if p in found.graphs else None) for p in others)]
     return apply(model, found.recipe(regions, [ChunkedLoss(heads, CLASSES, 8)] * chunked))
 
 

@@ -31,21 +31,21 @@ def blockwise(model, example=None, cast_dtype=None):
 def random_regions(found, rng, tries=4):
     """Return allowed regions that may nest, in one module and across modules."""
     regions = [Region(path) for path in sorted(found.wholes) if rng.random() < 0.25]
-    for path, program in found.programs.items():
+    for path, graph in found.graphs.items():
         spans = []
-        for _ in range(tries if program.nodes else 0):
-            start = rng.randrange(len(program.nodes))
-            stop = rng.randint(start + 1, len(program.nodes))
+        for _ in range(tries if graph.nodes else 0):
+            start = rng.randrange(len(graph.nodes))
+            stop = rng.randint(start + 1, len(graph.nodes))
             crosses = any(a < start < b < stop or start < a < stop < b for a, b in spans)
-            if program.allows(start, stop) and not crosses:
+            if graph.allows(start, stop) and not crosses:
                 spans.append((start, stop))
         regions += [Region(path, span) for span in spans]
     return regions
 
 
-def span(program, first, last):
+def span(graph, first, last):
     """Return the range from the node with one text to the node with another."""
-    texts = [node.text for node in program.nodes]
+    texts = [node.text for node in graph.nodes]
     start = texts.index(first)
     return start, texts.index(last, start) + 1
 

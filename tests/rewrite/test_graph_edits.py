@@ -57,9 +57,9 @@ def rewritten(make=Net, dtype=None, whole=False):
     torch.manual_seed(0)
     model = make()
     found = look(model, X, dtype)
-    regions = [Region("blocks.0"), Region("blocks.2", span(found.programs["blocks.2"], "act", "down"))]
-    if "" in found.programs:
-        regions.append(Region("", span(found.programs[""], "blocks.0", "blocks.1")))
+    regions = [Region("blocks.0"), Region("blocks.2", span(found.graphs["blocks.2"], "act", "down"))]
+    if "" in found.graphs:
+        regions.append(Region("", span(found.graphs[""], "blocks.0", "blocks.1")))
     reference, recipe = copy.deepcopy(model), found.recipe(regions)
     lean = apply(model, replace(recipe, regions=(*regions, Region(""))) if whole else recipe, linked=True)
     lean.plan = "a plan"

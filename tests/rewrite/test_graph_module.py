@@ -45,8 +45,8 @@ def mixed(model):
         found.recipe(
             [
                 Region("blocks.0"),
-                Region("blocks.2", span(found.programs["blocks.2"], "act", "down")),
-                Region("", span(found.programs[""], "blocks.0", "blocks.1")),
+                Region("blocks.2", span(found.graphs["blocks.2"], "act", "down")),
+                Region("", span(found.graphs[""], "blocks.0", "blocks.1")),
             ]
         ),
     )

@@ -51,7 +51,7 @@ def assert_equal(found, expected):
 
 def with_a_range(model, x):
     found = look(model, x)
-    return apply(model, found.recipe([Region("", (0, len(found.programs[""].nodes)))]))
+    return apply(model, found.recipe([Region("", (0, len(found.graphs[""].nodes)))]))
 
 
 class Reading(nn.Module):
@@ -84,11 +84,11 @@ class Reading(nn.Module):
     ],
     ids="class list nested base override held added module function builtin redefined".split(),  # noqa: SIM905
 )
-def test_a_program_notices_a_changed_setting(read, change, monkeypatch, caplog):
+def test_a_graph_notices_a_changed_setting(read, change, monkeypatch, caplog):
     model, x = Reading(read), batches()[0]
     rewritten = with_a_range(model, x)
     assert_equal(gradients(rewritten, x), gradients(model, x))
-    assert not caplog.records  # the program ran
+    assert not caplog.records  # the graph ran
     change(monkeypatch)
     assert_equal(gradients(rewritten, x), gradients(model, x))
 

@@ -42,10 +42,10 @@ def test_a_name_stays_text_in_generated_code(name):
     model = Odd(name)
     batch = {model.keyword: torch.randn(64, 8)}
     found = look(model, batch)
-    if "" not in found.programs:  # the tracer leaves such a module its own forward
+    if "" not in found.graphs:  # the tracer leaves such a module its own forward
         assert '"' in name or "\\" in name
         return
-    lean = apply(model, found.recipe([Region("", (0, len(found.programs[""].nodes) - 1))]))
+    lean = apply(model, found.recipe([Region("", (0, len(found.graphs[""].nodes) - 1))]))
     assert_trains_alike(lean, copy.deepcopy(model), [batch])
     assert held_bytes(lean, batch) < held_bytes(model, batch)
     compile(lean.code, "code", "exec")

@@ -1,7 +1,7 @@
 """Stand-ins for the tensors on a real GPU that a step reaches by itself, through a closure or a global.
 
 A host tensor can stay in a call until the recorder meets it. One on a GPU cannot: on the way it would get
-the real card's autocast and kernels, and autograd would refuse a stand-in as its gradient.
+the real GPU's autocast and kernels, and autograd would refuse a stand-in as its gradient.
 """
 
 from __future__ import annotations

@@ -126,7 +126,7 @@ def _properties(card: Card) -> dict[str, Any]:
         # Libraries multiply these two into the bandwidth: bits, and kHz with two transfers a cycle.
         "memory_bus_width": 4096,
         "memory_clock_rate": round(card.bandwidth * 8 / 4096 / 2 / 1000),
-        # Every card has at least these.
+        # Every GPU has at least these.
         **{f"shared_memory_per_{unit}": 48 * 1024 for unit in ("block", "block_optin", "multiprocessor")},
         "max_threads_per_block": 1024,
         "regs_per_multiprocessor": 65536,

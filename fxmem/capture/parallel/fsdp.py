@@ -155,7 +155,7 @@ class ShardedRank(Rank):
         return weights
 
     def _before_forward(self, unit: _Unit, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if unit.in_backward:  # a checkpoint repeats it
+        if unit.in_backward:  # a checkpoint recomputes it
             if unit.group:
                 unit.group.start_gathering()
                 unit.group.finish_gathering()
@@ -267,9 +267,9 @@ def _hook(method: Callable[..., Any], unit: _Unit) -> Callable[..., Any]:
     return hook
 
 
-def _cast(nest: Any, dtype: torch.dtype | None) -> Any:
+def _cast(tree: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
-        return nest
+        return tree
     return private.map_tensors(
-        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, nest
+        lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, tree
     )

@@ -31,7 +31,7 @@ class Result:
     name: str
     measured_peak_bytes: int | None = None
     measured_reserved_bytes: int | None = None  # None on the CPU
-    outside_allocator_bytes: int | None = None  # in use on the card afterwards: the context, other processes
+    outside_allocator_bytes: int | None = None  # in use on the GPU afterwards: the context, other processes
     peak_bytes: int | None = None
     upper_bound_bytes: int | None = None
     reserved_bytes: int | None = None

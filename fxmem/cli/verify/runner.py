@@ -87,13 +87,13 @@ def _run_case(result: Result, card: Card | None, worker: Worker, deadline: float
     except Exception as error:
         result.error = f"planning: {describe(error)}"
         return
-    # A measurement is kept even if the prediction fails: it is the part that needs the card.
+    # A measurement is kept even if the prediction fails: it is the part that needs the GPU.
     worker.submit(result.name, result.plan)
     predict(result, card)
     answer = worker.answer(min(CASE_SECONDS, max(1, deadline - time.monotonic())))
     free = answer.pop("free_bytes", None)
     if free is not None and free < max(result.reserved_bytes or 0, result.upper_bound_bytes or 0):
-        answer = {"skipped": f"needs more than the {format_bytes(free)} that is free on the card"}
+        answer = {"skipped": f"needs more than the {format_bytes(free)} that is free on the GPU"}
     vars(result).update(answer)
 
 

@@ -21,7 +21,7 @@ from fxmem.config import Config
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
 
-Size = Callable[[int, int], int]  # picks a size: the first on a card, the second on the CPU
+Size = Callable[[int, int], int]  # picks a size: the first on a GPU, the second on the CPU
 Built = tuple[nn.Module, Tensor, dict[str, Any]]  # a model, its batch, and keywords of the step
 
 _AMPERE = (8, 0)
@@ -29,7 +29,7 @@ _AMPERE = (8, 0)
 
 @dataclass(frozen=True)
 class Case:
-    """One step. Its sizes keep it within a card of 4 GB, and far above the allocator's rounding."""
+    """One step. Its sizes keep it within a GPU of 4 GB, and far above the allocator's rounding."""
 
     name: str
     make: Callable[[Size], Built]

@@ -88,7 +88,7 @@ def _measure(name: str, plan: dict[str, Any] | None, device: str) -> Answer:
     except RuntimeError as error:
         if _NO_ATTENTION_KERNEL not in str(error):
             raise
-        return {"skipped": "this torch cannot run that attention kernel on this card"}
+        return {"skipped": "this torch cannot run that attention kernel on this GPU"}
     free, total = torch.cuda.mem_get_info()
     return {
         "measured_peak_bytes": measured.peak_bytes,

@@ -29,7 +29,7 @@ def _flash_head_size(size: int) -> int:
 
 
 def _split_keys(call: OpCall, query: torch.Tensor, key: torch.Tensor) -> Scratch:
-    """Too few queries to fill the card: the keys are split, and each split has an fp32 result."""
+    """Too few queries to fill the GPU: the keys are split, and each split has an fp32 result."""
     batch, heads, queries, size = query.shape
     tiles, slots = batch * heads * ceil_div(queries, 64), 2 * call.card.multiprocessors
     if call.dropout_p or tiles >= 0.8 * slots:

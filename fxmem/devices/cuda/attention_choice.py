@@ -1,4 +1,4 @@
-"""Which kernel `scaled_dot_product_attention` gets on a card (native/transformers/cuda/sdp_utils.cpp)."""
+"""Which kernel `scaled_dot_product_attention` gets on a GPU (native/transformers/cuda/sdp_utils.cpp)."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def choose_attention(card: Card, call: Attention) -> str | None:
 def _order(card: Card) -> list[str]:
     order = [name for name in attention_priority() if name in _DEFAULT_ORDER]
     present = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    # Torch moves cuDNN to the front by itself, for a card of this process and not for the one analysed.
+    # Torch moves cuDNN to the front by itself, for a GPU of this process and not for the one analysed.
     if order == _CUDNN_FIRST and any(_prefers_cudnn(torch.cuda.get_device_capability(i)) for i in present):
         order = _DEFAULT_ORDER
     return _CUDNN_FIRST if order == _DEFAULT_ORDER and _prefers_cudnn(card.capability) else order

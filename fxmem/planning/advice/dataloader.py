@@ -59,11 +59,11 @@ class LoaderFacts:
             )
         if self.pinned:
             use = (
-                "which speeds their copy to the card" if self.feeds_a_card else "which does nothing for a CPU"
+                "which speeds their copy to the GPU" if self.feeds_a_card else "which does nothing for a CPU"
             )
             notes.append(f"Batches are pinned, {use}. Pinned memory is the host's, and is cached once freed.")
         else:
-            use = " pin_memory=True speeds their copy, and takes none of the card." * self.feeds_a_card
+            use = " pin_memory=True speeds their copy, and takes none of the GPU." * self.feeds_a_card
             notes.append(f"Batches are not pinned.{use}")
         if not self.prefetched_batches:
             return [*notes, "Nothing is prefetched: there are no workers."]

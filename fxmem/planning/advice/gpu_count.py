@@ -1,4 +1,4 @@
-"""How many cards a step needs."""
+"""How many GPUs a step needs."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _START = (
 
 
 def more_cards(base: Variant) -> Variant | None:
-    """Return the fewest cards that the batch fits when they share it, with checkpointing only if none do."""
+    """Return the fewest GPUs that the batch fits when they share it, with checkpointing only if none do."""
     if base.step.card is None or base.prediction.fits or not base.step.options.training:
         return None
     for lean in (False, True):
@@ -57,7 +57,7 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
     errors: dict[int, FxmemError] = {}
     if not fits(counts[-1]) and not errors:
         return None
-    # Few cards are the usual answer, so the range doubles before it is halved.
+    # Few GPUs are the usual answer, so the range doubles before it is halved.
     low, high = 0, 0
     while not fits(counts[high]):
         if high == len(counts) - 1:

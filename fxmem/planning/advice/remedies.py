@@ -39,7 +39,7 @@ def mixed_precision(base: Variant) -> Variant | None:
     has_bfloat16 = card.capability >= (8, 0)
     dtype = torch.bfloat16 if has_bfloat16 else torch.float16
     title = f"Mixed precision ({str(dtype).removeprefix('torch.')})"
-    cost = "Products run in 16 bits, so results change by their rounding. Weights stay in float32."
+    cost = "Matmuls run in 16 bits, so results change by their rounding. Weights stay in float32."
     if options.step is not None:
         config = 'fxmem.Config(mode="conservative", use_mixed_precision=True)'
         line = f"model = fxmem.transform(model, config={config})"

@@ -113,23 +113,23 @@ def _narrower(model: nn.Module) -> tuple[str, list[str]] | None:
     ]
     if any(type(layer) not in _LAYERS or getattr(layer, "groups", 1) != 1 for _, layer in layers):
         return None
-    products = [layer for _, layer in layers if _LAYERS[type(layer)][1]]
+    matmuls = [layer for _, layer in layers if _LAYERS[type(layer)][1]]
     weights = [weight for _, weight in model.named_parameters(remove_duplicate=False)]
     is_tied_or_frozen = len(set(weights)) < len(weights) or not all(
         weight.requires_grad for weight in weights
     )
-    if len(products) < 2 or is_tied_or_frozen:
+    if len(matmuls) < 2 or is_tied_or_frozen:
         return None
     lines, is_inside = [], False
     for path, layer in layers:
         enters, leaves, others = _LAYERS[type(layer)]
         words = {name: getattr(layer, name) for name in (enters, leaves, *others) if name}
-        halved = [enters] * is_inside + [leaves] * (layer is not products[-1])
+        halved = [enters] * is_inside + [leaves] * (layer is not matmuls[-1])
         for name in filter(None, halved):
             size = words[name]
             words[name] = (*size[:-1], size[-1] // 2) if isinstance(size, tuple) else max(size // 2, 1)
         if leaves:
-            is_inside = layer is not products[-1]
+            is_inside = layer is not matmuls[-1]
             bias = getattr(layer, "bias", True)  # a tensor, or for recurrent layers a flag
             words |= {"bias": False} if bias is None or bias is False else {}
         old = next(layer.parameters())

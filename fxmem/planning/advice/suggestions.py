@@ -47,7 +47,7 @@ class Advice(_Shown, Sequence[Suggestion]):
 
     items: tuple[Suggestion, ...] = ()
     notes: tuple[str, ...] = ()  # what was tried in vain, and what was assumed
-    cards: int | None = None  # how many of the step's cards it takes
+    cards: int | None = None  # how many of the step's GPUs it takes
     loader: LoaderFacts | None = None
 
     def __len__(self) -> int:

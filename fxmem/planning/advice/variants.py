@@ -193,7 +193,7 @@ def _call(value: Any) -> str:
 
 
 def cutting(whole: Any, part: Any, name: str) -> str:
-    """Return source that makes `part`, the first samples of the nest `whole` that `name` holds."""
+    """Return source that makes `part`, the first samples of the pytree `whole` that `name` holds."""
     if whole is part:
         return name
     if isinstance(whole, torch.Tensor):

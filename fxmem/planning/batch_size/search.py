@@ -29,7 +29,7 @@ class Goal:
         return within and (not self.fit_device or prediction.fits)
 
     def budget(self, card: Card | None) -> Budget | None:
-        """Return the goal as a planner takes it; None is to fit the card."""
+        """Return the goal as a planner takes it; None is to fit the GPU."""
         if self.limit is None and card is not None:
             return None
         return Budget(nbytes=self.limit or host_memory_bytes())

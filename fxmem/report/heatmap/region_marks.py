@@ -56,9 +56,9 @@ class Marker:
             if op.target is not None and op.site.module is not None
         ]
         forward = [(path, op) for path, op in inside if op.phase is Phase.FORWARD]
-        self._repeated = {(op.site, op.target) for _, op in inside if op.recomputed}
+        self._recomputed = {(op.site, op.target) for _, op in inside if op.recomputed}
         self._in_regions = {path for path, op in inside if op.recomputed}
-        self._parking = {outer for path, op in forward if _parks(op) for outer in _outwards(path)}
+        self._offloaded = {outer for path, op in forward if _parks(op) for outer in _outwards(path)}
         self._touched = {outer for path in self._in_regions for outer in _outwards(path)}
         # A parent's own sums and reshapes save nothing, so they may lie outside a region unseen.
         working = {path for path, op in forward if op.allocates or op.writes}
@@ -78,10 +78,10 @@ class Marker:
         """Return the marks of modules that are drawn as one box, their children included."""
         extents = Counter(path not in self._not_whole for path in paths if path in self._touched)
         notes = [_extent(extents[True], extents[False], len(paths))]
-        if parking := sum(path in self._parking for path in paths):
-            notes.append("offloaded" if parking == len(paths) else f"{parking} of {len(paths)} offloaded")
+        if offloaded := sum(path in self._offloaded for path in paths):
+            notes.append("offloaded" if offloaded == len(paths) else f"{offloaded} of {len(paths)} offloaded")
         cast = max((self._casts[path] for path in paths), default="")
-        return Marks(bool(extents or parking), ", ".join(filter(None, notes)), cast)
+        return Marks(bool(extents or offloaded), ", ".join(filter(None, notes)), cast)
 
     def of_own_code(self, paths: Sequence[str]) -> Marks:
         """Return the marks of what modules do in their own `forward`."""
@@ -96,7 +96,7 @@ class Marker:
 
     def of_operations(self, operations: Sequence[Operation], blocks: int) -> Marks:
         """Return the marks of the same operation in each of so many blocks."""
-        count = len({op.site.module for op in operations if (op.site, op.target) in self._repeated})
+        count = len({op.site.module for op in operations if (op.site, op.target) in self._recomputed})
         return Marks(count > 0, _extent(count, 0, blocks), _narrows(operations[0]) if self._mixed else "")
 
 

@@ -99,9 +99,9 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
-def _addresses(nest: Any) -> list[range]:
+def _addresses(tree: Any) -> list[range]:
     found = []
-    for tensor in tensors_in(nest):
+    for tensor in tensors_in(tree):
         if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
             last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
             found.append(range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()))

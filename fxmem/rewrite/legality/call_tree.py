@@ -291,9 +291,9 @@ def _counterpart(given: dict[int, Any], leaf: Any) -> Any:
     return given.get(id(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
-def _frozen(nest: Any) -> Any:
+def _frozen(tree: Any) -> Any:
     """Callers go on to change the lists that they pass."""
-    return map_leaves(lambda leaf: leaf, nest)
+    return map_leaves(lambda leaf: leaf, tree)
 
 
 def _is_data(leaf: Any) -> bool:

@@ -101,7 +101,7 @@ class Hazards:
     def _touches_logits(self, start: int, stop: int, tensors: Sequence[torch.Tensor]) -> bool:
         """A region anywhere between a head and its chunked loss would make all the logits."""
         return any(
-            (start <= found.loss and stop > found.products[0])
+            (start <= found.loss and stop > found.matmuls[0])
             or any(self._run.storage_of(tensor) in found.logits for tensor in tensors)
             for found in self._chunked
         )

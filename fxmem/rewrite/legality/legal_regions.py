@@ -24,7 +24,7 @@ from fxmem.rewrite.graph_module import apply
 from fxmem.rewrite.install import install
 from fxmem.rewrite.legality.call_tree import Observer
 from fxmem.rewrite.legality.hazards import Hazards
-from fxmem.rewrite.legality.trace_check import Program, Prover, program_of
+from fxmem.rewrite.legality.trace_check import ForwardGraph, Prover, forward_graph_of
 from fxmem.rewrite.state.arg_spec import layout_of
 from fxmem.rewrite.structural_copy import check_model, structural_copy
 from fxmem.rewrite.techniques import propose_techniques
@@ -44,7 +44,7 @@ class LegalRegions:
     model: nn.Module = field(repr=False)
     blocks: list[str]  # the outermost repeated blocks
     wholes: set[str]  # the modules whose whole call may be a region; none of them is inlined
-    programs: dict[str, Program]
+    graphs: dict[str, ForwardGraph]
     techniques: tuple[Technique, ...]  # that the config asks for; the regions go with them
     warnings: list[str]
 
@@ -56,19 +56,17 @@ class LegalRegions:
         regions = [Region(path) for path in self.blocks if path in self.wholes]
         order = {path: index for index, (path, _) in enumerate(self.model.named_modules())}
         last = max((order[path] for path in self.blocks), default=len(order))
-        for path, program in self.programs.items():
+        for path, graph in self.graphs.items():
             if order[path] < last and not any(is_within(path, block) for block in self.blocks):
-                regions += [Region(path, span) for span in self._runs(program, order, last, not path)]
+                regions += [Region(path, span) for span in self._runs(graph, order, last, not path)]
         return regions
 
     def recipe(self, regions: Iterable[Region], techniques: Iterable[Technique] | None = None) -> Recipe:
         """Return the recipe for these regions, by default with the techniques as they were proposed."""
         regions = tuple(dict.fromkeys(regions))
         for region in regions:
-            program = self.programs.get(region.module)
-            if not (
-                program and program.allows(*region.nodes) if region.nodes else region.module in self.wholes
-            ):
+            graph = self.graphs.get(region.module)
+            if not (graph and graph.allows(*region.nodes) if region.nodes else region.module in self.wholes):
                 raise RewriteError(f"{region} is not one that this model allows.")
         paths = dict.fromkeys(region.module for region in regions if region.nodes is not None)
         techniques = self.techniques if techniques is None else techniques
@@ -76,51 +74,51 @@ class LegalRegions:
         return Recipe(regions, self._traces(paths), needed)
 
     def marked(self, mark: Callable[..., None]) -> nn.Module:
-        """Return a copy with no regions whose programs call `mark(path, index, tensors_read)` before each
+        """Return a copy with no regions whose graphs call `mark(path, index, tensors_read)` before each
         node, and `mark(path, len(nodes), ())` after the last."""
-        recipe = Recipe((), self._traces(self.programs, fallback=False), self.techniques)
-        known = {path: program.traced for path, program in self.programs.items()}
+        recipe = Recipe((), self._traces(self.graphs, fallback=False), self.techniques)
+        known = {path: graph.traced for path, graph in self.graphs.items()}
         return apply(self.model, recipe, mark=mark, known=known)
 
     def _traces(self, paths: Iterable[str], fallback: bool = True) -> tuple[Trace, ...]:
         groups: dict[tuple[Any, ...], list[str]] = {}
         for path in paths:
-            traced = self.programs[path].traced
+            traced = self.graphs[path].traced
             whole = fallback and path in self.wholes and path in self.blocks
             groups.setdefault((traced.assumptions, traced.fingerprint, whole), []).append(path)
         return tuple(Trace(tuple(members), *key) for key, members in groups.items())
 
     def _runs(
-        self, program: Program, order: dict[str, int], last: int, is_root: bool
+        self, graph: ForwardGraph, order: dict[str, int], last: int, is_root: bool
     ) -> Iterator[tuple[int, int]]:
         """Yield regions over the stretches without blocks, each of about the square root of its length."""
 
         def is_plain(index: int) -> bool:
-            path = program.nodes[index].module
+            path = graph.nodes[index].module
             if path is None:
                 return True
-            holds_regions = any(is_within(other, path) for other in (*self.blocks, *self.programs))
+            holds_regions = any(is_within(other, path) for other in (*self.blocks, *self.graphs))
             return order.get(path, 0) < last and not holds_regions
 
-        for plain, group in itertools.groupby(range(len(program.nodes)), is_plain):
+        for plain, group in itertools.groupby(range(len(graph.nodes)), is_plain):
             indices = list(group)
-            layers = [index for index in indices if program.nodes[index].module is not None]
+            layers = [index for index in indices if graph.nodes[index].module is not None]
             if not plain or len(layers) < _FEWEST_LAYERS:
                 continue
             length = max(_FEWEST_LAYERS + 1, round(math.sqrt(2 * len(layers))))
             starts = [0]
             for position, index in enumerate(layers):
                 far_enough = position - starts[-1] >= length and len(layers) - position >= _FEWEST_LAYERS
-                if far_enough and self._has_matrix(program, index) and program.allows(index, index + 1):
+                if far_enough and self._has_matrix(graph, index) and graph.allows(index, index + 1):
                     starts.append(position)
             cuts = [*(layers[position] for position in starts), indices[-1] + 1]
-            if not self.blocks and cuts[-1] == len(program.nodes) and (is_root or len(cuts) > 2):
+            if not self.blocks and cuts[-1] == len(graph.nodes) and (is_root or len(cuts) > 2):
                 cuts.pop()  # backward starts there, so it would be repeated at once
-            yield from (span for span in itertools.pairwise(cuts) if program.allows(*span))
+            yield from (span for span in itertools.pairwise(cuts) if graph.allows(*span))
 
-    def _has_matrix(self, program: Program, index: int) -> bool:
+    def _has_matrix(self, graph: ForwardGraph, index: int) -> bool:
         """Such a layer keeps its input anyway, so a region that starts there holds nothing extra."""
-        module = self.model.get_submodule(program.nodes[index].module or "")
+        module = self.model.get_submodule(graph.nodes[index].module or "")
         return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
@@ -172,13 +170,13 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
         calls = [call for call in observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
         if path and calls and all(map(hazards.allows_call, calls)):
             result.wholes.add(path)
-        if program := prover.program(path, module):
-            result.programs[path] = program
-            inlined.update(id(module.get_submodule(inner)) for inner in program.traced.inlined)
+        if graph := prover.graph(path, module):
+            result.graphs[path] = graph
+            inlined.update(id(module.get_submodule(inner)) for inner in graph.traced.inlined)
     for path, module in modules.items():
-        if id(module) in inlined:  # by a program that comes later, through another path
+        if id(module) in inlined:  # by a graph that comes later, through another path
             result.wholes.discard(path)
-            result.programs.pop(path, None)
+            result.graphs.pop(path, None)
     called = [path for path in result.blocks if id(modules[path]) in observer.calls]
     if refused := [
         path for path in called if path not in result.wholes and not result.holds_a_technique(path)
@@ -217,7 +215,7 @@ def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None
         count = len(traced.texts)
         end = _before_techniques(traced, path, result)
         limits = [start if start in in_place else max(start, end) for start in range(count)]
-        result.programs[path] = program_of(path, module, traced, limits)
+        result.graphs[path] = forward_graph_of(path, module, traced, limits)
         inlined.update(id(module.get_submodule(inner)) for inner in traced.inlined)
 
 

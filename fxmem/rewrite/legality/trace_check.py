@@ -1,4 +1,4 @@
-"""Find the programs of a model, and prove each against the example."""
+"""Find the graphs of a model, and prove each against the example."""
 
 from __future__ import annotations
 
@@ -27,18 +27,18 @@ logger = logging.getLogger("fxmem")
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """One tensor operation of a program, or one call of a module."""
+    """One tensor operation of a graph, or one call of a module."""
 
     text: str  # for people: "attn.qkv", "gelu", or "mlp: mul" for an operation of an inlined module
     module: str | None = None  # the path, from the model, of the module that it calls
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class ForwardGraph:
     """A module's forward as a list of nodes."""
 
     nodes: tuple[Node, ...]
-    key: str  # equal for programs that run the same code on the same classes, whatever the sizes
+    key: str  # equal for graphs that run the same code on the same classes, whatever the sizes
     limits: tuple[int, ...] = field(repr=False)  # for each start, the largest stop of a region
     traced: Traced = field(repr=False, compare=False)
 
@@ -47,7 +47,7 @@ class Program:
         return 0 <= start < len(self.limits) and start < stop <= self.limits[start]
 
 
-def program_of(path: str, module: nn.Module, traced: Traced, limits: Collection[int]) -> Program:
+def forward_graph_of(path: str, module: nn.Module, traced: Traced, limits: Collection[int]) -> ForwardGraph:
     prefix = f"{path}." if path else ""
     called = {node.meta[STEP]: str(node.target) for node in traced.graph.find_nodes(op="call_module")}
     nodes = tuple(
@@ -55,7 +55,7 @@ def program_of(path: str, module: nn.Module, traced: Traced, limits: Collection[
         for index, text in enumerate(traced.texts)
     )
     classes = dict.fromkeys(type(module.get_submodule(target)).__name__ for target in called.values())
-    return Program(nodes, ":".join([traced.fingerprint, *classes]), tuple(limits), traced)
+    return ForwardGraph(nodes, ":".join([traced.fingerprint, *classes]), tuple(limits), traced)
 
 
 @dataclass(slots=True)
@@ -75,8 +75,8 @@ class Prover:
         self._blocks = set(map(id, blocks))
         self._proofs: dict[type, list[_Proof]] = {}
 
-    def program(self, path: str, module: nn.Module) -> Program | None:
-        """Return the module's program, if one program does all that its calls in training did."""
+    def graph(self, path: str, module: nn.Module) -> ForwardGraph | None:
+        """Return the module's graph, if one graph does all that its calls in training did."""
         calls = [call for call in self._observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
         if not calls or is_layer(module) or "forward" in vars(module):
             return None
@@ -95,7 +95,7 @@ class Prover:
                 return None
             limits.append(call_limits)
         assert first is not None
-        return program_of(path, module, first, [min(stops) for stops in zip(*limits, strict=True)])
+        return forward_graph_of(path, module, first, [min(stops) for stops in zip(*limits, strict=True)])
 
     def _match(self, module: nn.Module, call: Event) -> tuple[Traced, list[int]] | None:
         inputs: list[torch.Tensor] = []

@@ -32,7 +32,7 @@ def is_constant(value: Any) -> bool:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Return a copy of a nest with `function` applied to all that is not a plain container."""
+    """Return a copy of a pytree with `function` applied to all that is not a plain container."""
     kind = type(value)
     if kind is tuple or kind is list:
         return kind([map_leaves(function, item) for item in value])
@@ -57,7 +57,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def layout_of(value: Any, tensors: list[torch.Tensor]) -> Layout:
-    """Describe a nest as JSON-ready tuples, and add each distinct tensor in it to `tensors`."""
+    """Describe a pytree as JSON-ready tuples, and add each distinct tensor in it to `tensors`."""
     if isinstance(value, torch.Tensor):
         for index, other in enumerate(tensors):
             if other is value:
@@ -79,7 +79,7 @@ def layout_of(value: Any, tensors: list[torch.Tensor]) -> Layout:
 
 
 def build(layout: Layout, make_tensor: Callable[[], Any], make_text: Callable[..., Any] | None = None) -> Any:
-    """Return a nest with this layout; raise ValueError if it had objects that a layout cannot describe."""
+    """Return a pytree with this layout; raise ValueError if it had objects that a layout cannot describe."""
     tensors: list[Any] = []
 
     def visit(layout: Layout) -> Any:

@@ -1,4 +1,4 @@
-"""Mixed precision: matrix products in a 16-bit dtype, sensitive operations and outputs in the weights'."""
+"""Mixed precision: matmuls in a 16-bit dtype, sensitive operations and outputs in the weights'."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def _run_with_casts(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    """Call `forward` with the inputs of its matrix products, convolutions and attention cast to `dtype`."""
+    """Call `forward` with the inputs of its matmuls, convolutions and attention cast to `dtype`."""
     weight = _first_weight(model)
     if weight is None or weight.device.type == "meta":
         return forward(*args, **kwargs)

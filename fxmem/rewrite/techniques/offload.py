@@ -1,4 +1,4 @@
-"""Park what a call saves for backward in pinned host memory, and fetch it when backward needs it."""
+"""Offload what a call saves for backward to pinned host memory, and fetch it when backward needs it."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def _warn_once_compiled(compilation: Compilation) -> None:
         compilation.when_finished(lambda: logging.getLogger("fxmem").warning("%s", _NOT_OFFLOADED))
 
 
-class _Parked:
+class _HostCopy:
     """One whole storage on the host. Its views share it, and get their strides back exactly."""
 
     def __init__(self, tensor: torch.Tensor, pages: Pages) -> None:
@@ -83,7 +83,7 @@ class _Parked:
 
 
 class _Moved(NamedTuple):
-    parked: _Parked
+    offloaded: _HostCopy
     layout: tuple[Any, ...]
 
 
@@ -102,7 +102,7 @@ def offload(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
     if not private.saved_tensor_hooks_allowed() or private.saved_tensor_hooks() is not None:
         return function(*args, **kwargs)  # an enclosing region, or the user's hooks, take what is saved
     weights = {_storage(t) for t in itertools.chain(module.parameters(), module.buffers()) if _is_plain(t)}
-    parked: dict[tuple[Any, ...], _Parked] = {}
+    offloaded: dict[tuple[Any, ...], _HostCopy] = {}
     pages = Pages()
 
     def pack(tensor: torch.Tensor) -> _Moved | _Kept:
@@ -111,21 +111,21 @@ def offload(module: nn.Module, function: Callable[..., Any], /, *args: Any, **kw
             return _Kept(tensor.detach(), private.version(tensor))
         key = (_storage(tensor), tensor.dtype, private.version(tensor))
         # Equal versions mean equal contents only on one counter, and `unsafe_chunk` gives each part its own.
-        if key not in parked or parked[key].base() is not private.base_of(tensor):
-            parked[key] = _Parked(tensor, pages)
-        return _Moved(parked[key], (tensor.shape, tensor.stride(), tensor.storage_offset()))
+        if key not in offloaded or offloaded[key].base() is not private.base_of(tensor):
+            offloaded[key] = _HostCopy(tensor, pages)
+        return _Moved(offloaded[key], (tensor.shape, tensor.stride(), tensor.storage_offset()))
 
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, _unpack):
             return function(*args, **kwargs)
     finally:
-        parked.clear()  # autograd keeps `pack`, and a storage must go when its last user is done
+        offloaded.clear()  # autograd keeps `pack`, and a storage must go when its last user is done
         pages.close()
 
 
 def _unpack(saved: _Moved | _Kept) -> torch.Tensor:
     if isinstance(saved, _Moved):
-        return saved.parked.fetch().as_strided(*saved.layout)
+        return saved.offloaded.fetch().as_strided(*saved.layout)
     if private.version(saved.tensor) != saved.version:  # autograd leaves this check to the hooks
         raise RewriteError("A tensor needed for a gradient has been modified by an inplace operation.")
     return saved.tensor

@@ -1,4 +1,4 @@
-"""A capture for a card runs CUDA's operations. torch's own dispatch on fake CUDA tensors is the reference."""
+"""A capture for a GPU runs CUDA's operations. torch's own dispatch on fake CUDA tensors is the reference."""
 
 import contextlib
 

@@ -30,7 +30,7 @@ class Normed(Block):
 
 def partly(model, example=X):
     found = look(model, example)
-    regions = [Region(path, (0, len(found.programs[path].nodes) - 2)) for path in found.blocks]
+    regions = [Region(path, (0, len(found.graphs[path].nodes) - 2)) for path in found.blocks]
     return apply(model, found.recipe([*regions, Region(found.blocks[0])]))
 
 
@@ -115,7 +115,7 @@ class Scaled(Steady):
         return super().forward(x * GAIN)
 
 
-def test_a_compiled_program_notices_a_changed_global_and_says_so(monkeypatch):
+def test_a_compiled_graph_notices_a_changed_global_and_says_so(monkeypatch):
     model = Stack(Scaled, depth=2)
     subject = compiled(partly(model))
     for gain in (1.0, 3.0):

@@ -40,7 +40,7 @@ class Switching(nn.Module):
 
 
 @pytest.mark.parametrize("make", [Seeded, Forking, Switching])
-def test_a_program_does_not_lose_what_forward_does_to_torchs_own_state(make):
+def test_a_graph_does_not_lose_what_forward_does_to_torchs_own_state(make):
     x = batches(1, 512)[0]
     check_recomputed(with_layer(make), lambda model: fxmem.transform(model, x, budget="min"), None)
 

@@ -117,7 +117,7 @@ def test_slots_and_arrays_change_once_and_are_recomputed_from_their_old_values()
     assert saves_memory(*check(with_layer(Drifting), batches()))
 
 
-def test_a_program_notices_a_change_inside_an_array_that_it_read():
+def test_a_graph_notices_a_change_inside_an_array_that_it_read():
     schedule = np.ones(2)
 
     class Scaled(nn.Module):

@@ -21,7 +21,7 @@ from tests.rewrite.rewriting import blockwise, check, held_bytes, look
 
 def finely(model):
     found = look(model, tokens())
-    regions = [Region(path, (0, len(found.programs[path].nodes) - 1)) for path in found.blocks]
+    regions = [Region(path, (0, len(found.graphs[path].nodes) - 1)) for path in found.blocks]
     return apply(model, found.recipe(regions))
 
 

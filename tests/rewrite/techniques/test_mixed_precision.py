@@ -74,7 +74,7 @@ def test_regions_do_not_change_what_casts_compute(make, caplog):
     model, inputs = make()
     found = look(model, inputs, torch.bfloat16)
     reference = apply(copy.deepcopy(model), Recipe(techniques=found.techniques))
-    halves = [(path, (0, len(found.programs[path].nodes) - 3)) for path in found.blocks]
+    halves = [(path, (0, len(found.graphs[path].nodes) - 3)) for path in found.blocks]
     regions = [type(found.default_regions()[0])(*half) for half in halves]
     rewritten = apply(model, found.recipe(regions))
     assert_trains_alike(rewritten, reference, [inputs] * 2)

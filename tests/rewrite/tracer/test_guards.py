@@ -310,11 +310,11 @@ def a_model(read, held):
     return Stack(Scaled)
 
 
-def with_programs(model, x):
-    """Return the model with a region in each block that has a program, and how many do."""
+def with_graphs(model, x):
+    """Return the model with a region in each block that has a graph, and how many do."""
     found = look(model, x)
-    paths = [path for path in found.blocks if path in found.programs]
-    regions = [Region(path, (0, len(found.programs[path].nodes))) for path in paths]
+    paths = [path for path in found.blocks if path in found.graphs]
+    regions = [Region(path, (0, len(found.graphs[path].nodes))) for path in paths]
     return apply(model, found.recipe(regions)), len(paths)
 
 
@@ -323,7 +323,7 @@ def with_programs(model, x):
 def test_a_change_between_steps_is_followed(name, held, monkeypatch):
     read, change = CARRIERS[name][0](monkeypatch)
     model, x = a_model(read, held), batches()[0]
-    rewritten, _ = with_programs(model, x)
+    rewritten, _ = with_graphs(model, x)
     before = gradients(model, x)
     assert_equal(gradients(rewritten, x), before)
     change(3.0)
@@ -364,11 +364,11 @@ def test_a_change_before_backward_is_undone_or_refused(name, held, monkeypatch):
         "computed_name",
     ],
 )
-def test_a_setting_that_can_be_guarded_costs_no_program(name, monkeypatch, caplog):
+def test_a_setting_that_can_be_guarded_costs_no_graph(name, monkeypatch, caplog):
     model, x = a_model(CARRIERS[name][0](monkeypatch)[0], held=False), batches()[0]
-    rewritten, programs = with_programs(model, x)
+    rewritten, graphs = with_graphs(model, x)
     gradients(rewritten, x)
-    assert programs == 3 and not caplog.records
+    assert graphs == 3 and not caplog.records
 
 
 @pytest.mark.parametrize(
@@ -384,16 +384,16 @@ def test_a_setting_that_can_be_guarded_costs_no_program(name, monkeypatch, caplo
     ],
     ids=["process", "whole environment", "process group", "seed", "path", "stat", "open"],
 )
-def test_code_that_asks_the_process_about_itself_has_no_program(read):
-    assert with_programs(a_model(read, held=False), batches()[0])[1] == 0
+def test_code_that_asks_the_process_about_itself_has_no_graph(read):
+    assert with_graphs(a_model(read, held=False), batches()[0])[1] == 0
 
 
-def test_a_log_handler_costs_no_program(caplog):
+def test_a_log_handler_costs_no_graph(caplog):
     def read():
         logging.getLogger("carried").warning("reading")
         return 1.0
 
-    assert with_programs(a_model(read, held=False), batches()[0])[1] == 3
+    assert with_graphs(a_model(read, held=False), batches()[0])[1] == 3
     assert "reading" in caplog.text
 
 
@@ -410,12 +410,12 @@ def test_a_forward_that_calls_torchscript_trains_alike(traced, held, with_exampl
     function = torch.jit.trace(doubled, x) if traced else torch.jit.script(doubled)
     model = Reading((lambda self, x: self.held(x).sin()) if held else (lambda _, x: function(x).sin()))
     model.held = function
-    assert "" not in look(model, x if with_example else None).programs
+    assert "" not in look(model, x if with_example else None).graphs
     stack = nn.Sequential(model, Stack())
     assert_equal(gradients(blockwise(stack, x if with_example else None), x), gradients(stack, x))
 
 
-def test_code_that_reads_a_file_through_numpy_has_no_program(tmp_path):
+def test_code_that_reads_a_file_through_numpy_has_no_graph(tmp_path):
     path = str(tmp_path / "gain.npy")
     np.save(path, 1.0)
-    assert with_programs(a_model(lambda: float(np.load(path)), held=False), batches()[0])[1] == 0
+    assert with_graphs(a_model(lambda: float(np.load(path)), held=False), batches()[0])[1] == 0

@@ -35,13 +35,13 @@ def test_a_gated_layer_drops_its_activation_without_repeating_a_product():
 
 
 @pytest.mark.parametrize("combine", [torch.mul, overwrite_up])
-def test_every_region_of_the_reordered_program_trains_alike(combine):
+def test_every_region_of_the_reordered_graph_trains_alike(combine):
     model, x = nn.Sequential(Gated(combine), Gated(combine)), torch.randn(5, 8)
     found = look(model, x)
-    program = found.programs["1"]
-    assert [node.text for node in program.nodes[:3]] == ["gate", "up", "silu"]
-    assert program.allows(2, 4) == (combine is torch.mul)
-    for span in itertools.combinations(range(len(program.nodes) + 1), 2):
-        if program.allows(*span):
+    graph = found.graphs["1"]
+    assert [node.text for node in graph.nodes[:3]] == ["gate", "up", "silu"]
+    assert graph.allows(2, 4) == (combine is torch.mul)
+    for span in itertools.combinations(range(len(graph.nodes) + 1), 2):
+        if graph.allows(*span):
             lean = apply(copy.deepcopy(model), found.recipe([Region("1", span)]))
             assert_trains_alike(lean, copy.deepcopy(model), [x, x])

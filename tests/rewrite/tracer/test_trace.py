@@ -26,9 +26,9 @@ SETTINGS = {"gain": 1.0}
 
 
 def everywhere(model, example=X):
-    """Make each block's whole program a region."""
+    """Make each block's whole graph a region."""
     found = look(model, example)
-    regions = [Region(path, (0, len(found.programs[path].nodes))) for path in found.blocks]
+    regions = [Region(path, (0, len(found.graphs[path].nodes))) for path in found.blocks]
     return apply(model, found.recipe(regions))
 
 
@@ -40,7 +40,7 @@ def through_json(recipe):
 def test_random_graphs_with_random_nested_regions_train_alike(seed):
     model, x = random_model(seed)
     found = look(model, x)
-    assert "" in found.programs
+    assert "" in found.graphs
     recipe = through_json(found.recipe(random_regions(found, random.Random(seed))))
     check(model, [x, x[:3], x.flip(0), x[1:]], lambda model: apply(model, recipe))
 
@@ -55,7 +55,7 @@ def test_random_graphs_train_alike_with_no_example(seed):
 def test_real_architectures_with_random_regions_train_alike_as_generated_code(make, caplog):
     model, inputs = make()
     found = look(model, inputs)
-    assert set(found.blocks) <= found.programs.keys() & found.wholes
+    assert set(found.blocks) <= found.graphs.keys() & found.wholes
     recipe = through_json(found.recipe(random_regions(found, random.Random(0))))
     check(model, [inputs] * 2, lambda model: apply(model, recipe))
     assert not [entry for entry in caplog.records if entry.name == "fxmem"]
@@ -72,16 +72,16 @@ def test_real_architectures_with_random_regions_train_alike_as_generated_code(ma
 )
 def test_a_region_can_cross_from_one_child_into_another(make, first, last):
     found = look(*make())
-    program = found.programs[found.blocks[1]]
-    assert program.allows(*span(program, first, last))
+    graph = found.graphs[found.blocks[1]]
+    assert graph.allows(*span(graph, first, last))
 
 
-def test_a_resnets_program_has_its_stem_and_its_blocks_as_nodes():
+def test_a_resnets_graph_has_its_stem_and_its_blocks_as_nodes():
     found = look(*architectures.resnet())
-    program = found.programs[""]
-    assert [node.text for node in program.nodes][:9] == ["conv1", "bn1", "relu", "maxpool", *found.blocks]
-    assert program.allows(0, 7) and program.allows(1, 3)
-    assert not program.allows(2, 4), "it would start by overwriting its input"
+    graph = found.graphs[""]
+    assert [node.text for node in graph.nodes][:9] == ["conv1", "bn1", "relu", "maxpool", *found.blocks]
+    assert graph.allows(0, 7) and graph.allows(1, 3)
+    assert not graph.allows(2, 4), "it would start by overwriting its input"
     with pytest.raises(RewriteError, match="not one that this model allows"):
         found.recipe([Region("", (2, 4))])
 
@@ -89,14 +89,14 @@ def test_a_resnets_program_has_its_stem_and_its_blocks_as_nodes():
 def test_identical_blocks_share_one_trace_and_one_function():
     rewritten = everywhere(Stack())
     assert len(rewritten.recipe.traces) == 1
-    assert len({program.key for program in look(Stack(), X).programs.values()}) == 2
+    assert len({graph.key for graph in look(Stack(), X).graphs.values()}) == 2
     assert len({id(block.forward.generated) for block in rewritten.blocks}) == 1
 
 
 def test_a_region_that_ends_in_a_product_does_not_repeat_it():
     model = Stack()
     found = look(model, X)
-    regions = [Region(path, span(found.programs[path], "act", "down")) for path in found.blocks]
+    regions = [Region(path, span(found.graphs[path], "act", "down")) for path in found.blocks]
     graph = record(Step.parse(apply(model, found.recipe(regions)), X, {}, "cpu")).graph
     repeated = {str(node.target) for node in graph.nodes if node.meta["fxmem"].recomputed}
     assert "aten.gelu.default" in repeated and "aten.addmm.default" not in repeated
@@ -117,7 +117,7 @@ def test_the_legality_analysis_follows_the_users_own_step():
             optimizer.step()
 
     found, plain = look(Stack(), {"pixels": X}, step=step), look(Stack(), X)
-    assert (found.programs, found.wholes) == (plain.programs, plain.wholes)
+    assert (found.graphs, found.wholes) == (plain.graphs, plain.wholes)
 
 
 def test_a_recipe_of_the_first_version_still_applies():
@@ -181,7 +181,7 @@ def _change_global(self, x):
         lambda self, x: x.tanh().unsqueeze_(0)[0],
     ],
 )
-def test_code_that_a_program_cannot_repeat_stays_a_call(quirk):
+def test_code_that_a_graph_cannot_repeat_stays_a_call(quirk):
     class Quirky(nn.Module):
         def __init__(self):
             super().__init__()
@@ -191,15 +191,15 @@ def test_code_that_a_program_cannot_repeat_stays_a_call(quirk):
 
     model = nn.Sequential(nn.Linear(8, 8), Quirky(), nn.Linear(8, 8))
     found = look(model, X)
-    assert "1" not in found.programs
-    assert [node.text for node in found.programs[""].nodes] == ["0", "1", "2"]
+    assert "1" not in found.graphs
+    assert [node.text for node in found.graphs[""].nodes] == ["0", "1", "2"]
     assert (model[1].history, model[1].helper.calls) == ([], 0)
 
 
-def test_an_untraceable_modules_children_have_programs_of_their_own():
+def test_an_untraceable_modules_children_have_graphs_of_their_own():
     opaque = Opaque(8)
     opaque.inner = nn.Sequential(nn.Linear(8, 8), nn.GELU())
-    assert set(look(nn.Sequential(opaque, nn.Tanh()), X).programs) == {"", "0.inner"}
+    assert set(look(nn.Sequential(opaque, nn.Tanh()), X).graphs) == {"", "0.inner"}
 
 
 class Inner(nn.Module):
@@ -249,7 +249,7 @@ class Outer(Block):
 def test_a_later_change_fails_a_guard_and_the_module_runs_its_own_forward(change, caplog):
     model = Stack(Outer)
     reference, rewritten = copy.deepcopy(model), everywhere(model)
-    assert "inner.0: pow" in [node.text for node in look(model, X).programs["blocks.1"].nodes]
+    assert "inner.0: pow" in [node.text for node in look(model, X).graphs["blocks.1"].nodes]
     change(rewritten.blocks[1])
     change(reference.blocks[1])
     assert_trains_alike(rewritten, reference, batches())
@@ -286,12 +286,12 @@ def test_a_child_that_is_only_called_may_be_replaced_but_not_one_whose_class_was
 
 @pytest.mark.parametrize("make", [architectures.llama, architectures.vit, architectures.transformer])
 @pytest.mark.parametrize("step", [{"autocast": "bf16"}, {"dtype": "bf16"}])
-def test_the_legality_analysis_for_a_gpu_finds_programs_that_hold_on_any_device(make, step, caplog):
+def test_the_legality_analysis_for_a_gpu_finds_graphs_that_hold_on_any_device(make, step, caplog):
     model, inputs = make()
     on_gpu = Step.parse(model, inputs, step, "A100-80GB")
     found = find_legal_regions(on_gpu, Config())
-    assert found.programs[found.blocks[0]].key == look(model, inputs).programs[found.blocks[0]].key
-    regions = [Region(path, (0, len(found.programs[path].nodes))) for path in found.blocks]
+    assert found.graphs[found.blocks[0]].key == look(model, inputs).graphs[found.blocks[0]].key
+    regions = [Region(path, (0, len(found.graphs[path].nodes))) for path in found.blocks]
     rewritten, _ = check(model, [inputs], lambda model: apply(model, found.recipe(regions)))
     assert any(node.meta["fxmem"].recomputed for node in record(on_gpu.replace(model=rewritten)).graph.nodes)
     assert "own forward" not in caplog.text
@@ -347,9 +347,9 @@ def test_regions_are_not_offered_over_guessed_shapes_or_hooks_that_change_values
     model.blocks[0].up.register_forward_hook(lambda m, a, out: out * 2)
     found = look(model, X)
     assert not found.wholes & set(found.blocks) and "cannot be whole regions" in found.warnings[0]
-    assert not any(found.programs[""].allows(index, index + 1) for index in (1, 2, 3))
-    assert found.programs["blocks.0"].allows(2, 5) and not found.programs["blocks.0"].allows(1, 3)
-    assert found.programs["blocks.1"].allows(0, 7) and not found.programs["blocks.1"].allows(0, 9)
+    assert not any(found.graphs[""].allows(index, index + 1) for index in (1, 2, 3))
+    assert found.graphs["blocks.0"].allows(2, 5) and not found.graphs["blocks.0"].allows(1, 3)
+    assert found.graphs["blocks.1"].allows(0, 7) and not found.graphs["blocks.1"].allows(0, 9)
 
 
 def test_a_recipe_applies_to_a_fresh_model_in_eval_mode_with_no_example():

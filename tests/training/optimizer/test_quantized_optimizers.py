@@ -16,7 +16,7 @@ KINDS = [
 
 
 def state_bytes(optimizer, *, on_card):
-    """On a card, step counters stay on the host."""
+    """On a GPU, step counters stay on the host."""
     storages = {}
     for entry in optimizer.state.values():
         for key, item in entry.items():

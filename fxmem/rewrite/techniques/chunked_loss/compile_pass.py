@@ -47,7 +47,7 @@ class _Scope:
     chunk_rows: int
     graph: fx.Graph
     entered: list[set[fx.Node]] = field(default_factory=list)  # the nodes before each running head
-    products: set[fx.Node] = field(default_factory=set)
+    matmuls: set[fx.Node] = field(default_factory=set)
     unused: list[fx.Node] = field(default_factory=list)  # logits that only chunked losses read
     obstacle: str | None = None
 
@@ -78,7 +78,7 @@ def leave_head(compilation: Compilation, is_linear: bool) -> None:
     for node in scope.graph.nodes:
         function = _function(node)
         if node not in before and is_projection(function, fx.map_arg(node.args, value_of), classes):
-            scope.products |= {node} if value_of(node).requires_grad else set()
+            scope.matmuls |= {node} if value_of(node).requires_grad else set()
 
 
 def chunk_losses(compilation: Compilation) -> bool:
@@ -137,7 +137,7 @@ def _losses(scope: _Scope) -> dict[fx.Node, list[fx.Node]]:
     losses: dict[fx.Node, list[fx.Node]] = {}
     for node in scope.graph.nodes:
         inputs = _inputs_among(node, logits)
-        if not (inputs or node in scope.products) or _reads_layout(node):
+        if not (inputs or node in scope.matmuls) or _reads_layout(node):
             continue
         before = list(dict.fromkeys(source for given in inputs for source in sources[given]))
         result = None

@@ -150,7 +150,7 @@ def _projections(head: nn.Module) -> _Projections | None:
 
 
 class _Projections(TorchFunctionMode):
-    """Defers the products that give `classes` columns; with None, all."""
+    """Defers the matmuls that give `classes` columns; with None, all."""
 
     def __init__(self, deferral: Deferral, classes: int | None) -> None:
         self.deferral, self.classes = deferral, classes

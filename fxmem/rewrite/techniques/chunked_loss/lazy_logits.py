@@ -162,8 +162,8 @@ class DeferredLogits(torch.Tensor):
         return func(*args, **kwargs)
 
 
-def _map_deferred(function: Callable[[DeferredOp], Any], nest: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf.holder[0]) if type(leaf) is DeferredLogits else leaf, nest)
+def _map_deferred(function: Callable[[DeferredOp], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf.holder[0]) if type(leaf) is DeferredLogits else leaf, tree)
 
 
 def _made(call: DeferredOp, function: Any) -> torch.Tensor:

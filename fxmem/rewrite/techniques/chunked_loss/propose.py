@@ -51,7 +51,7 @@ def rows_of_logits(chunked: Step, guesser: Guesser) -> int:
         raise NoChunkedLoss(f"the step fails without the logits ({cause})") from None
     if obstacle is not None or not shapes:
         raise NoChunkedLoss(
-            f"all logits are needed, because {obstacle or 'the head is frozen or not a plain product'}"
+            f"all logits are needed, because {obstacle or 'the head is frozen or not a plain matmul'}"
         )
     return max(shapes, key=math.prod)[0]
 
@@ -76,8 +76,8 @@ def _largest_loss(operations: Sequence[Operation], options: StepOptions) -> tupl
             f"the model takes them; otherwise {MOVE_THE_LOSS}"
         )
     classes = max(inside, key=lambda found: found.logits[0].value.numel()).classes
-    products = [index for found in inside if found.classes == classes for index in found.products]
-    return (tuple(dict.fromkeys(operations[index].site.module or "" for index in products)), classes)
+    matmuls = [index for found in inside if found.classes == classes for index in found.matmuls]
+    return (tuple(dict.fromkeys(operations[index].site.module or "" for index in matmuls)), classes)
 
 
 def heads_by_structure(model: nn.Module, blocks: Collection[str]) -> tuple[tuple[str, ...], int]:

@@ -83,7 +83,7 @@ class ChunkedLoss(Technique):
         return [
             found
             for found in find_projections(operations)
-            if found.classes == self.classes and operations[found.products[0]].site.module in self.heads
+            if found.classes == self.classes and operations[found.matmuls[0]].site.module in self.heads
         ]
 
     def labels(self) -> list[Label]:

@@ -148,7 +148,7 @@ def test_inductor():
 
 def test_a_hugging_face_model_is_one_graph_with_regions_and_no_logits():
     pytest.importorskip("transformers")
-    # Compiled, it makes a mask for any batch. The blocks' programs hold if the example had one too.
+    # Compiled, it makes a mask for any batch. The blocks' graphs hold if the example had one too.
     model, inputs = architectures.llama()[0], architectures.tokens(padded=True)
     del model.model.layers[2]
     plain = copy.deepcopy(model)
