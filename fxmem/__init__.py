@@ -1,50 +1,32 @@
 """Predict, draw and reduce the memory of a PyTorch training step, with no GPU."""
 
-from fxmem import estimators
-from fxmem.analysis.live import live_tensors, release
-from fxmem.api import analyze, fit, measure, plan, transform
-from fxmem.capture import Measurement
-from fxmem.capture.models.build import build_model
-from fxmem.config import Config, OptimizationMode
-from fxmem.devices.catalogue import Card
-from fxmem.devices.registry import register_memory_rule
-from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
-from fxmem.parallel import DDP, FSDP
-from fxmem.planning.batch_size.largest_batch import Fit
-from fxmem.plans import Plan
-from fxmem.report import Report
-from fxmem.training import accumulate, detach, handle_of, optimize, wrap
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
-__all__ = [
-    "DDP",
-    "FSDP",
-    "BudgetError",
-    "CaptureError",
-    "Card",
-    "Config",
-    "Fit",
-    "FxmemError",
-    "InputError",
-    "Measurement",
-    "OptimizationMode",
-    "Plan",
-    "PlanError",
-    "Report",
-    "RewriteError",
-    "accumulate",
-    "analyze",
-    "build_model",
-    "detach",
-    "estimators",
-    "fit",
-    "handle_of",
-    "live_tensors",
-    "measure",
-    "optimize",
-    "plan",
-    "register_memory_rule",
-    "release",
-    "transform",
-    "wrap",
-]
+
+if TYPE_CHECKING:
+    from fxmem._public import *  # noqa: F403
+else:
+    # The names load with the first use of one, so that `fxmem explain` and `fxmem diff` need no torch.
+
+    def __getattr__(name: str) -> Any:
+        if name.isidentifier() and not name.startswith("__") and importlib.util.find_spec(f"fxmem.{name}"):
+            return importlib.import_module(f"fxmem.{name}")
+        if name == "__all__" or not name.startswith("_"):
+            _load()
+        if name not in globals():
+            raise AttributeError(
+                f"module 'fxmem' has no attribute {name!r}", name=name, obj=sys.modules[__name__]
+            )
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return list(globals())
+
+    def _load() -> None:
+        public = importlib.import_module("fxmem._public")
+        globals().update({name: getattr(public, name) for name in ("__all__", *public.__all__)})

@@ -38,6 +38,17 @@ def test_reports_keep_every_key_of_version_1():
     assert stored.keys() <= fxmem.analyze(*stack(depth=1), device="cpu").to_dict().keys()
 
 
+def test_a_version_1_report_opens_whole(tmp_path):
+    stored = json.loads((STORED / "report-1.json").read_text())
+    report = fxmem.Report.load(STORED / "report-1.json")
+    assert report.to_dict() == stored == json.loads(report.save(tmp_path / "again.json").read_text())
+    assert report.peak_bytes == 1170080 and report.fits and report.breakdown["activations"] == 659464
+    assert "predicted peak 1.1 MiB, fits this machine" in str(report)
+    figures = [name for name, each in vars(fxmem.Report).items() if isinstance(each, property)]
+    for name in set(figures) - {"graph"}:  # one that came later is listed in diagnose/saved_report.py
+        assert getattr(report, name) == stored.get(name, getattr(report, name))
+
+
 @pytest.mark.parametrize("name", ["plan-1-text.json", "plan-2-text.json"])
 @pytest.mark.parametrize("saves", [0, 1, 2])
 def test_a_plan_for_a_batch_with_text_applies_and_is_saved_without_it(name, saves, tmp_path):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import torch
+from typing import TYPE_CHECKING
 
 from fxmem.errors import InputError
 
+if TYPE_CHECKING:
+    import torch
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-_DTYPES = {
-    torch.float32: ("float32", "fp32", "f32", "float"),
-    torch.bfloat16: ("bfloat16", "bf16"),
-    torch.float16: ("float16", "fp16", "f16", "half"),
-    torch.float64: ("float64", "fp64", "f64", "double"),
-}
+_DTYPES = (
+    ("float32", "fp32", "f32", "float"),
+    ("bfloat16", "bf16"),
+    ("float16", "fp16", "f16", "half"),
+    ("float64", "fp64", "f64", "double"),
+)
 
 
 def format_bytes(nbytes: int) -> str:
@@ -30,9 +33,11 @@ def format_bytes(nbytes: int) -> str:
 
 def parse_dtype(value: object, keyword: str) -> torch.dtype:
     """Return the floating dtype that `value` names; `keyword` is the argument to blame if it names none."""
+    import torch  # `format_bytes` serves commands that run without it
+
     name = str(value).strip().lower().removeprefix("torch.")
-    for dtype, names in _DTYPES.items():
+    for names in _DTYPES:
         if name in names:
-            return dtype
-    known = ", ".join(repr(names[0]) for names in _DTYPES.values())
+            return getattr(torch, names[0])
+    known = ", ".join(repr(names[0]) for names in _DTYPES)
     raise InputError(f"{keyword}={value!r} is not a floating dtype that fxmem knows. Use one of {known}.")

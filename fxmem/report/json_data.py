@@ -11,11 +11,9 @@ from fxmem._utils.units import format_bytes
 from fxmem.analysis import Timeline
 from fxmem.analysis.logits import logits_hints
 from fxmem.devices.catalogue import DEFAULT_CARD
+from fxmem.diagnose.saved_report import FORMAT, FORMAT_VERSION
 from fxmem.graph import Category, Operation
 from fxmem.report.module_tree import Group, ModuleTree
-
-# Saved reports outlive releases: keys may be added, but none is removed or changes its meaning.
-FORMAT_VERSION = 1
 
 _LARGEST_TENSORS = 10
 
@@ -62,7 +60,7 @@ def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any]) -> 
     """Return the report's data; `figures` are those that its alternatives have a say in."""
     recording, op = timeline.recording, timeline.operations[timeline.peak_index]
     return {
-        "format": "fxmem.report",
+        "format": FORMAT,
         "version": FORMAT_VERSION,
         "torch": str(torch.__version__),
         "model": tree.root.class_name,

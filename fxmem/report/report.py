@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import fx
 
@@ -16,6 +18,7 @@ from fxmem._utils import display
 from fxmem._utils.privacy import Redactor, data_without_folders
 from fxmem.analysis import Prediction
 from fxmem.analysis.waste import Waste
+from fxmem.diagnose.saved_report import completed, read_report
 from fxmem.errors import FxmemError, InputError
 from fxmem.planning.advice import Advice
 from fxmem.report.heatmap.overview import default_depth, overview
@@ -24,6 +27,7 @@ from fxmem.report.html import page
 from fxmem.report.json_data import bound_reasons, guesses, summarize
 from fxmem.report.memory_snapshot import snapshot
 from fxmem.report.module_tree import ModuleTree
+from fxmem.report.restore import advice_of, waste_of
 from fxmem.report.tables import sections
 
 if TYPE_CHECKING:
@@ -33,6 +37,21 @@ if TYPE_CHECKING:
 
 _PLAIN = (".json", ".txt", ".pickle")
 _DRAWN = (".html", ".svg", ".png", ".pdf", ".dot")
+
+_T = TypeVar("_T")
+
+if TYPE_CHECKING:
+    _saved = property
+else:
+
+    def _saved(compute: Callable[[Report], _T]) -> property:
+        """Make a property that a loaded report reads from the key of the same name."""
+
+        @functools.wraps(compute)
+        def read(report: Report) -> _T:
+            return compute(report) if report._file is None else report._summary()[compute.__name__]
+
+        return property(read)
 
 
 class Report:
@@ -45,6 +64,8 @@ class Report:
     >>> report.breakdown["parameters"]
     263168
     """
+
+    _file: dict[str, Any] | None = None  # the data of a loaded report
 
     def __init__(
         self,
@@ -63,47 +84,66 @@ class Report:
                 if "input." in storage.name or "target." in storage.name:
                     storage.name = self._redactor.text(storage.name)
 
-    @property
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Open a report that was saved as .json. It has the figures, tables and findings, but no graph."""
+        file = display.as_path(path)
+        report = cls.__new__(cls)
+        report._file = read_report(file)
+        try:
+            report.waste, report.advice = waste_of(report._file), advice_of(report._file)
+            display.as_text([*report._sections(), *report.advice.sections()])
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{str(file)!r} is a damaged report: {type(error).__name__}: {error}."
+            ) from error
+        return report
+
+    def _needs_the_step(self, what: str) -> None:
+        if self._file is not None:
+            raise InputError(f"{what} needs the captured step, which a loaded report lacks. Use analyze.")
+
+    @_saved
     def peak_bytes(self) -> int:
         """On a GPU what `torch.cuda.max_memory_allocated()` would say; on the CPU the most bytes alive."""
         return self._timeline.peak_bytes
 
-    @property
+    @_saved
     def upper_bound_bytes(self) -> int:
         """The peak if every unknown size turns out badly, with an allowance for the allocator's history."""
         return self._prediction.upper_bound_bytes
 
-    @property
+    @_saved
     def peak_activation_bytes(self) -> int:
         """The most activation memory alive at one time."""
         return self._timeline.peak_activation_bytes
 
-    @property
+    @_saved
     def between_steps_bytes(self) -> int:
         """What `torch.cuda.memory_allocated()` would say after a step; on the CPU the bytes alive then."""
         return self._timeline.between_steps_bytes
 
-    @property
+    @_saved
     def reserved_bytes(self) -> int:
         """What `torch.cuda.max_memory_reserved()` would say; on the CPU the peak."""
         return self._timeline.reserved_bytes
 
-    @property
+    @_saved
     def device_bytes(self) -> int:
         """The reserve plus the CUDA context, as `nvidia-smi` shows; on the CPU the peak."""
         return self._timeline.device_bytes
 
-    @property
+    @_saved
     def paged_bytes(self) -> int:
         """A paged optimizer's state. It is in no other figure: the driver moves it to the host at need."""
         return self._timeline.recording.paged_bytes
 
-    @property
+    @_saved
     def fits(self) -> bool:
         """Whether the step fits the device even if every unknown size turns out badly."""
         return self._prediction.fits
 
-    @property
+    @_saved
     def breakdown(self) -> dict[str, int]:
         """Category to bytes at the peak. It sums to `peak_bytes`."""
         return dict(self._timeline.breakdown)
@@ -111,9 +151,10 @@ class Report:
     @property
     def graph(self) -> fx.Graph:
         """The step as a graph of ATen calls."""
+        self._needs_the_step("The graph")
         return self._timeline.recording.graph
 
-    @property
+    @_saved
     def warnings(self) -> list[str]:
         """Every guess that could move the figures, with its source line."""
         return list(dict.fromkeys([*self._timeline.warnings, *guesses(self._timeline, self._alternatives)]))
@@ -134,9 +175,13 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Return all that the report says as JSON-ready data. Later releases only ever add keys."""
+        if self._file is not None:
+            return copy.deepcopy(self._file)
         return {**self._summary(), "waste": self.waste.to_dict()}
 
     def _summary(self) -> dict[str, Any]:
+        if self._file is not None:
+            return completed(self.to_dict())
         parallel = self._prediction.parallel
         figures = {
             "upper_bound_bytes": self.upper_bound_bytes,
@@ -182,7 +227,10 @@ class Report:
     def _with(self, before: Report | None) -> list[Report]:
         if before is not None and not isinstance(before, Report):
             raise InputError(f"before= must be a report from fxmem.analyze, not {type(before).__name__}.")
-        return [self] if before is None else [before, self]
+        reports = [self] if before is None else [before, self]
+        for report in reports:
+            report._needs_the_step("A picture")
+        return reports
 
     def save(
         self,
@@ -215,6 +263,7 @@ class Report:
 
     def _plain(self, suffix: str) -> str | bytes:
         if suffix == ".pickle":
+            self._needs_the_step("A trace")
             return snapshot(self._timeline)
         return json.dumps(self.to_dict(), indent=1) + "\n" if suffix == ".json" else f"{self}\n"
 
@@ -224,9 +273,10 @@ class Report:
             return picture.source if suffix == ".dot" else picture.pipe(format=suffix[1:])
         # A picture that cannot be drawn leaves a note on the page, but a wrong keyword is an error.
         asked = self.heatmap(**view) if any(value is not None for value in view.values()) else None
+        summary = self._summary()
         return page(
-            f"Memory of {self._tree.root.class_name}",
-            sections(self._summary()),
+            f"Memory of {summary['model']}",
+            sections(summary),
             timeline=lambda: self.timeline(before=view["before"])._repr_svg_(),
             heatmap=lambda: (asked or self.heatmap()).pipe(format="svg", encoding="utf-8"),
             waste=self.waste.sections(),

@@ -84,6 +84,7 @@ class Waste(Sequence[Finding]):
             "saving_bytes": self.saving_bytes,
             "cache": self.cache.to_dict() if self.cache else None,
             "batches": self.batches.to_dict() if self.batches else None,
+            "own_step": self.own_step,
         }
 
     def sections(self) -> list[Section]:
@@ -97,7 +98,7 @@ class Waste(Sequence[Finding]):
         rows = [
             (
                 each.place,
-                TITLES[each.kind],
+                TITLES.get(each.kind, each.kind),
                 format_bytes(each.bytes) + (" a step" if each.growth_bytes else ""),
                 format_bytes(each.saving_bytes) if each.saving_bytes else "-",
             )
