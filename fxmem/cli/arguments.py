@@ -6,6 +6,7 @@ import argparse
 import re
 from typing import Any, NoReturn
 
+from fxmem.capture.models.quantization import NAMES
 from fxmem.config import OptimizationMode
 from fxmem.errors import InputError
 
@@ -14,6 +15,10 @@ _MODELS = (
     "torchvision:, timm: or hf: in front says which"
 )
 _STATUS = "Exit status: 0 it fits, 3 it does not fit, 2 an error."
+_FINE_TUNING = (
+    "Each of these but --attention makes the step that of TRL's SFTTrainer, with its defaults, or for a "
+    "model that is no causal language model that of transformers' Trainer. --trainer chooses another."
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -36,6 +41,19 @@ def _shape(text: str) -> tuple[int, ...]:
         return tuple(map(_count, sizes))
     except argparse.ArgumentTypeError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 3x224x224") from None
+
+
+def _share(text: str) -> float:
+    if not re.fullmatch(r"0|0?\.\d+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share such as 0.05")
+    return float(text)
+
+
+def _layers(text: str) -> str | list[str]:
+    names = re.findall(r"[^\s,'\"\[\]]+", text)
+    if not names:
+        raise argparse.ArgumentTypeError(f"{text!r} names no layer, as q_proj,v_proj does")
+    return names[0] if names == ["all-linear"] else names
 
 
 def parser() -> argparse.ArgumentParser:
@@ -81,22 +99,40 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
     add("-o", "--output", action="append", default=[], metavar="FILE", help=f"write {written}; repeatable")
 
     add = command.add_argument_group("the batch").add_argument
-    add("--batch", "--batch-size", type=_count, metavar="N", help="samples in it (default: 1)")
-    add("--length", type=_count, metavar="N", help="tokens in a sample (default: 512, or the model's most)")
+    add(
+        "--batch",
+        "--batch-size",
+        type=_count,
+        metavar="N",
+        help="samples in it (default: 1, or the trainer's)",
+    )
+    add("--length", type=_count, metavar="N", help="tokens in a sample (default: 512, or the trainer's)")
     add("--input-shape", type=_shape, metavar="SHAPE", help="of one sample, such as 3x224x224")
 
     group = command.add_argument_group("the step")
     add = group.add_argument
     add("--device", help="cpu, cuda, or a card such as T4 or 'RTX 4090' (default: cuda)")
     add("--dtype", help="of the weights, such as bf16 (default: the model's own)")
-    add("--autocast", metavar="DTYPE", help="run forward and loss under autocast")
-    add("--optimizer", metavar="NAME", help="from torch.optim, or none (default: adamw)")
+    add("--autocast", metavar="DTYPE", help="run forward and loss under autocast, or none")
+    add("--optimizer", metavar="NAME", help="as in torch.optim or optim=, such as paged_adamw_8bit, or none")
     add("--accumulation", type=_count, metavar="N", help="micro-batches for each optimizer step")
+    add("--drop-output", action="store_true", help="let go of the model's output before backward")
     add("--inference", action="store_true", help="eval mode and no gradients")
     add("--expandable-segments", action="store_true", help="simulate that setting of the allocator")
     add = group.add_mutually_exclusive_group().add_argument
     add("--ddp", type=_count, metavar="RANKS", help="one rank of DistributedDataParallel")
     add("--fsdp", type=_count, metavar="RANKS", help="one rank of fully_shard")
+
+    add = command.add_argument_group("fine-tuning a Hugging Face model", _FINE_TUNING).add_argument
+    add("--lora", type=_count, metavar="RANK", help="train LoRA adapters alone")
+    add("--lora-targets", type=_layers, metavar="NAMES", help="such as q_proj,v_proj (default: all-linear)")
+    add("--lora-dropout", type=_share, metavar="P", help="such as 0.05 (default: 0)")
+    add("--quantization", type=str.lower, choices=NAMES, help="of the frozen weights, by bitsandbytes")
+    switch = argparse.BooleanOptionalAction
+    add("--gradient-checkpointing", "--activation-checkpointing", action=switch, help="recompute each layer")
+    add("--liger", action="store_true", default=None, help="use Liger's kernels")
+    add("--attention", metavar="NAME", help="sdpa, eager, flex_attention or flash_attention_2")
+    add("--trainer", type=str.lower, choices=("trl", "transformers", "none"), help="whose loop it is")
 
 
 def _add_config(command: argparse.ArgumentParser) -> None:

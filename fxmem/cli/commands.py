@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -20,7 +21,9 @@ from fxmem._utils import display
 from fxmem._utils.units import format_bytes
 from fxmem.budgets import parse_budget
 from fxmem.capture.models import resolve
+from fxmem.capture.models.build import base_of
 from fxmem.capture.models.example import Example, Sizes
+from fxmem.cli import fine_tune
 from fxmem.cli.exit_status import Status, tell, writable
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
@@ -47,14 +50,12 @@ class _Answer:
 def main(options: argparse.Namespace) -> Status:
     flags = _step_flags(options)
     files = _checked_early(options, flags)
-    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is no part of the result
-        subject = resolve.load(options.model, Sizes(options.batch, options.length, options.input_shape))
-        if options.inference and subject.inference_input is not None:
-            subject = Example(subject.model, subject.inference_input, notes=subject.notes)
-        step = subject.step | flags
-        for line in (_headline(subject, StepOptions.parse(**step)), *subject.notes):
+    # What the user's code prints is no part of the result.
+    with contextlib.redirect_stdout(sys.stderr), _loaded(options, flags) as (target, subject):
+        for line in (_headline(subject), *subject.notes):
             tell(line)
-        answer = {"analyze": _analyze, "plan": _plan, "fit": _fit}[options.command](subject, step, options)
+        run = {"analyze": _analyze, "plan": _plan, "fit": _fit}[options.command]
+        answer = run((target, subject.example_input), subject.step, options)
     for file in files:
         if file.suffix.lower() == ".json":
             display.write_file(file, answer.as_json().encode())
@@ -68,11 +69,29 @@ def main(options: argparse.Namespace) -> Status:
     return Status.DONE
 
 
+@contextlib.contextmanager
+def _loaded(options: argparse.Namespace, flags: dict[str, Any]) -> Iterator[tuple[Any, Example]]:
+    """Yield the model or its trainer, and the example with all of the step's keywords."""
+    sizes, building = Sizes(options.batch, options.length, options.input_shape), fine_tune.building(options)
+    subject = resolve.load(options.model, sizes, fine_tune.first_flag(options), **building)
+    if options.inference and subject.inference_input is not None:
+        subject = Example(subject.model, subject.inference_input, notes=subject.notes)
+    step = {name: value for name, value in (subject.step | flags).items() if name not in building}
+    subject = dataclasses.replace(subject, step=step)
+    if fine_tune.wants_a_trainer(options):
+        with fine_tune.trainer_for(subject, options) as made:
+            yield made
+    else:
+        fine_tune.prepare_for_a_loop(subject.model, options)
+        yield subject.model, subject
+
+
 def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
     names = ("device", "dtype", "autocast", "optimizer", "accumulation")
     step = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-    if step.get("optimizer", "").lower() == "none":
-        step["optimizer"] = None
+    step |= {name: None for name in ("optimizer", "autocast") if step.get(name, "").lower() == "none"}
+    if options.drop_output:
+        step["keep_output"] = False
     if options.inference:
         step["training"] = False
     if options.expandable_segments:
@@ -84,6 +103,7 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
 
 def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[Path]:
     """Refuse what is wrong with the flags before the model is built, and return the files to write."""
+    fine_tune.check(options)
     StepOptions.parse(**flags)
     resolve_device(flags.get("device", "cpu"))
     if (
@@ -103,8 +123,8 @@ def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[P
     return files
 
 
-def _analyze(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
-    report = api.analyze(subject.model, subject.example_input, **step)
+def _analyze(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+    report = api.analyze(*given, **step)
     shortfall = _shortfall(report, options.budget, device_named="device" in step)
     return _Answer(report, shortfall, report.advice if options.advice else None)
 
@@ -118,17 +138,17 @@ def _shortfall(report: Report, budget: str | None, device_named: bool) -> str | 
     return None
 
 
-def _plan(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+def _plan(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     keywords = {"budget": options.budget, "config": _config(options), **step}
-    return _Answer(api.plan(subject.model, subject.example_input, **keywords))
+    return _Answer(api.plan(*given, **keywords))
 
 
-def _fit(subject: Example, step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+def _fit(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     config = _config(options)
     transforms = options.transform or options.mode or config != Config()
     keywords = {"budget": options.budget, "config": config if transforms else None, **step}
     wanted = {"effective_batch": options.effective_batch, "vary": options.vary}
-    return _Answer(api.fit(subject.model, subject.example_input, **wanted, **keywords))
+    return _Answer(api.fit(*given, **wanted, **keywords))
 
 
 def _config(options: argparse.Namespace) -> Config:
@@ -140,15 +160,17 @@ def _config(options: argparse.Namespace) -> Config:
     )
 
 
-def _headline(subject: Example, options: StepOptions) -> str:
+def _headline(subject: Example) -> str:
     """Say what was built, since the defaults that went into it are not on the command line."""
-    counts: Counter[torch.dtype] = Counter()
+    options = StepOptions.parse(**subject.step)
+    counts: Counter[str] = Counter()
     for parameter in subject.model.parameters():
-        counts[parameter.dtype] += parameter.numel()
-    dtypes = [options.dtype] if options.dtype else list(counts)
-    names = " and ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        state = getattr(parameter, "quant_state", None)  # two 4-bit weights are stored in a byte
+        dtype = str(options.dtype or parameter.dtype).removeprefix("torch.")
+        counts[state.quant_type if state else dtype] += (state.shape if state else parameter).numel()
+    names = " and ".join(counts)
     weights = f"{counts.total():,} parameters{f' in {names}' if names else ''}"
-    return "; ".join([f"{type(subject.model).__name__}, {weights}", *_shapes(subject.example_input)])
+    return "; ".join([f"{type(base_of(subject.model)).__name__}, {weights}", *_shapes(subject.example_input)])
 
 
 def _shapes(example_input: Any) -> Iterator[str]:

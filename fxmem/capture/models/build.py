@@ -6,7 +6,7 @@ import contextlib
 import copy
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -47,8 +47,9 @@ def build_model(
 
     `source` is a Hugging Face id, a folder, a config.json or a transformers config. Only the config is read.
     `dtype` is that of the weights that are not quantized, by default the config's.
-    `quantization` is "nf4", "fp4", "int8" or a transformers quantization config, by default the config's.
-    `lora` is a rank, for all linear layers but the head, or a peft config.
+    `quantization` is "nf4", "nf4-double", "fp4", "int8" or a transformers quantization config, by default
+    the config's.
+    `lora` is a rank, for all linear layers but the head, a peft config, or a dict of `LoraConfig`'s keywords.
     `attention` is transformers' `attn_implementation`.
 
     >>> from transformers import LlamaConfig
@@ -56,7 +57,7 @@ def build_model(
     >>> sum(p.numel() for p in model.parameters() if p.requires_grad)
     1249280
     """
-    if lora is not None and not _is_rank(lora) and not hasattr(lora, "peft_type"):
+    if lora is not None and not (_is_rank(lora) or isinstance(lora, Mapping) or hasattr(lora, "peft_type")):
         raise InputError(f"lora={lora!r} must be a rank of 1 or more, or a peft config.")
     if attention is not None and not isinstance(attention, str):
         raise InputError(f'attention={attention!r} must be a name such as "sdpa" or "eager".')
@@ -85,10 +86,25 @@ def build_model(
                 quantize(model, settings, notes)
         if notes:
             vars(model)[NOTES] = tuple(dict.fromkeys(notes))
+        # With a device map, a Trainer and Accelerate do not try to move weights that are not there.
+        model.hf_device_map = {name: "meta" for name, _ in model.named_children()}
         if lora is not None:
             with _blaming("peft cannot adapt the model"):
                 model = _with_adapters(model, lora)
     return model.train()
+
+
+def base_of(model: Any) -> Any:
+    """Return the model inside peft's wrapper, or the model."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def checkpointing_switch(model: Any) -> str:
+    """Return the installed version's name of the method that makes a model checkpoint its layers."""
+    base, newer = base_of(model), "activation_checkpointing_enable"
+    if not base.supports_gradient_checkpointing:
+        raise InputError(f"transformers' {type(base).__name__} does not support gradient checkpointing.")
+    return newer if hasattr(base, newer) else "gradient_checkpointing_enable"
 
 
 @contextlib.contextmanager
@@ -128,11 +144,16 @@ def _keep_in_float32(model: Any, dtype: torch.dtype) -> None:
             parameter.data = parameter.data.float()
 
 
+def lora_keywords(model: Any, **given: Any) -> dict[str, Any]:
+    """Return `LoraConfig`'s keywords: by default all linear layers, and a new head in full."""
+    task = next((task for end, task in _NEW_HEADS.items() if type(model).__name__.endswith(end)), None)
+    return {"target_modules": "all-linear", "task_type": task, **given}
+
+
 def _with_adapters(model: Any, lora: Any) -> nn.Module:
     peft = library("peft")
-    if _is_rank(lora):
-        task = next((task for end, task in _NEW_HEADS.items() if type(model).__name__.endswith(end)), None)
-        lora = peft.LoraConfig(r=lora, target_modules="all-linear", task_type=task)
+    if not hasattr(lora, "peft_type"):
+        lora = peft.LoraConfig(**lora_keywords(model, **({"r": lora} if _is_rank(lora) else lora)))
     lora = copy.deepcopy(lora)
     if isinstance(start := getattr(lora, "init_lora_weights", None), str) and start != "gaussian":
         lora.init_lora_weights = True  # PiSSA, LoftQ and the like read the weights, and add no tensors

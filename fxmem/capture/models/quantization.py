@@ -15,7 +15,7 @@ from fxmem.capture.models.packed import PackedWeight
 from fxmem.capture.tensors.quantized import as_loaded
 from fxmem.errors import InputError
 
-_NAMES = ("nf4", "fp4", "int8")
+NAMES = ("nf4", "nf4-double", "fp4", "int8")
 _HALF, _WORD = 2, 4  # bytes
 
 
@@ -30,16 +30,19 @@ def settings_for(config: Any, asked: Any, dtype: torch.dtype, notes: list[str]) 
         return own
     if own is not None:
         notes.append("quantization= replaces the config's own; from_pretrained would keep the checkpoint's.")
-    if isinstance(asked, str) and (name := asked.strip().lower()) in _NAMES:
+    if isinstance(asked, str) and (name := asked.strip().lower()) in NAMES:
         library("bitsandbytes")
         if name == "int8":
             return transformers.BitsAndBytesConfig(load_in_8bit=True)
         return transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type=name, bnb_4bit_compute_dtype=dtype
+            load_in_4bit=True,
+            bnb_4bit_quant_type=name.removesuffix("-double"),
+            bnb_4bit_use_double_quant=name.endswith("-double"),
+            bnb_4bit_compute_dtype=dtype,
         )
     if not isinstance(asked, Mapping) and not hasattr(asked, "quant_method"):
         raise InputError(
-            f"quantization={asked!r} must be {', '.join(map(repr, _NAMES))} or a transformers quantization "
+            f"quantization={asked!r} must be {', '.join(map(repr, NAMES))} or a transformers quantization "
             "config, such as BitsAndBytesConfig."
         )
     return copy.deepcopy(asked)

@@ -19,8 +19,8 @@ _ZOOS = {
 }
 
 
-def load(name: str, sizes: Sizes, **building: Any) -> Example:
-    """`building` are the keywords of `build_model`, for a model that comes from a config."""
+def load(name: str, sizes: Sizes, flag: str | None = None, **building: Any) -> Example:
+    """`building` are the keywords of `build_model`, and `flag` one that only a model from a config takes."""
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
         return huggingface.from_config(file_on_hub(rest), sizes, **building)
@@ -28,20 +28,20 @@ def load(name: str, sizes: Sizes, **building: Any) -> Example:
         names, build = _ZOOS[prefix]
         if rest.lower() not in (known := names()):
             raise InputError(f"{prefix} has no model {rest!r}.{_suggestion(rest, known)}")
-        _refuse(building)
+        _refuse(flag)
         return build(rest.lower(), sizes)
     if match := re.fullmatch(r"(.+\.py):(\w+)", name):
-        _refuse(building)
+        _refuse(flag)
         return factories.from_factory(as_path(match[1]), match[2], sizes)
     if name.endswith(".py"):
         raise InputError(f"Name the function that builds the model, as in {name}:build.")
     file = file_on_disk(name)
     if file is None and "/" not in name:
-        return _by_bare_name(name, sizes, building)
+        return _by_bare_name(name, sizes, flag, building)
     return huggingface.from_config(file or file_on_hub(name), sizes, **building)
 
 
-def _by_bare_name(name: str, sizes: Sizes, building: dict[str, Any]) -> Example:
+def _by_bare_name(name: str, sizes: Sizes, flag: str | None, building: dict[str, Any]) -> Example:
     known, absent = [], []
     for zoo, (names, build) in _ZOOS.items():
         try:
@@ -49,7 +49,7 @@ def _by_bare_name(name: str, sizes: Sizes, building: dict[str, Any]) -> Example:
         except InputError:
             absent.append(zoo)
         if name.lower() in known:
-            _refuse(building)
+            _refuse(flag)
             return build(name.lower(), sizes)
     if suggestion := _suggestion(name, known):
         raise InputError(f"No model is named {name!r}.{suggestion} For a Hugging Face id write hf:{name}.")
@@ -62,11 +62,9 @@ def _by_bare_name(name: str, sizes: Sizes, building: dict[str, Any]) -> Example:
     return huggingface.from_config(file, sizes, **building)
 
 
-def _refuse(building: dict[str, Any]) -> None:
-    """The step converts any model's dtype."""
-    for key, value in building.items():
-        if value is not None and key != "dtype":
-            raise InputError(f"--{key} applies only to a Hugging Face id or a config.json.")
+def _refuse(flag: str | None) -> None:
+    if flag is not None:
+        raise InputError(f"{flag} applies only to a Hugging Face id or a config.json.")
 
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
