@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import textwrap
 
 from tabulate import tabulate
 
@@ -101,22 +102,35 @@ def cells(name, row):
     ]
 
 
+def peaks(lines):
+    groups = {}
+    for name, before, _, _, after, *_ in lines:
+        library, _, model = name.partition("/")
+        groups.setdefault(library, []).append(f"`{model}` {before or '?'}→{after or '?'}")
+    items = (f"- **{library}:** {', '.join(models)}" for library, models in groups.items())
+    return "\n".join(textwrap.fill(item, 120, subsequent_indent="  ") for item in items)
+
+
 def tables(results):
     failures = [
         f"- `{name}`: {' '.join(failure(row).split())}" for name, row in results.items() if failure(row)
     ]
     setups = sorted({row["setup"] for row in results.values()} - {""})
     minutes = sum(row["seconds"] for row in results.values()) / 60
-    headers = ["Model", "True peak", "Error", "Budget", "Peak after", "Regions", "Difference", ""]
+    headers = ["Model", "True peak", "Error", "Budget", "Peak after", "Regions", "Difference"]
+    lines = [cells(name, row)[:-1] for name, row in results.items()]
+    inexact = [line for line in lines if line[2] not in ("0.00%", "") or line[6] not in ("0", "")]
     return "\n\n".join(
         [
             summary(results),
             f"Measured with {' and with '.join(setups)}, in {minutes:.0f} CPU-minutes.",
             "### Not transformed",
             "\n".join(failures) or "None.",
+            "### With an error or a difference",
+            markdown(inexact, headers, {"Model"}) if inexact else "None.",
             "### Every model",
-            "Sizes are MiB.",
-            markdown([cells(name, row) for name, row in results.items()], headers, {"Model", ""}),
+            "The true peak in MiB, before and after.",
+            peaks(lines),
         ]
     )
 
