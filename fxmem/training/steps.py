@@ -34,7 +34,7 @@ def step_of(
     adapter = adapter_for(target)
     batch = None if example_input is MISSING else example_input
     step = adapter.step(target, batch, keywords, default_device, loader)
-    if step.trainer is None and example_input is MISSING:
+    if step.example_input is None and example_input is MISSING:
         raise InputError(f"A {type(target).__name__} needs an example input. Only a trainer has its own.")
     if step.trainer is None or not rewritten:
         return step

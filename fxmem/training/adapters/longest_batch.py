@@ -71,11 +71,11 @@ class Rows:
                     chosen, most = other, count
             # Models skip the attention mask of a batch that has no padding.
             shorter = [row for count, row in ranked if count < ranked[0][0]]
-            if length is not None and length > 1:
-                shorter = [_with_length(chosen[-1], length - 1, True)]
-            if size > 1 and shorter and len({elements([row]) for row in chosen}) == 1:
-                other = [*chosen[:-1], shorter[0]]
-                chosen = other if elements(other) == most else chosen
+            if (shorter or length is not None) and (tokens := _tokens_of(chosen[-1])) > 1:
+                shorter.insert(0, _with_length(chosen[-1], tokens - 1, True))  # fused heads skip padding
+            if size > 1 and len({elements([row]) for row in chosen}) == 1:
+                others = ([*chosen[:-1], row] for row in shorter[:2] if elements([row]) < ranked[0][0])
+                chosen = next((other for other in others if elements(other) == most), chosen)
             return collate([copy.copy(row) for row in chosen])
 
     def have_tokens(self) -> bool:
@@ -222,10 +222,14 @@ def _with_length(row: Mapping[str, Any], length: int, cut: bool) -> dict[str, An
         is_sequence = isinstance(value, Sequence) or getattr(value, "ndim", 0) == 1
         if isinstance(value, str) or not is_sequence or not len(value):
             return value
-        if key not in _GROWING and len(value) != len(row.get("input_ids", ())):
+        if key not in _GROWING and len(value) != _tokens_of(row):
             return value
         stop = max(len(value), length)
         places = [min(place, len(value) - 1) for place in range(stop - length if cut else 0, stop)]
         return [value[place] for place in places] if isinstance(value, Sequence) else value[places]
 
     return {key: changed(key, value) for key, value in row.items()}
+
+
+def _tokens_of(row: Any) -> int:
+    return len(row.get("input_ids", ())) if isinstance(row, Mapping) else 0

@@ -120,3 +120,61 @@ def test_the_true_peak_is_the_planned_one_with_no_forward(tmp_path):
     plan = fxmem.handle_of(models[-1]).plan
     assert (eager, wrapped) == pytest.approx((plan.baseline_peak_bytes, plan.peak_bytes), rel=0.03)
     assert wrapped < 0.95 * eager
+
+
+class WithData(OnlySteps):
+    def train_dataloader(self):
+        rows = [
+            (torch.randn(length, 16), torch.zeros(length, dtype=torch.long)) for length in (9, 400, 30, 5)
+        ]
+        return torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=self.joined)
+
+    def joined(self, rows):
+        longest = max(len(inputs) for inputs, _ in rows)
+        inputs = torch.cat([F.pad(inputs, (0, 0, 0, longest - len(inputs))) for inputs, _ in rows])
+        return inputs, inputs.new_zeros(len(inputs), dtype=torch.long)
+
+
+class ManualWithData(Manual, WithData):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (WithData, {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "precision": "bf16-mixed"}),
+        (ManualWithData, {}),
+    ],
+)
+def test_a_module_is_analysed_on_the_longest_batch_of_its_own_data(kind, settings):
+    def trainer():
+        quiet = ("enable_progress_bar", "enable_model_summary", "enable_checkpointing", "logger")
+        return lightning.Trainer(max_epochs=2, accelerator="cpu", **dict.fromkeys(quiet, False), **settings)
+
+    def build():
+        model = kind()
+        return lambda: trainer().fit(model)
+
+    model = kind()
+    model.trainer = trainer()
+    names, generator = set(vars(model)), torch.get_rng_state()
+    report = fxmem.analyze(model, device="cpu")
+    assert (set(vars(model)), model.losses) == (names, []) and torch.equal(generator, torch.get_rng_state())
+    assert report.peak_bytes == pytest.approx(true_peak(build), rel=0.03) and not report.warnings
+    model.trainer.fit(model)
+    assert fxmem.analyze(model, device="cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.01)
+
+
+def test_a_module_with_no_trainer_is_planned_and_fitted_for_a_loader():
+    model, rows = OnlySteps(), torch.utils.data.TensorDataset(*batch(600))
+    loader = torch.utils.data.DataLoader(rows, batch_size=512)
+    report = fxmem.analyze(model, loader, device="cpu")
+    assert "no Trainer" in report.warnings[0]
+    assert report.peak_bytes == fxmem.analyze(model, batch(512), device="cpu").peak_bytes
+    plan = fxmem.plan(model, loader, budget="80%", device="cpu")
+    smaller = fxmem.transform(model, plan=plan)
+    assert plan.regions and fxmem.measure(smaller, loader, device="cpu").peak_bytes <= plan.budget_bytes
+    found = fxmem.fit(model, loader, budget=report.peak_bytes + 1000, device="cpu")
+    assert found.batch_size == 512
+    with pytest.raises(fxmem.InputError, match="no train_dataloader"):
+        fxmem.analyze(model)

@@ -48,15 +48,6 @@ def assert_same_weights(trainer, plain, tolerance=1e-6):
     torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=tolerance)
 
 
-@pytest.fixture(autouse=True)
-def fresh_accelerate_state(monkeypatch):
-    from accelerate.state import AcceleratorState
-
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
-
-
 def test_it_evaluates_accumulates_saves_and_resumes_with_the_same_weights(tmp_path):
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     settings |= {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2}

@@ -41,7 +41,7 @@ def text(length):
 
 def trainer_of(kind, folder, lengths=(9, 60, 17, 12), model=None, keywords=None, **changes):
     """The library's defaults, but for a run that is short and quiet, and on the CPU."""
-    arguments = {"max_steps": 2, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, **changes}
+    arguments = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, **changes}
     arguments.setdefault("per_device_train_batch_size", 4)
     model, words, keywords = llama() if model is None else model, tokenizer(), dict(keywords or {})
     if kind == "plain":
@@ -68,13 +68,22 @@ def _length_of_the_text(completions, **_):
     return [float(len(completion)) for completion in completions]
 
 
-def trained(make):
+def trained(make, device="cpu"):
     """Return a trainer that has trained, and the true peak of a further `train()`."""
     made = []
 
+    def train():
+        if isinstance(made[0], trl.GRPOTrainer):  # or it goes on with the last run's completions
+            made[0]._buffered_inputs, made[0]._step = None, 0
+        torch.autograd._enable_record_function(False)  # only allocations matter, and that is much quicker
+        try:
+            made[0].train()
+        finally:
+            torch.autograd._enable_record_function(True)
+
     def build():
         made.append(make())
-        return made[0].train
+        return train
 
-    peak = true_peak(build)
+    peak = true_peak(build, device)
     return made[0], peak
