@@ -87,10 +87,8 @@ class LightningAdapter(TrainerAdapter):
         attributes = vars(copy)
         attributes.update(dict.fromkeys(("log", "log_dict", "print", "clip_gradients"), _nothing))
         attributes["manual_backward"] = _backward
-        if (trainer := attributes.get(_TRAINER)) is not None:
-            attributes[_TRAINER] = _QuietTrainer(trainer, _package_of(copy))
-            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            _give(copy, list(trainer.optimizers), schedulers)
+        configs = getattr(attributes.get(_TRAINER), "lr_scheduler_configs", ())
+        _give(copy, list(_optimizers_of(copy)), [config.scheduler for config in configs])
 
 
 def _described(step: Step, autocast: torch.dtype | None, accumulation: int, notes: tuple[str, ...]) -> Step:
@@ -230,22 +228,34 @@ def _give(module: nn.Module, optimizers: list[Any], schedulers: list[Any]) -> No
     # A sandbox finds these objects here, and so swaps their tensors and restores them.
     vars(module)["optimizers"] = functools.partial(_one_or_all, optimizers)
     vars(module)["lr_schedulers"] = functools.partial(_one_or_all, schedulers)
+    vars(module)[_TRAINER] = _QuietTrainer(vars(module).get(_TRAINER), _package_of(module), optimizers)
 
 
 class _QuietTrainer:
     """Reads as the Trainer does, but has no logger, and keeps what is set on it from the real one."""
 
-    __slots__ = ("_trainer", "logger", "loggers")
+    __slots__ = ("_trainer", "logger", "loggers", "optimizers")
 
-    def __init__(self, trainer: Any, package: str) -> None:
+    def __init__(self, trainer: Any, package: str, optimizers: list[Any]) -> None:
         logger = importlib.import_module(f"{package}.loggers.logger").DummyLogger()
         object.__setattr__(self, "_trainer", trainer)
-        object.__setattr__(self, "logger", None if trainer.logger is None else logger)
-        object.__setattr__(self, "loggers", [logger for _ in trainer.loggers])
+        object.__setattr__(self, "logger", logger if trainer and trainer.logger is not None else None)
+        object.__setattr__(self, "loggers", [logger for _ in getattr(trainer, "loggers", ())])
+        object.__setattr__(self, "optimizers", optimizers)
+
+    def __bool__(self) -> bool:
+        return bool(self._trainer)
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        """The real one loads the data. Schedulers ask, and their length has no bearing on memory."""
+        return max(getattr(self._trainer, "max_steps", 0), 1000)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        if not self:
+            raise AttributeError(f"The module reads its Trainer's {name}. Set module.trainer = trainer.")
         return getattr(self._trainer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

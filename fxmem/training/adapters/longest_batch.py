@@ -25,6 +25,7 @@ _SECONDS = 2.0  # for reading rows one by one
 _STREAMED_ROWS, _STREAMED_ELEMENTS = 1000, 2**26  # a stream's rows have to be kept
 _ARROW_ROWS = 5_000_000  # whose lengths are read from the table's offsets
 _LONGEST = 32  # rows that are kept, at least, to make batches of other sizes
+_CORE = 3  # rows of a batch that are searched for; the others are the longest
 _MOST_COLUMNS = 8  # whose pairs are looked at
 _GROWING = ("input_ids", "chosen_ids", "rejected_ids")
 
@@ -64,11 +65,11 @@ class Rows:
                 return _elements(collate([copy.copy(row) for row in rows]))  # collators pop keys
 
             ranked = sorted(((elements([row]), row) for row in rows), key=lambda pair: -pair[0])
-            chosen = [row for _, row in itertools.islice(itertools.cycle(ranked[: _LONGEST + size]), size)]
+            order = [row for _, row in ranked]
+            core = _widest(order, min(size, _CORE), elements)
+            rest = [row for row in order if not any(row is other for other in core)]
+            chosen = list(itertools.islice(itertools.cycle([*core, *rest][: _LONGEST + size]), size))
             most = elements(chosen)
-            for _, row in ranked[size:]:  # each column is padded to its own longest entry
-                if size > 1 and (count := elements(other := [row, *chosen[:-1]])) > most:
-                    chosen, most = other, count
             # Models skip the attention mask of a batch that has no padding.
             shorter = [row for count, row in ranked if count < ranked[0][0]]
             if (shorter or length is not None) and (tokens := _tokens_of(chosen[-1])) > 1:
@@ -148,7 +149,8 @@ def _arrow_sizes(array: Any) -> torch.Tensor:
     lengths = torch.tensor(length(array).fill_null(0).to_numpy()).long()
     if inner is None or not (_has_length(inner) or kinds.is_struct(inner)):
         return lengths
-    return torch.zeros_like(lengths).index_add_(0, lengths.repeat_interleave(), _arrow_sizes(array.flatten()))
+    owners = torch.repeat_interleave(lengths)
+    return torch.zeros_like(lengths).index_add_(0, owners, _arrow_sizes(array.flatten()))
 
 
 def _has_length(kind: Any) -> bool:
@@ -211,6 +213,19 @@ def _candidates(sizes: torch.Tensor, count: int) -> list[int]:
     for length in lengths[torch.linspace(0, max(len(lengths) - 2, 0), 8).long()]:
         found.append(int((totals == length).nonzero()[0]))
     return list(dict.fromkeys(found))
+
+
+def _widest(rows: list[Any], count: int, elements: Callable[[list[Any]], int]) -> list[Any]:
+    """Each column is padded to its own longest entry: exchange rows while that adds elements."""
+    chosen, others = rows[:count], rows[count:]
+    most, before = elements(chosen), -1
+    while count > 1 and most > before:
+        before = most
+        for place, index in itertools.product(range(len(chosen)), range(len(others))):
+            trial = [*chosen[:place], others[index], *chosen[place + 1 :]]
+            if (found := elements(trial)) > most:
+                others[index], chosen, most = chosen[place], trial, found
+    return chosen
 
 
 def _with_length(row: Mapping[str, Any], length: int, cut: bool) -> dict[str, Any]:

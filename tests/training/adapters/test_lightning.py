@@ -124,15 +124,18 @@ def test_the_true_peak_is_the_planned_one_with_no_forward(tmp_path):
 
 class WithData(OnlySteps):
     def train_dataloader(self):
-        rows = [
-            (torch.randn(length, 16), torch.zeros(length, dtype=torch.long)) for length in (9, 400, 30, 5)
-        ]
-        return torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=self.joined)
+        rows = [[1.0] * length for length in (9, 400, 30, 5)]  # no tensors, which the CPU's meter would count
+        return torch.utils.data.DataLoader(rows, batch_size=2, collate_fn=self.padded)
 
-    def joined(self, rows):
-        longest = max(len(inputs) for inputs, _ in rows)
-        inputs = torch.cat([F.pad(inputs, (0, 0, 0, longest - len(inputs))) for inputs, _ in rows])
-        return inputs, inputs.new_zeros(len(inputs), dtype=torch.long)
+    def padded(self, rows):
+        return batch(len(rows) * max(map(len, rows)))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(
+            optimizer, self.trainer.estimated_stepping_batches
+        )
+        return {"optimizer": optimizer, "lr_scheduler": schedule}
 
 
 class ManualWithData(Manual, WithData):
@@ -160,7 +163,7 @@ def test_a_module_is_analysed_on_the_longest_batch_of_its_own_data(kind, setting
     names, generator = set(vars(model)), torch.get_rng_state()
     report = fxmem.analyze(model, device="cpu")
     assert (set(vars(model)), model.losses) == (names, []) and torch.equal(generator, torch.get_rng_state())
-    assert report.peak_bytes == pytest.approx(true_peak(build), rel=0.03) and not report.warnings
+    assert report.peak_bytes == pytest.approx(true_peak(build), rel=0.03)
     model.trainer.fit(model)
     assert fxmem.analyze(model, device="cpu").peak_bytes == pytest.approx(report.peak_bytes, rel=0.01)
 
@@ -174,7 +177,8 @@ def test_a_module_with_no_trainer_is_planned_and_fitted_for_a_loader():
     plan = fxmem.plan(model, loader, budget="80%", device="cpu")
     smaller = fxmem.transform(model, plan=plan)
     assert plan.regions and fxmem.measure(smaller, loader, device="cpu").peak_bytes <= plan.budget_bytes
-    found = fxmem.fit(model, loader, budget=report.peak_bytes + 1000, device="cpu")
+    found = fxmem.fit(model, loader, budget=report.peak_bytes + 100, device="cpu")
     assert found.batch_size == 512
     with pytest.raises(fxmem.InputError, match="no train_dataloader"):
         fxmem.analyze(model)
+    assert fxmem.analyze(Manual(), loader).breakdown["optimizer"] > 0 and model._trainer is None

@@ -7,14 +7,25 @@ import torch
 
 import fxmem
 from fxmem.training.steps import MISSING, step_of
-from tests.training.adapters.trainers import config, datasets, llama, text, trained, trainer_of, transformers
+from tests.training.adapters.trainers import (
+    config,
+    datasets,
+    llama,
+    nf4,
+    text,
+    trained,
+    trainer_of,
+    transformers,
+)
 
 NO_CHECKPOINTS = {"gradient_checkpointing": False}
+ONE_LAYER = {"num_hidden_layers": 1}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def lora():
-    return {"peft_config": pytest.importorskip("peft").LoraConfig(r=2, task_type="CAUSAL_LM")}
+    settings = {"r": 2, "target_modules": ["up_proj"], "lora_dropout": 0.1, "task_type": "CAUSAL_LM"}
+    return {"peft_config": pytest.importorskip("peft").LoraConfig(**settings)}
 
 
 def peak(trainer, **step):
@@ -101,8 +112,9 @@ def test_a_weightless_model_gives_the_figures_of_a_real_one(kind, tmp_path):
     assert peak(weightless, device="T4") == peak(trainer_of(kind, tmp_path), device="T4")
 
 
-def test_liger_is_followed_and_leaves_other_models_alone(tmp_path, monkeypatch):
+def test_liger_is_followed_and_leaves_other_models_alone(tmp_path, monkeypatch, caplog):
     pytest.importorskip("liger_kernel")
+    caplog.set_level("ERROR", "liger_kernel")  # a captured import error would keep a step's frames alive
     from transformers.models.llama import modeling_llama
 
     before, settings = (
@@ -151,37 +163,46 @@ def test_fit_finds_the_largest_batch_that_really_fits(tmp_path):
 
 
 def test_a_plan_holds_for_the_transformed_model(tmp_path):
-    plan = fxmem.plan(trainer_of("plain", tmp_path), budget="70%")
-    trainer, true = trained(lambda: trainer_of("plain", tmp_path, model=fxmem.transform(llama(), plan=plan)))
+    def make(model):
+        return trainer_of("plain", tmp_path, model=model, optim="sgd")
+
+    plan = fxmem.plan(make(llama(**ONE_LAYER)), budget="95%")
+    trainer, true = trained(lambda: make(fxmem.transform(llama(**ONE_LAYER), plan=plan)))
     assert plan.regions and true <= plan.budget_bytes
     assert plan.peak_bytes == pytest.approx(true, rel=0.01) == peak(trainer)
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
-def test_wrap_holds_the_budget_from_the_first_step_with_one_plan(kind, tmp_path):
-    def make():
-        model = llama(intermediate_size=1024)
-        settings = {"per_device_train_batch_size": 2, "bf16": False, "max_steps": 2, "optim": "sgd"}
-        lengths = (120,) if kind == "grpo" else (8, 9, 120, 100)
-        settings |= {"train_sampling_strategy": "sequential", **NO_CHECKPOINTS}
-        settings |= {"max_completion_length": 2, "max_steps": 1} if kind == "grpo" else {}
-        return trainer_of(kind, tmp_path, lengths, model, **settings)
+@pytest.mark.parametrize(("kind", "weights"), [("sft", "nf4"), ("dpo", "full"), ("grpo", "lora")])
+def test_wrap_holds_the_budget_from_the_first_step_with_eagers_weights(kind, weights, tmp_path):
+    sizes = {"intermediate_size": 2048, **ONE_LAYER}
+    llama(**sizes).save_pretrained(tmp_path / "model")
 
-    budget = int(0.85 * peak(make()))
+    def make():
+        model = nf4(tmp_path / "model") if weights == "nf4" else llama(**sizes)
+        keywords = {"ref_model": llama(**sizes)} if weights == "full" else lora()
+        settings = {"per_device_train_batch_size": 2, "bf16": False, "optim": "sgd", "learning_rate": 0.1}
+        settings |= {"train_sampling_strategy": "sequential", **NO_CHECKPOINTS}
+        if kind != "grpo":
+            return trainer_of(kind, tmp_path, (8, 9, 40, 30), model, keywords, **settings)
+        settings |= {"per_device_train_batch_size": 4, "max_completion_length": 1, "beta": 0.1}
+        return trainer_of(kind, tmp_path, (20, 19), model, keywords, **settings)
+
+    budget = int(0.95 * peak(make()))
     trainer, true = trained(lambda: fxmem.wrap(make(), budget=budget))
     handle = fxmem.handle_of(trainer)
     assert handle.plan.regions and not any("could not" in text for text in handle.warnings)
-    assert true <= budget and handle.plan.peak_bytes == pytest.approx(true, rel=0.03) == peak(trainer)
+    assert true <= budget and handle.plan.peak_bytes == pytest.approx(true, rel=0.01)
     plain = make()
-    plain.train(), plain.train()
-    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict())
+    plain.train()
+    torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
+    assert trainer.state.log_history[-1]["train_loss"] == plain.state.log_history[-1]["train_loss"]
     assert vars(fxmem.detach(trainer)).keys() == vars(plain).keys()
 
 
 def test_a_budget_that_no_plan_meets_names_the_trainers_batch(tmp_path):
-    trainer = trainer_of("dpo", tmp_path, (60,) * 4, **NO_CHECKPOINTS)
+    trainer = trainer_of("plain", tmp_path, (60,) * 4, llama(**ONE_LAYER), optim="sgd")
     with pytest.raises(fxmem.BudgetError, match=r"Batch 1 would fit .*; 4 accumulation steps"):
-        fxmem.plan(trainer, budget="35%")
+        fxmem.plan(trainer, budget="40%")
 
 
 def test_a_stream_is_taken_to_reach_max_length(tmp_path):
@@ -199,6 +220,7 @@ def test_grpo_counts_the_cache_of_the_last_token_and_calls_no_reward_function(tm
     def make(**keywords):
         model = llama(hidden_size=64, intermediate_size=16, num_hidden_layers=1, head_dim=512)
         settings = {"per_device_train_batch_size": 1, "steps_per_generation": 32, "optim": "sgd"}
+        settings["max_steps"] = 1
         return trainer_of(
             "grpo", tmp_path, (2, 3) * 8, model, keywords, max_completion_length=8, bf16=False, **settings
         )

@@ -35,13 +35,26 @@ def llama(**changes):
     return transformers.LlamaForCausalLM(config(**changes))
 
 
+def nf4(folder):
+    """Load a saved model as QLoRA's users do."""
+    pytest.importorskip("bitsandbytes")
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        folder, quantization_config=settings, device_map="cpu"
+    )
+    for parameter in model.parameters():
+        if parameter.is_floating_point():  # a view keeps the whole mapped file, which the meter counts
+            parameter.data = parameter.data.clone()
+    return model
+
+
 def text(length):
     return " ".join(random.Random(length).choices(WORDS[2:], k=length)) + " "
 
 
 def trainer_of(kind, folder, lengths=(9, 60, 17, 12), model=None, keywords=None, **changes):
     """The library's defaults, but for a run that is short and quiet, and on the CPU."""
-    arguments = {"max_steps": 1, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, **changes}
+    arguments = {"max_steps": 2, "save_strategy": "no", "use_cpu": True, "disable_tqdm": True, **changes}
     arguments.setdefault("per_device_train_batch_size", 4)
     model, words, keywords = llama() if model is None else model, tokenizer(), dict(keywords or {})
     if kind == "plain":
@@ -69,12 +82,10 @@ def _length_of_the_text(completions, **_):
 
 
 def trained(make, device="cpu"):
-    """Return a trainer that has trained, and the true peak of a further `train()`."""
+    """Return a trainer that has trained, and the true peak of that `train()`."""
     made = []
 
     def train():
-        if isinstance(made[0], trl.GRPOTrainer):  # or it goes on with the last run's completions
-            made[0]._buffered_inputs, made[0]._step = None, 0
         torch.autograd._enable_record_function(False)  # only allocations matter, and that is much quicker
         try:
             made[0].train()
@@ -83,7 +94,8 @@ def trained(make, device="cpu"):
 
     def build():
         made.append(make())
-        return train
+        calls = [train, lambda: None]  # the meter takes its first call for a warm-up
+        return lambda: calls.pop()()
 
     peak = true_peak(build, device)
     return made[0], peak
