@@ -120,3 +120,6 @@ class Recording:
     optimizer: str  # which optimizer was used, in words
     warnings: list[str] = field(default_factory=list)
     paged_bytes: int = 0  # optimizer state in managed memory, which no storage counts
+    optimized: frozenset[str] = frozenset()  # the names of the parameters that the loop's optimizers hold
+    returned: frozenset[Storage] = frozenset()  # what the user's step returned the time before
+    checkpointing: dict[str, bool] = field(default_factory=dict)  # modules with it on, to `training`

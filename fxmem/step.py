@@ -144,6 +144,7 @@ class Step:
     options: StepOptions
     card: Card | None  # None: the CPU
     trainer: TrainerSetup | None = None  # if `options.step` is a trainer's loop
+    keeps_mode: bool = False  # a model in eval mode trains in it, as a real call has shown
 
     @classmethod
     def parse(

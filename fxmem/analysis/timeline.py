@@ -9,6 +9,7 @@ from itertools import accumulate
 from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT, allocator_settings
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.allocator_replay import Emptying, Replay, replay, requests
+from fxmem.analysis.growth import steps_that_fit
 from fxmem.analysis.liveness import Lifetime, Schedule, handover
 from fxmem.analysis.unsplit_blocks import Demand, demands
 from fxmem.devices.allocator import (
@@ -17,7 +18,6 @@ from fxmem.devices.allocator import (
     ExpandableAllocator,
     falling,
     rising,
-    round_up,
 )
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu.machine import host_memory_bytes
@@ -227,13 +227,11 @@ class Timeline:
         """How many more steps the device has room for, at the most, if the loop grows."""
         if self.handover.growth <= 0:
             return None
-        unit = MIN_BLOCK if self.card else 1
-        left, gone = (
-            sum(round_up(storage.nbytes, unit) for storage in storages)
-            for storages in (self.handover.unclaimed, self.handover.unreplaced)
+        room = self.capacity_bytes - (self.card.context_bytes if self.card else 0)
+        room_at = [room - level for level in self.bytes_at]
+        return steps_that_fit(
+            self.recording.warmup, self.step, self.handover, room_at, MIN_BLOCK if self.card else 1
         )
-        room = self.capacity_bytes - self.peak_bytes - (self.card.context_bytes if self.card else 0)
-        return max(0, room) // max(left - gone, self.handover.growth)
 
     def _growth_warnings(self) -> list[str]:
         if self.steps_until_full is None:

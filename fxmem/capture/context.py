@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import dispatch, flex
+from fxmem._utils.pytree import named_tensors
 from fxmem.capture.cuda import as_cuda
 from fxmem.capture.cuda.flash_attention import flash_attention
 from fxmem.capture.cuda.flex_attention import flex_attention
@@ -25,6 +26,7 @@ from fxmem.capture.sandbox.swap import Role, Sandbox
 from fxmem.capture.sandbox.watchdog import Endless, Limits
 from fxmem.capture.stack_trace import is_users
 from fxmem.capture.tensors import quantized, subclasses
+from fxmem.capture.tensors.standin import StandIn
 from fxmem.capture.train_loop import Loop, as_call, check_model
 from fxmem.devices.cpu import cpu_kernels
 from fxmem.devices.cuda import cuda_kernels
@@ -52,6 +54,18 @@ class CaptureContext:
     def storage_of(self, tensor: torch.Tensor) -> Storage:
         self.recorder.tracker.settle()
         return self.recorder.handle_of(tensor).allocation.storage
+
+    def optimized(self) -> frozenset[str]:
+        """Return the names of the parameters in the user's optimizers, and in ours if it has stepped."""
+        ours, roles = self.loop.optimizer, self._sandbox.roles
+        used = [*self._sandbox.optimizers, *([ours] if getattr(ours, "state", None) else [])]
+        groups = (group for optimizer in used for group in getattr(optimizer, "param_groups", ()))
+        return frozenset(roles[id(p)].name for group in groups for p in group["params"] if id(p) in roles)
+
+    def returned(self) -> frozenset[Storage]:
+        """Return the storages of what the user's step returned last."""
+        tensors = named_tensors(self.loop.output).values() if self.loop.options.step else ()
+        return frozenset(self.storage_of(tensor) for tensor in tensors if type(tensor) is StandIn)
 
     def forward(self, model: nn.Module | None = None) -> Any:
         """Call the model, or another one made of its tensors, as the step does."""

@@ -10,6 +10,7 @@ from fxmem.capture.context import capture_context
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.sandbox.process_state import EndlessStepError, collect_cycles
+from fxmem.capture.train_loop import own_checkpointing
 from fxmem.errors import CaptureError
 from fxmem.graph import Recording
 from fxmem.optimizers import paged_bytes
@@ -97,7 +98,7 @@ def _record(step: Step, guesser: Guesser) -> Recording:
         # The first step creates the optimizer's state and leaves its output behind for the second.
         for build_graph in (False, True):
             recorder.start_step(build_graph=build_graph)
-            warmup = list(run.operations)
+            warmup, returned = list(run.operations), run.returned()
             loop.step()
             run.name_optimizer_state()
             collect_cycles()
@@ -115,4 +116,7 @@ def _record(step: Step, guesser: Guesser) -> Recording:
             optimizer=loop.optimizer_text,
             warnings=list(dict.fromkeys([*notes, *loop.warnings, *recorder.warnings, *guesses])),
             paged_bytes=paged_bytes(run.optimizers),
+            optimized=run.optimized(),
+            returned=returned,
+            checkpointing=own_checkpointing(step.model),
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,8 @@ from fxmem.step import Step
 
 # From the second micro-batch on, each meets what the one before it met. Under `no_sync` the last differs.
 _DISTINCT_MICRO_BATCHES = 2
+# The switches of transformers, diffusers, timm, Swin and OpenMMLab.
+_CHECKPOINTING = re.compile(r"(use_)?(grad|gradient|activation)_checkpointing|use_checkpoint|with_cp")
 
 FXMEM_RUNS_THE_STEP = True  # marks the frames of this file: see `stack_trace.runs_the_step`
 
@@ -28,6 +31,15 @@ def check_model(model: object) -> None:
         raise InputError(f"The model is the class {model.__name__}; pass an instance of it.")
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+
+
+def own_checkpointing(model: nn.Module) -> dict[str, bool]:
+    """Return the path of each module whose own checkpointing is on, and whether it is in training mode."""
+    return {
+        path: module.training
+        for path, module in model.named_modules()
+        if any(value is True and _CHECKPOINTING.fullmatch(name) for name, value in vars(module).items())
+    }
 
 
 def as_call(example_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -51,7 +63,7 @@ class Loop:
         self.optimizer: Any = None
         self._device_type = "cpu" if step.card is None else "cuda"
         self.sandbox = sandbox
-        self._output: Any = None
+        self.output: Any = None
         self._loss: torch.Tensor | None = None
         self._rank: Rank | None = None
 
@@ -65,12 +77,17 @@ class Loop:
         sandbox.take_references()
         if not options.training:
             model.eval()
-        elif not model.training:
+        elif not model.training and not step.keeps_mode:
             model.train()
             self.warnings.append(
                 "The model is in eval mode; the step is that of training mode. "
                 "Pass training=False for inference."
             )
+            if own_checkpointing(model):
+                self.warnings.append(
+                    "Checkpointing is enabled but does nothing in eval mode. These figures hold only if the "
+                    "loop calls model.train(); without that call the peak is higher."
+                )
         if options.target is not None and options.loss is None:
             self.warnings.append("target= is unused, because no loss= was given.")
 
@@ -120,7 +137,7 @@ class Loop:
         options = self.options
         with torch.set_grad_enabled(options.training):
             if self._step_function is not None:
-                self._output = self._step_function(self.model, self.example_input, self.optimizer)
+                self.output = self._step_function(self.model, self.example_input, self.optimizer)
             elif not options.training:
                 self._evaluate()
             else:
@@ -143,11 +160,11 @@ class Loop:
 
     def _evaluate(self) -> None:
         with self.autocast():
-            self._output = self.forward()
+            self.output = self.forward()
             if self.options.training or self.options.loss is not None:
-                self._loss = self._loss_of(self._output)
+                self._loss = self._loss_of(self.output)
         if not self.options.keep_output:
-            self._output = None
+            self.output = None
 
     def _backward(self) -> None:
         loss, count = self._loss, self.options.accumulation

@@ -34,6 +34,7 @@ class Arrangement:
 
     plan: Plan
     in_pieces: bool
+    counts_on_model: bool = False  # the model checkpoints itself, which most do in training mode only
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def arrange(
     plan = dataclasses.replace(
         found.plan, baseline_peak_bytes=baseline.peak_bytes, warnings=tuple(dict.fromkeys(warnings))
     )
-    return Arrangement(plan, found.in_pieces)
+    return Arrangement(plan, found.in_pieces, any(op.recomputed for op in baseline.timeline.operations))
 
 
 def _with_figures(plan: Plan, proof: Proof) -> Plan:

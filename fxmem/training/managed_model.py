@@ -52,6 +52,10 @@ _ONLY_THE_MODEL = (
     "The trainer's own step could not be followed, so the plan covers only the model's call, with no other "
     "model and nothing that the trainer computes from the output."
 )
+_IN_EVAL_MODE = (
+    "The model was called in eval mode with gradients on. To train, call model.train(); to evaluate, use "
+    "torch.no_grad()."
+)
 _UNSUITED_LOSS = "loss= and target= do not suit this batch, so it was planned without them."
 
 
@@ -102,7 +106,7 @@ class Scope:
         self._expected: tuple[example_inputs.Shapes, Arrangement] | None = (
             None  # for a capture before any batch
         )
-        self._is_provisional = False  # so far, only evaluations that left gradients on
+        self._is_provisional = False  # the plan is for a call in eval mode, with gradients on
         self._failures: list[str] = []
         self._weights: Weights | None = None
 
@@ -214,7 +218,7 @@ class Scope:
         has_moved = self._weights is not None and self._weights.have_moved()
         if self._sample_input is not None and is_training:
             self._review_sample(entry, has_moved)
-        elif entry != self._entry or has_moved or (self._is_provisional and is_training):
+        elif entry != self._entry or has_moved or self._is_for_another_mode(is_training):
             self._forget()
         batch = self._run.batch if self._run is not None and self._run.is_followed else None
         if self._weights is None:
@@ -227,6 +231,11 @@ class Scope:
                 self._plan_call(entry, args, kwargs)
             self._is_provisional = not is_training
 
+    def _is_for_another_mode(self, is_training: bool) -> bool:
+        if is_training or self._is_provisional:
+            return is_training and self._is_provisional
+        return self._has_limit() and self.arrangement is not None and self.arrangement.counts_on_model
+
     def _review_sample(self, entry: str, has_moved: bool) -> None:
         """The first training call shows the real setting. If that is another, plan for the sample in it."""
         sample, self._sample_input = self._sample_input, None
@@ -235,6 +244,7 @@ class Scope:
             self._forget()
         elif (
             has_moved
+            or self._is_provisional
             or entry != "forward"
             or (shown.autocast, shown.parallel) != (given.autocast, given.parallel)
         ):
@@ -277,6 +287,10 @@ class Scope:
                 options = dataclasses.replace(subject.options, loss=None, target=None)
                 self._plan(dataclasses.replace(subject, options=options))
                 self.notes.append(_UNSUITED_LOSS)
+        except BudgetError as error:
+            if self.model.training:
+                raise
+            raise BudgetError(f"{error}\n{_IN_EVAL_MODE}", error.lowest_peak_bytes) from None
         except CaptureError as error:
             if self._has_limit() or self.policy.in_backward:
                 raise
@@ -355,7 +369,7 @@ class Scope:
         may_split = self.optimizer is not None and self._obstacle is None and not subject.is_sharded
         goal = Target(self.config, budget, names_a_card(options.device), may_split)
         with planning_copy.unnoticed(subject):
-            step = Step(subject.model, subject.example, options, card, subject.trainer)
+            step = Step(subject.model, subject.example, options, card, subject.trainer, subject.keeps_mode)
             return arrange(step, goal, self.policy, present)
 
     def _follow(self, arrangement: Arrangement, entry: str) -> None:

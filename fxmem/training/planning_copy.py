@@ -43,6 +43,7 @@ class PlanningCopy:
     entry: str = "forward"
     is_sharded: bool = False
     trainer: TrainerSetup | None = None
+    keeps_mode: bool = False
 
 
 def as_it_runs(model: nn.Module, options: StepOptions) -> StepOptions:
@@ -73,9 +74,8 @@ def of_call(model: nn.Module, entry: str, args: Any, kwargs: Any, options: StepO
         return _of_method(model, entry, (args, kwargs), options)
     subject = of_example(model, None, options)
     vars(subject.model)[FORWARD_HOOKS[0]].clear()  # the arguments have been through the pre-hooks
-    return dataclasses.replace(
-        subject, example=example_inputs.as_example(subject.model.forward, args, kwargs)
-    )
+    example = example_inputs.as_example(subject.model.forward, args, kwargs)
+    return dataclasses.replace(subject, example=example, keeps_mode=True)
 
 
 def of_example(model: nn.Module, example: Any, options: StepOptions) -> PlanningCopy:

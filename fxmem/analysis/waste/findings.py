@@ -29,6 +29,9 @@ TITLES = {
     "last_output": "last step's output",
     "last_gradients": "last step's gradients",
     "held": "held after last use",
+    "no_optimizer": "gradients for no optimizer",
+    "summed_losses": "losses summed before backward",
+    "idle_checkpointing": "checkpointing does nothing",
 }
 
 

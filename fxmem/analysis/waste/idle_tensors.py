@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
 
 from fxmem._utils.units import MIB, format_bytes
 from fxmem.analysis import Lifetime, Prediction, Timeline
+from fxmem.analysis.growth import outgrown
 from fxmem.analysis.mixed_batches import MixedTimeline
 from fxmem.analysis.reserved_memory import simulate_cache
 from fxmem.analysis.waste import unused_autograd
 from fxmem.analysis.waste.findings import Finding, Waste, mention, storing_line
+from fxmem.analysis.waste.idle_checkpointing import idle_checkpointing
+from fxmem.analysis.waste.summed_losses import summed_losses
+from fxmem.analysis.waste.suspect import Idle, Suspect, line_of
+from fxmem.analysis.waste.unused_gradients import unused_gradients
 from fxmem.devices.allocator import MIN_BLOCK, round_up
 from fxmem.graph import Category, Operation, Phase, Site, Storage, is_within
 
@@ -24,26 +27,6 @@ _ALWAYS_FROM = 16 * MIB
 _LARGEST_NUMBER = 8  # bytes
 _ZEROING = ("aten.zero_", "aten._foreach_zero_")
 _MADE_BY_THE_STEP = (Category.ACTIVATIONS, Category.TEMPORARIES)
-
-
-class Idle(NamedTuple):
-    """Operations, both ends included, during which a storage is alive and need not be."""
-
-    storage: Storage
-    first: int
-    last: int
-
-
-@dataclass
-class Suspect:
-    """A finding before it is weighed."""
-
-    kind: str
-    site: Site
-    message: tuple[str, str]  # before and after its size
-    idle: list[Idle] = field(default_factory=list)
-    growth_bytes: int = 0
-    size: int = 0  # if given, it is a finding however small
 
 
 def find_waste(prediction: Prediction) -> Waste:
@@ -82,6 +65,8 @@ class _Loop:
         self.makers = {s: op for op in (*timeline.recording.warmup, *self.calls) for s in op.allocates}
         self.successors = dict(timeline.handover.pairs)
         self._forwards = list(accumulate(map(_is_forward, self.operations), initial=0))
+        tensors = timeline.peak_bytes - timeline.breakdown[Category.OVERHEAD.value]
+        self._smallest = max(1, min(_SMALLEST_SHARE * tensors, _ALWAYS_FROM))
         self._untouched = [
             life.storage
             for life in timeline.lifetimes
@@ -101,7 +86,8 @@ class _Loop:
         if self.is_own:
             found += [*self._unused_graphs(), *self._gradients()]
             found += self._held({idle.storage for suspect in found for idle in suspect.idle})
-        return found
+            found += summed_losses(self.timeline)
+        return [*found, *unused_gradients(self.timeline), *idle_checkpointing(self.timeline, self._smallest)]
 
     @cached_property
     def _retains(self) -> bool:
@@ -119,12 +105,8 @@ class _Loop:
     def _is_used(self, life: Lifetime) -> bool:
         return life.last_used >= self.start
 
-    def _line(self, op: Operation) -> Site:
-        site = op.caller or op.site
-        return Site(None, site.file, site.line)
-
     def _made_at(self, storage: Storage) -> Site:
-        return self._line(self.makers[storage])
+        return line_of(self.makers[storage])
 
     def _spans_a_forward(self, idle: Idle) -> bool:
         return self._forwards[idle.last + 1] > self._forwards[idle.first]
@@ -151,7 +133,7 @@ class _Loop:
         sums = unused_autograd.running_sums(self.timeline.recording.warmup, self.calls)
         by_line: dict[Site, list[Storage]] = defaultdict(list)
         for loss, op in (losses | sums).items():
-            by_line[self._line(op) if loss in sums else storing_line(self._line(op))].append(loss)
+            by_line[line_of(op) if loss in sums else storing_line(line_of(op))].append(loss)
         holding = self.calls if self._retains else unused_autograd.unused_operations(self.calls)
         for site, kept in by_line.items():
             tied = set().union(*(unused_autograd.lineage(holding, loss) for loss in kept))
@@ -190,7 +172,10 @@ class _Loop:
         fix = "Keep only what you need" + (", on the host." if self.timeline.card else ".")
         if any(storage.has_graph for storage in storages):
             fix = f"It is still tied to its autograd graph, so detach it. {fix}"
-        message = ("Each step leaves ", f" more behind, at {mention(site, site)}{origin}. {fix}")
+        if not outgrown(self.timeline.step, self.timeline.handover).keys().isdisjoint(storages):
+            fix = f"The old and the new tensor are alive at once, so it counts twice. {fix}"
+        end = f"Memory runs out within {(self.timeline.steps_until_full or 0) + 1:,} steps."
+        message = ("Each step leaves ", f" more behind, at {mention(site, site)}{origin}. {end} {fix}")
         return Suspect("growth", site, message, self._all_idle(storages), growth, growth)
 
     def _unused_graphs(self) -> Iterator[Suspect]:
@@ -246,7 +231,7 @@ class _Loop:
         for storage in gradients:
             zeros = [at for at in uses[storage] if str(self.operations[at].target).startswith(_ZEROING)]
             if zeros and self.lives[storage].born < self.start:
-                zeroing = self._line(self.operations[zeros[0]])
+                zeroing = line_of(self.operations[zeros[0]])
                 zeroed += self._zeroed(storage, uses[storage], zeros[0])
             elif self.lives[storage].born >= self.start:
                 freed += self._idle(storage)
@@ -258,7 +243,7 @@ class _Loop:
             )
             yield Suspect("last_gradients", zeroing, message, zeroed)
         if late := [idle for idle in freed if self._spans_a_forward(idle)]:
-            site = self._line(next(filter(_is_forward, self.operations[late[0].first :])))
+            site = line_of(next(filter(_is_forward, self.operations[late[0].first :])))
             message = (
                 "",
                 f" of used gradients are still alive during {mention(site, site)}. "
@@ -309,6 +294,17 @@ class _Loop:
         op = self.makers[storage]
         return storage.name == "_to_copy" and any(s.category is Category.PARAMETERS for s in op.tracks)
 
+    @cached_property
+    def _returned(self) -> str:
+        """Say what it costs that the step's result is kept, as by `result = step(...)`."""
+        idle = self._all_idle(self.timeline.recording.returned & self.lives.keys())
+        if not (saving := self._saving(idle)):
+            return ""
+        return (
+            "What the step returns is counted as kept through the next backward, and that sets the peak: a "
+            f"loop that drops it at once peaks at {format_bytes(self.timeline.peak_bytes - saving)}. "
+        )
+
     def _held_message(self, kind: str, site: Site, idle: list[Idle]) -> tuple[str, str]:
         origin = f" from {mention(site, site)}"
         saved = any(self.operations[each.first - 1].phase is Phase.BACKWARD for each in idle if each.first)
@@ -316,11 +312,12 @@ class _Loop:
         graph = " If backward has retain_graph=True, drop that: the graph holds it." if retained else ""
         if kind == "last_output":
             fix = "Do not return or store it; keep a number, such as loss.item()."
-            return "", f"{origin} is still alive during the next step's forward. {fix}{graph}"
+            peak = self._returned if any(e.storage in self.timeline.recording.returned for e in idle) else ""
+            return "", f"{origin} is still alive during the next step's forward. {peak}{fix}{graph}"
         uses = [each.first - 1 for each in idle if each.first]
         if not uses:
             return "", f"{origin} was kept in the first step, and is not used again. Let go of it."
-        used = self._line(self.operations[max(uses)])
+        used = line_of(self.operations[max(uses)])
         after = "that line" if used == site else mention(used, site)
         return (
             "",
@@ -329,27 +326,28 @@ class _Loop:
 
     def weigh(self, suspects: list[Suspect]) -> tuple[tuple[Finding, ...], int]:
         """Return the suspects that matter as findings, and what fixing them all takes off the peak."""
-        tensors = self.timeline.peak_bytes - self.timeline.breakdown[Category.OVERHEAD.value]
-        smallest = max(1, min(_SMALLEST_SHARE * tensors, _ALWAYS_FROM))
+        smallest = self._smallest
         sized = [
             (suspect, suspect.size or self._size(suspect.idle))
             for suspect in suspects
             if suspect.size or _total(idle.storage for idle in suspect.idle) >= smallest
         ]
         sized = [(suspect, size) for suspect, size in sized if suspect.size or size >= smallest]
-        most = self._saving(suspect for suspect, _ in sized)
+        most = self._saving(idle for suspect, _ in sized for idle in suspect.idle)
         findings, kept = [], []
         for suspect, size in sized:
-            saving = self._saving([suspect])
-            others = (other for other, _ in sized if other is not suspect)
+            saving = self._saving(suspect.idle)
+            others = (idle for other, _ in sized if other is not suspect for idle in other.idle)
             # Every variable outlives its last use a little. That is waste only if the peak feels it.
             if suspect.kind == "held" and not saving and self._saving(others) == most:
+                continue
+            if suspect.kind == "summed_losses" and saving < smallest:  # two terms are common, and often free
                 continue
             site, message = suspect.site, format_bytes(size).join(suspect.message)
             findings.append(
                 Finding(suspect.kind, site.file, site.line, size, saving, suspect.growth_bytes, message)
             )
-            kept.append(suspect)
+            kept += suspect.idle
         findings.sort(key=lambda each: (-each.growth_bytes, -each.saving_bytes, -each.bytes))
         return tuple(findings), self._saving(kept)
 
@@ -360,12 +358,14 @@ class _Loop:
 
     def _levels(self, stretches: Iterable[Idle], unit: int) -> list[int]:
         changes = [0] * (self.end + 2)
-        for storage, first, last in stretches:
-            changes[first] += round_up(storage.nbytes, unit)
-            changes[last + 1] -= round_up(storage.nbytes, unit)
+        counted: dict[Storage, int] = {}  # up to where, since two findings may name one storage
+        for storage, start, last in sorted(stretches, key=lambda idle: idle.first):
+            if (first := max(start, counted.get(storage, 0))) <= last:
+                changes[first] += round_up(storage.nbytes, unit)
+                changes[last + 1] -= round_up(storage.nbytes, unit)
+                counted[storage] = last + 1
         return list(accumulate(changes[:-1]))
 
-    def _saving(self, suspects: Iterable[Suspect]) -> int:
-        stretches = {idle for suspect in suspects for idle in suspect.idle}
+    def _saving(self, stretches: Iterable[Idle]) -> int:
         idle = self._levels(stretches, MIN_BLOCK if self.timeline.card else 1)
         return self.timeline.peak_bytes - max(map(int.__sub__, self.timeline.bytes_at, idle))

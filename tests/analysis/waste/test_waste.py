@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint_sequential
 
 import fxmem
 from fxmem.analysis import Prediction, simulate
@@ -226,7 +226,7 @@ def autocasts(model, data, optimizer):
 def checkpoints(reentrant):
     def step(model, data, optimizer):
         x = data[0].clone().requires_grad_() if reentrant else data[0]
-        loss = F.cross_entropy(checkpoint(model, x, use_reentrant=reentrant), data[1])
+        loss = F.cross_entropy(checkpoint_sequential(model.layers, 3, x, use_reentrant=reentrant), data[1])
         del x
         loss.backward()
         update(optimizer)
