@@ -10,7 +10,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import ChainMap, UserDict, UserList, deque
+from collections import ChainMap, OrderedDict, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from operator import is_
@@ -340,7 +340,12 @@ def _copy(live: Any) -> Any:
         return live[:]
     if hasattr(live, "tobytes"):
         return live.tobytes()
-    return dict(live.items()) if isinstance(live, dict) else list(live)
+    return dict(_stored(live).items(live)) if isinstance(live, dict) else list(live)
+
+
+def _stored(live: Any) -> Any:
+    """A subclass's own methods may compute entries: a registry of transformers imports every model."""
+    return OrderedDict if isinstance(live, OrderedDict) else dict
 
 
 def _map(function: Any, saved: Any) -> Any:
@@ -354,11 +359,12 @@ def _same(live: Any, saved: Any) -> bool:
         return live.tobytes() == saved
     if isinstance(saved, (bytearray, array.array)):
         return live == saved
-    if len(live) != len(saved):
+    if type(saved) is not dict:
+        return len(live) == len(saved) and all(map(is_, live, saved))
+    base = _stored(live)
+    if dict.__len__(live) != len(saved):
         return False
-    if type(saved) is dict:
-        return all(map(is_, live.values(), saved.values())) and all(map(is_, live, saved))
-    return all(map(is_, live, saved))
+    return all(map(is_, base.values(live), saved.values())) and all(map(is_, base.keys(live), saved))
 
 
 def _write(containers: Iterable[tuple[Any, Any]], variables: Iterable[tuple[Variable, Any]]) -> None:

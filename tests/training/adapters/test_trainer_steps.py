@@ -205,6 +205,32 @@ def test_a_budget_that_no_plan_meets_names_the_trainers_batch(tmp_path):
         fxmem.plan(trainer, budget="40%")
 
 
+def test_planning_loads_no_entry_of_a_lazy_registry(monkeypatch):
+    listed = []
+    monkeypatch.setattr(type(transformers.CONFIG_MAPPING), "items", lambda self: listed.append(self) or [])
+    fxmem.transform(llama(**ONE_LAYER))
+    assert not listed
+
+
+def test_trls_fused_head_is_followed_into_its_triton_kernel_for_a_gpu(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    from trl.kernels import chunked_logprob
+
+    trainer = trainer_of("sft", tmp_path, (200,) * 4, llama(vocab_size=100_000, **ONE_LAYER), optim="sgd")
+    monkeypatch.setattr(chunked_logprob, "_forward_tile", lambda *_, **__: pytest.fail("the CPU's way"))
+    report = fxmem.analyze(trainer, device="L4")
+    assert report.peak_bytes < 4 * 200 * 100_000 * 2 and not report.warnings  # less than the logits in bf16
+
+
+def test_the_reference_models_weights_count_unless_adapters_stand_in(tmp_path):
+    weights = sum(parameter.nbytes for parameter in llama().parameters())
+    full, adapted = (
+        fxmem.analyze(trainer_of("dpo", tmp_path, keywords=keywords), device="L4").breakdown["parameters"]
+        for keywords in ({}, lora())
+    )
+    assert (full, adapted) == pytest.approx((2 * weights, weights), rel=0.03)
+
+
 def test_a_stream_is_taken_to_reach_max_length(tmp_path):
     def endless():
         while True:
