@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from fxmem._utils.units import GIB, format_bytes
 from fxmem.analysis.timeline import Timeline, simulate
@@ -37,8 +38,18 @@ class Prediction:
         return max(timeline.upper_bound_bytes for timeline in (self.timeline, *self.alternatives))
 
     @property
+    def reserved_upper_bound_bytes(self) -> int:
+        return max(timeline.reserved_upper_bound_bytes for timeline in (self.timeline, *self.alternatives))
+
+    @property
+    def verdict(self) -> Literal["fits", "may not fit", "does not fit"]:
+        if not self.timeline.estimate_fits:
+            return "does not fit"
+        return "fits" if all(each.fits for each in (self.timeline, *self.alternatives)) else "may not fit"
+
+    @property
     def fits(self) -> bool:
-        return all(timeline.fits for timeline in (self.timeline, *self.alternatives))
+        return self.verdict == "fits"
 
     @property
     def safe_bytes(self) -> int:

@@ -141,18 +141,24 @@ class Timeline:
         return self.card.memory_bytes if self.card else host_memory_bytes()
 
     @property
+    def room_bytes(self) -> int:
+        """What the allocator can reserve."""
+        return self.capacity_bytes - (self.card.context_bytes if self.card else 0)
+
+    @cached_property
+    def reserved_upper_bound_bytes(self) -> int:
+        """The reserve if every unknown turns out badly. Only a replay that runs out passes `room_bytes`."""
+        return max(self.upper_bound_bytes, *(each.reserved_bytes for each in (self._estimate, *self._worst)))
+
+    @property
     def estimate_fits(self) -> bool:
-        """Whether the step fits if no unknown size adds anything."""
-        return not self._estimate.out_of_memory and self.device_bytes <= self.capacity_bytes
+        """Whether the step fits if no unknown adds anything."""
+        return self.reserved_bytes <= self.room_bytes
 
     @property
     def fits(self) -> bool:
-        """Whether the step fits even if every unknown size turns out badly."""
-        if not self.estimate_fits:
-            return False
-        # A remainder lies in a segment that is already reserved, so it is not added to the reserve.
-        fails = any(worst.out_of_memory for worst in self._worst)
-        return not fails and self.upper_bound_bytes <= self.capacity_bytes
+        """Whether the step fits even if every unknown turns out badly."""
+        return self.estimate_fits and self.reserved_upper_bound_bytes <= self.room_bytes
 
     @cached_property
     def peak_index(self) -> int:
@@ -227,8 +233,7 @@ class Timeline:
         """How many more steps the device has room for, at the most, if the loop grows."""
         if self.handover.growth <= 0:
             return None
-        room = self.capacity_bytes - (self.card.context_bytes if self.card else 0)
-        room_at = [room - level for level in self.bytes_at]
+        room_at = [self.room_bytes - level for level in self.bytes_at]
         return steps_that_fit(
             self.recording.warmup, self.step, self.handover, room_at, MIN_BLOCK if self.card else 1
         )

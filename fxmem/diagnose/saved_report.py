@@ -39,6 +39,12 @@ _VERSION_1: Data = {
 _ADDED: dict[str, tuple[Any, Callable[[Data], Any]]] = {
     "parallel": ({"kind": str, "world_size": int}, lambda data: None),
     "paged_bytes": (int, lambda data: 0),
+    "reserved_upper_bound_bytes": (int, lambda data: None),
+    "verdict": (
+        str,
+        lambda data: "fits" if data["fits"] else "may not fit" if data["estimate_fits"] else "does not fit",
+    ),
+    "would_settle": ([str], lambda data: []),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fxmem._utils.units import format_bytes
-from fxmem.analysis import Timeline
+from fxmem.analysis import Prediction, Timeline
 from fxmem.analysis.logits import logits_hints
 from fxmem.devices.catalogue import DEFAULT_CARD
 from fxmem.diagnose.saved_report import FORMAT, FORMAT_VERSION
@@ -47,6 +47,22 @@ def bound_reasons(timeline: Timeline, alternatives: Sequence[Timeline]) -> list[
             "carry a remainder of up to 1 MiB that the allocator does not split off."
         )
     return reasons
+
+
+def would_settle(prediction: Prediction) -> list[str]:
+    """Return what would turn "may not fit" into an answer."""
+    if prediction.verdict != "may not fit":
+        return []
+    timeline = prediction.timeline
+    over = format_bytes(prediction.reserved_upper_bound_bytes - timeline.room_bytes)
+    ways = [
+        f"Use less memory: the bound is {over} over. fxmem.fit and fxmem.transform keep to the bound.",
+        "Run a few steps on the device: fxmem.measure.",
+    ]
+    if timeline.card and not timeline.expandable_segments and prediction.fits_with_expandable_segments():
+        setting = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+        ways.insert(0, f"It fits with expandable segments (simulated): train with {setting}.")
+    return ways
 
 
 def operation_name(op: Operation) -> str:

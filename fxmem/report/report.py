@@ -24,7 +24,7 @@ from fxmem.planning.advice import Advice
 from fxmem.report.heatmap.overview import default_depth, overview
 from fxmem.report.heatmap.zoom import zoom
 from fxmem.report.html import page
-from fxmem.report.json_data import bound_reasons, guesses, summarize
+from fxmem.report.json_data import bound_reasons, guesses, summarize, would_settle
 from fxmem.report.memory_snapshot import snapshot
 from fxmem.report.module_tree import ModuleTree
 from fxmem.report.restore import advice_of, waste_of
@@ -129,6 +129,11 @@ class Report:
         return self._timeline.reserved_bytes
 
     @_saved
+    def reserved_upper_bound_bytes(self) -> int:
+        """The reserve if every unknown turns out badly; on the CPU the upper bound."""
+        return self._prediction.reserved_upper_bound_bytes
+
+    @_saved
     def device_bytes(self) -> int:
         """The reserve plus the CUDA context, as `nvidia-smi` shows; on the CPU the peak."""
         return self._timeline.device_bytes
@@ -140,8 +145,13 @@ class Report:
 
     @_saved
     def fits(self) -> bool:
-        """Whether the step fits the device even if every unknown size turns out badly."""
+        """Whether the device has room for `reserved_upper_bound_bytes`."""
         return self._prediction.fits
+
+    @_saved
+    def verdict(self) -> str:
+        """One of "fits", "may not fit" (the estimate fits, and its bound does not) and "does not fit"."""
+        return self._prediction.verdict
 
     @_saved
     def breakdown(self) -> dict[str, int]:
@@ -186,7 +196,10 @@ class Report:
         figures = {
             "upper_bound_bytes": self.upper_bound_bytes,
             "upper_bound_reasons": bound_reasons(self._timeline, self._alternatives),
+            "reserved_upper_bound_bytes": self.reserved_upper_bound_bytes,
             "fits": self.fits,
+            "verdict": self.verdict,
+            "would_settle": would_settle(self._prediction),
             "parallel": parallel and {"kind": type(parallel).__name__, "world_size": parallel.world_size},
             "warnings": self._redactor.each(self.warnings),
         }

@@ -32,9 +32,7 @@ def share(nbytes: int, whole: int) -> str:
 def verdict(data: Data) -> str:
     """Return whether the step fits, in words."""
     device = "this machine" if data["device"]["type"] == "cpu" else f"the {data['device']['name']}"
-    if data["fits"]:
-        return f"fits {device}"
-    return f"may not fit {device}" if data["estimate_fits"] else f"does not fit {device}"
+    return f"{data['verdict']} {device}"
 
 
 def title(data: Data) -> str:
@@ -89,19 +87,21 @@ def _headline(data: Data) -> Table:
         bound += " (a guess: an operation has no memory rule)"
     elif data["upper_bound_bytes"] == data["peak_bytes"]:
         bound += " (no unknown size can raise the peak)"
-    elif data["estimate_fits"] and not data["fits"]:
-        bound += " (this would not fit)"
     rows = [("Peak", format_bytes(data["peak_bytes"])), ("Upper bound", bound)]
     if device["type"] == "cuda":
         context = (
             f"{format_bytes(device['context_bytes'])} of context{' and NCCL' if data['parallel'] else ''}"
         )
+        reserved = format_bytes(data["reserved_bytes"])
+        if most := data["reserved_upper_bound_bytes"]:
+            reserved += f", at most {format_bytes(most)}"
         rows += [
-            ("Reserved", format_bytes(data["reserved_bytes"])),
+            ("Reserved", reserved),
             ("On the GPU", f"{format_bytes(data['device_bytes'])} of {capacity}, with {context}"),
         ]
     if paged := data.get("paged_bytes"):
         rows.append(("Paged", f"{format_bytes(paged)} more of optimizer state, which can move to the host"))
+    rows += [("" if at else "To settle it", way) for at, way in enumerate(data["would_settle"])]
     phase = f"{op['phase']}, recomputing" if op["recomputed"] else op["phase"]
     place = ", ".join(filter(None, (phase, op["module"], op["source"])))
     name = device["name"] if device["type"] == "cuda" else f"cpu, {capacity}"

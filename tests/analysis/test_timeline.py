@@ -134,7 +134,7 @@ def test_empty_cache_and_expandable_segments_lower_the_reserve():
 
 
 def test_a_full_card_releases_its_cache_before_it_fails():
-    tight = simulate(two_sizes_in_turn(), card_with_room_for(60))
+    tight = simulate(two_sizes_in_turn(), card_with_room_for(61))  # the upper bound, with its remainder
     assert (tight.fits, tight.reserved_bytes) == (True, 60 * MIB)
     assert "releases its cache" in tight.warnings[0]
     short = simulate(two_sizes_in_turn(), card_with_room_for(59))

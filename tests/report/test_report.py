@@ -15,6 +15,7 @@ import fxmem
 from fxmem._utils.units import MIB, format_bytes
 from fxmem.devices.catalogue import CARDS, DEFAULT_CARD, Card
 from fxmem.graph import Category, Scratch
+from fxmem.report import Report
 from tests.recordings import op, recording, report_of, storage
 
 
@@ -119,6 +120,23 @@ def test_worse_guesses_raise_the_bound_and_decide_whether_it_fits():
     assert "may not fit the tiny" in str(report)
     assert "60.0 MiB above the peak if the values" in report.warnings[0]
     assert "does not fit the tiny" in str(report_of(step_of(80 * MIB), card))
+
+
+@pytest.mark.parametrize(
+    ("room", "verdict", "expandable_settles"),
+    [(59, "does not fit", False), (60, "may not fit", False), (80, "may not fit", True), (90, "fits", False)],
+)
+def test_the_verdict_sets_the_reserve_and_its_bound_against_the_room(
+    room, verdict, expandable_settles, tmp_path
+):
+    card = Card(name="tiny", memory_bytes=(room + 8) * MIB, context_bytes=8 * MIB, capability=(8, 0))
+    report = report_of(step_of(59 * MIB, scratch=Scratch(unknown=21 * MIB, reason="a workspace")), card)
+    assert (report.reserved_bytes, report.reserved_upper_bound_bytes) == (60 * MIB, 82 * MIB)
+    for each in (report, Report.load(report.save(tmp_path / "report.json"))):
+        assert (each.verdict, each.fits) == (verdict, verdict == "fits")
+        assert f"{verdict} the tiny" in str(each) and "at most 82.0 MiB" in str(each)
+        assert ("To settle it" in str(each)) == (verdict == "may not fit")
+        assert ("expandable_segments:True" in str(each)) == expandable_settles
 
 
 def test_an_unknown_size_is_explained_with_its_line():
