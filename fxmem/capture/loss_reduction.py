@@ -20,7 +20,7 @@ _DIVISIONS = (torch.div, torch.true_divide, torch.Tensor.div, torch.Tensor.__tru
 RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 # Autograd nodes, by the start of their names, that hand a gradient on as it is; and those that scale it.
-_PASSING = ("Add", "Sub", "Neg", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Unsqueeze", "Stack")
+_PASSING = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Alias", "Squeeze", "Unsqueeze", "Stack")
 _SCALING = ("Mul", "Div")
 _ONE_TO_ONE = ("_DDPSink",)  # each output is one of the inputs
 

@@ -56,6 +56,7 @@ LOSSES = {
     "labels all kept": lambda out, y: F.cross_entropy(out.mT, y.clamp(min=0)),
     "sum": lambda out, y: F.cross_entropy(out.mT, y, reduction="sum"),
     "two terms": lambda out, y: 3 + F.cross_entropy(out.mT, y) / 2 + 0.1 * out.logsumexp(-1).square().mean(),
+    "one less a mean": lambda out, y: 1 - out.softmax(-1)[..., 0].mean(),
     "labels changed": lambda out, y: F.cross_entropy(out.mT, torch.where(y < 0, y, 10 - y)),
     "divided by hand": lambda out, y: each(out, y).sum() / (y != -100).sum(),
     "masked": lambda out, y: (out[..., 0] * (mask := (y[:, :1] >= 0).to(out))).sum() / (mask.sum() + 0.5),

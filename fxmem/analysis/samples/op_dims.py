@@ -31,7 +31,8 @@ _POINTWISE = _names(
     """_to_copy copy clone fill where masked_fill native_dropout bernoulli normal poisson binomial
     _standard_gamma gelu silu mish elu celu leaky_relu _prelu_kernel rrelu_with_noise hardtanh hardswish
     hardsigmoid hardshrink softshrink softplus threshold log_sigmoid_forward floor_divide rsub complex polar
-    __and__ __or__ __iand__ __ior__ __lshift__ __rshift__ _conj_physical lift_fresh_copy"""
+    __and__ __or__ __iand__ __ior__ __lshift__ __rshift__ _conj_physical lift_fresh_copy
+    fake_quantize_per_tensor_affine_cachemask _fake_quantize_per_tensor_affine_cachemask_tensor_qparams"""
 )
 _ELEMENT_LOSSES = _names(
     """mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy
@@ -41,12 +42,17 @@ _ALONG = _names(
     """sum nansum mean prod amax amin aminmax max min argmax argmin any all var std var_mean std_mean norm
     linalg_vector_norm logsumexp median nanmedian mode kthvalue count_nonzero _softmax _log_softmax
     _safe_softmax cumsum cumprod cummax cummin logcumsumexp sort topk flip roll glu gather scatter scatter_add
-    scatter_reduce _fft_r2c _fft_c2r _fft_c2c cat"""
+    scatter_reduce _fft_r2c _fft_c2r _fft_c2c cat rot90 linalg_cross slice_scatter narrow_copy"""
+)
+_MATRIX = _names(
+    """tril triu linalg_cholesky_ex linalg_inv_ex linalg_solve_triangular _linalg_solve_ex cholesky_solve
+    cholesky_inverse _linalg_det _linalg_slogdet _linalg_svd _linalg_eigh linalg_qr linalg_pinv
+    linalg_matrix_exp"""
 )
 # Each works on so many last dimensions, and keeps the others apart.
 _LAST = {
     **dict.fromkeys(_names("multinomial searchsorted _sample_dirichlet gemm_4bit gemv_4bit"), 1),
-    **dict.fromkeys(_names("tril triu linalg_cholesky_ex linalg_inv_ex linalg_solve_triangular"), 2),
+    **dict.fromkeys(_MATRIX, 2),
     **dict.fromkeys(_names("pixel_shuffle pixel_unshuffle im2col"), 3),
 }
 _SPATIAL = ("pool1d", "pool2d", "pool3d", "_pad1d", "_pad2d", "_pad3d")
@@ -60,6 +66,7 @@ _FIRST = {
     "_thnn_fused_gru_cell": "input_gates hidden_gates hx",
     "_trilinear": "i1 i3",
     "_grouped_mm": "self",
+    "deform_conv2d": "input offset mask",
 }
 _PRODUCTS = {
     "mm": "self:ik mat2:kj ij",
@@ -112,6 +119,16 @@ def dims_of(op: Any, name: str, given: Mapping[str, Any], results: Sequence[torc
         rows, degree = every[:1] + every[2:] if first.dim() > 1 else (), _BY_REDUCTION[given["reduction"]]
         scores = (*rows[:1], None, *rows[1:])
         return Dims({"self": scores, "target": rows}, [rows if degree is None else (), ()], degree)
+    if name == "multilabel_margin_loss_forward":
+        rows, degree = every[:-1], _BY_REDUCTION[given["reduction"]]
+        return Dims(dict.fromkeys(tensors, (*rows, None)), [rows if degree is None else ()], degree)
+    if name in ("_cdist_forward", "_euclidean_dist"):
+        outer = every[:-2]
+        return Dims({"x1": (*outer, "i", None), "x2": (*outer, "j", None)}, [(*outer, "i", "j")])
+    if name == "diag_embed":
+        return leading(min(given[key] % (first.dim() + 1) for key in ("dim1", "dim2")), ["self"])
+    if name == "unfold_backward":
+        return leading(given["dim"] % (first.dim() - 1), ["grad_in"])
     if name in ("_ctc_loss", "_cudnn_ctc_loss"):  # targets that are not padded follow their lengths
         targets = (0, None) if given["targets"].dim() == 2 else (0,)
         lengths = dict.fromkeys(("input_lengths", "target_lengths"), (0,))
@@ -143,10 +160,8 @@ def dims_of(op: Any, name: str, given: Mapping[str, Any], results: Sequence[torc
     if name in ("native_layer_norm", "_fused_rms_norm"):
         return leading(first.dim() - len(given["normalized_shape"]), ["input"])
     if name in _LAST:
-        return leading(
-            first.dim() - _LAST[name],
-            [k for k, t in tensors.items() if t[0].dim() == first.dim() and k not in ("B", "absmax")],
-        )
+        alike = [key for key, found in tensors.items() if found[0].dim() == first.dim()]
+        return leading(first.dim() - _LAST[name], alike[:1] if name.endswith("_4bit") else alike)
     if spatial := next((word for word in _SPATIAL if word in name), None):
         return leading(first.dim() - int(spatial[-2]), ["self", "indices"])
     if "upsample_" in name:

@@ -1,6 +1,7 @@
 """Which sample each element of a tensor belongs to.
 
-It is kept for each storage, as a function of the offset, so that views and writes through them need no rules.
+It is kept for each storage, as a function of the offset in bytes, so that views, also those of another dtype,
+and writes through them need no rules.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,15 +16,17 @@ from torch import nn
 
 from fxmem._utils.pytree import named_tensors, taking_gradients
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
-from fxmem.analysis.samples.tracker import Numbers, SampleTracker
+from fxmem.analysis.samples.tracker import FROM_BATCH, Numbers, SampleTracker
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import RECURRENT, LossWatcher, Term
+from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.op_schema import tensors_in
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import CaptureError, InputError
 from fxmem.step import Step
 
+_ADVANCES = "changes with each micro-batch, and the next one reads it"
 _FEWEST = 23  # smaller primes are the sides of common feature maps
 _MOST = 128  # a loop over the samples takes long to capture
 _MOST_ELEMENTS = 2**24  # and indices into a large batch take long to follow
@@ -73,28 +76,42 @@ def check_samples(step: Step, batch: Batch, size: int, *, as_it_is: bool = False
     taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
     first = _prime(_FEWEST, taken)
     modes = [(module, module.training) for module in model.modules()] if as_it_is else []
-    earlier: Numbers | None = None
-    for count in (first, _prime(max(first + 1, most), taken)):
-        inputs, target = batch.resized(count, in_order=True)
-        step = step.replace(example_input=inputs, target=target, parallel=None)
+
+    def judged(samples: Batch, count: int, earlier: Numbers | None) -> tuple[Verdict, Numbers, bool]:
+        inputs, target = samples.resized(count, in_order=True)
+        resized = step.replace(example_input=inputs, target=target, parallel=None)
         owners = Batch(inputs, target, batch.dim).owners()
 
-        def attempt(guesser: Guesser) -> tuple[Verdict, Numbers]:
-            with capture_context(step, guesser) as run:  # noqa: B023
+        def attempt(guesser: Guesser) -> tuple[Verdict, Numbers, bool]:
+            with capture_context(resized, guesser) as run:
                 for module, mode in modes:
                     module.training = mode
                 for module in model.modules():
                     if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
                         vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
-                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists)  # noqa: B023
-                return _judge(run, tracker, owners), tracker.numbers  # noqa: B023
+                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists)
+                with for_this_thread(StandIn, "_contents", tracker.contents):
+                    verdict = _judge(run, tracker, owners, earlier is not None)
+                return verdict, tracker.numbers, tracker.has_read_integers
 
+        return past_checks(attempt, resized)
+
+    numbers: Numbers | None = None
+    for count in (first, _prime(max(first + 1, most), taken)):
         try:
-            verdict, earlier = past_checks(attempt, step)
+            verdict, numbers, has_read_integers = judged(batch, count, numbers)
         except CaptureError as error:
             return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
         if verdict.mixing:
-            break
+            return verdict
+    # Both batches had the same largest label, say. One sample alone brings no number that they lacked.
+    for index in sorted({0, batch.size // 2, batch.size - 1}) if has_read_integers else ():
+        with contextlib.suppress(CaptureError, InputError):
+            same = Batch(*batch.resized(count, in_order=True), batch.dim)
+            at = -(-index * count // batch.size) % count
+            alone = judged(Batch(*same.part(at, at + 1), batch.dim), count, numbers)[0]
+            if FROM_BATCH in alone.mixing:
+                return alone
     return verdict
 
 
@@ -122,7 +139,10 @@ def _prime(least: int, taken: set[int]) -> int:
 
 
 def _judge(
-    run: CaptureContext, tracker: SampleTracker, owners: Mapping[str, tuple[int | None, int]]
+    run: CaptureContext,
+    tracker: SampleTracker,
+    owners: Mapping[str, tuple[int | None, int]],
+    has_earlier: bool,
 ) -> Verdict:
     loop = run.loop
     tensors = named_tensors(loop.example_input, "inputs") | named_tensors(loop.target, "target")
@@ -131,21 +151,42 @@ def _judge(
         tracker.assign(tensors[name], rows)
 
     def evaluate() -> tuple[torch.Tensor, _Watcher]:
+        tracker.written.clear()
         with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:
             return loss_of(loop.forward(), loop.options.loss, loop.target), watcher
 
+    def changed() -> list[tuple[str, torch.Tensor]]:
+        kept = ((name, t) for name, item in _kept(loop.model, loop.options.loss) for t in tensors_in(item))
+        others = ((name, t) for name, t in kept if not any(t is each for each in tensors.values()))
+        others = (pair for pair in others if not pair[0].endswith(".num_batches_tracked"))  # saves a call
+        return [(name, t) for name, t in others if tracker.depends_on_samples(t) or tracker.was_written(t)]
+
+    def counters() -> set[tuple[str, Any]]:
+        return {pair for pair in _kept(loop.model, loop.options.loss) if type(pair[1]) in (int, float)}
+
+    before = counters()
     loss, watcher = evaluate()
-    state = tracker.state_of(loss)
-    kept = [(name, t) for name, t in _kept(loop.model, loop.options.loss) if tracker.depends_on_samples(t)]
-    if kept and not isinstance(state, Mixed):  # does the next micro-batch read it?
-        names = {id(tensor) for tensor in tensors.values()}
+    advanced = sorted(counters() - before)
+    # What a counter makes of the next call must stay out of the numbers that the second batch is held to.
+    turns = () if advanced and not has_earlier else (True, False)
+    # Does the next micro-batch read what this one left? A cache, which only the first one fills, may be read.
+    for is_first in turns:
+        kept = [(name, t) for name, t in changed() if is_first or not tracker.depends_on_samples(t)]
+        if isinstance(tracker.state_of(loss), Mixed) or not (kept or (advanced and is_first)):
+            break
         for name, tensor in kept:
-            if id(tensor) not in names:
+            if tracker.depends_on_samples(tensor):
                 tracker.assign(tensor, Mixed(f"{name} carries samples from one micro-batch to the next"))
+            elif not is_first:
+                tracker.assign(tensor, Mixed(f"{name} {_ADVANCES}"))
         loss, watcher = evaluate()
-        state = tracker.state_of(loss)
+        if advanced and FROM_BATCH in getattr(tracker.state_of(loss), "cause", ""):
+            return Verdict(f"{advanced[0][0]} {_ADVANCES}.")
+    state = tracker.state_of(loss)
     if isinstance(state, Mixed):
         return Verdict(f"{state.cause}.")
+    if tracker.branches:
+        return Verdict(f"{tracker.branches[0]}.")
     if isinstance(state, (Owned, Total)) and len(state.ids) < len(tracker.everyone):
         return Verdict(
             "The loss takes some of the samples and leaves out others, by their place in the batch."
@@ -155,13 +196,13 @@ def _judge(
     return Verdict("", batch_norm, watcher.doubt(loss, state))
 
 
-def _kept(model: nn.Module, loss: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the tensors that modules hold beside their parameters."""
+def _kept(model: nn.Module, loss: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what modules hold beside their parameters."""
     for prefix, root in (("model", model), ("loss", loss)):
         for path, module in root.named_modules(prefix=prefix) if isinstance(root, nn.Module) else ():
-            held = {key: item for key, item in vars(module).items() if key != "_parameters"}
+            held = {k: item for k, item in vars(module).items() if k not in ("_parameters", "_buffers")}
             held.update(module.named_buffers(recurse=False))
-            yield from ((f"{path}.{key}", t) for key, item in held.items() for t in tensors_in(item))
+            yield from ((f"{path}.{key}", item) for key, item in held.items())
 
 
 class _Watcher(LossWatcher):

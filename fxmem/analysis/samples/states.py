@@ -21,6 +21,7 @@ class SampleStates:
     def __init__(self, recorder: Recorder, size: int) -> None:
         super().__init__()
         self.everyone = tuple(range(size))
+        self.written: set[Storage] = set()  # or made, since this was last cleared
         self._recorder, self._size = recorder, size
         self._states: dict[Storage, State] = {}
         self._blank: set[Storage] = set()  # filled with one value
@@ -33,7 +34,8 @@ class SampleStates:
         if not tensor.numel():
             return state if isinstance(state, Mixed) else Shared(is_uniform=True)
         if isinstance(state, Owned):
-            found = viewed(state, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+            offset = int(tensor.storage_offset()) * tensor.element_size()
+            found = viewed(state, tuple(tensor.shape), _byte_strides(tensor), offset)
             changed = self._changed.get(self._storage(tensor))
             if found and changed and 0 < len(changed.intersection(found.ids)) < len(set(found.ids)):
                 return self._mixed(PLACE)
@@ -47,10 +49,13 @@ class SampleStates:
     def depends_on_samples(self, tensor: torch.Tensor) -> bool:
         return not isinstance(self._states.get(self._storage(tensor), Shared()), Shared)
 
+    def was_written(self, tensor: torch.Tensor) -> bool:
+        return self._storage(tensor) in self.written
+
     def assign(self, tensor: torch.Tensor, state: State) -> None:
         """Set the state of a tensor that fills its storage."""
         self._states[self._storage(tensor)] = (
-            stored(state, tensor.stride()) if isinstance(state, Owned) else state
+            stored(state, _byte_strides(tensor)) if isinstance(state, Owned) else state
         )
 
     def order_like(self, start: torch.Tensor, packed: torch.Tensor) -> None:
@@ -110,3 +115,7 @@ class SampleStates:
 
     def _mixed(self, how: str) -> Mixed:
         return Mixed(f"{self._place()} {how}")
+
+
+def _byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    return tuple(stride * tensor.element_size() for stride in tensor.stride())

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ from fxmem.capture.tensors.op_schema import MASKS, Kind, operator_of, tensors_in
 
 Numbers = dict[tuple[str, str, str], set[Any]]  # by line, operation and argument
 
+FROM_BATCH = "takes a Python number that depends on the batch"
+_COMPARES = "compares a statistic of the whole batch"
 _FACTORIES = {"zeros", "ones", "full", "empty", "empty_strided", "rand", "randn", "randint", "scalar_tensor"}
 _FILLS = {"zero", "uniform", "random", "exponential"}
 _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "copy", "sum", "mean", "stack", "cat", "repeat"}
@@ -45,6 +48,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
         super().__init__(recorder, size)
         self.numbers: Numbers = {("", "", "size"): {size}}
         self.batch_norms: list[str] = []  # those that take statistics of the batch, which count as apart
+        self.branches: list[str] = []  # comparisons of the batch's losses, which Python has read
+        self.has_read_integers = False  # of the samples, into Python
         self._earlier = earlier
         self._has_lists = has_lists  # of Python values, one for each sample
 
@@ -55,9 +60,10 @@ class SampleTracker(SampleStates, dispatch.Mode):
                 return cls.__torch_dispatch__(op, types, args, kwargs)
         result = op(*args, **kwargs)
         name = operator.name if operator.name.endswith("__") else operator.name.rstrip("_")
-        if name == "_local_scalar_dense" and self._earlier is not None and isinstance(result, float):
-            # Capture assumes one value for all that depends on the weights. Another batch has another.
-            return result if isinstance(self.state_of(args[0]), Shared) else result * 1.125 + 0.125
+        if name == "_local_scalar_dense":
+            if (cause := getattr(self.state_of(args[0]), "cause", "")).endswith(_COMPARES):
+                self.branches.append(cause)
+            return result * 1.125 + 0.125 if self._is_varied(args[0]) else result
         written = operator.written_tensors(args, kwargs) if operator.written else []
         results = tensors_in(result) or written
         if operator.kind is Kind.VIEW or torch.Tag.inplace_view in op.tags or not results:
@@ -75,12 +81,33 @@ class SampleTracker(SampleStates, dispatch.Mode):
             del given["self"]
         states = self._follow(op, given, results)
         for tensor, state in zip(results, states, strict=False):
+            self.written.add(self._storage(tensor))
             if any(tensor is each for each in written):
                 self._write(tensor, state)
                 self._blank.discard(self._storage(tensor))
             else:
                 self.assign(tensor, state)
         return result
+
+    def contents(self, read: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+        """Return what `tolist` and `numpy` see."""
+        values = read(tensor)
+        if not self._is_varied(tensor):
+            return values
+        with dispatch.untraced():
+            spread = torch.linspace(0.125, 0.25, values.numel(), device=values.device).view(values.shape)
+            return values * 1.125 + spread.to(values.dtype)
+
+    def _is_varied(self, tensor: torch.Tensor) -> bool:
+        """Note that Python reads a tensor, and say whether it gets other values than in the earlier run.
+
+        Both batches have the same samples, and capture assumes one value for all that depends on the weights.
+        Integers may be sizes or indices, so they stay as they are.
+        """
+        if isinstance(self.state_of(tensor), Shared) or tensor.dtype is torch.bool:
+            return False
+        self.has_read_integers |= not tensor.is_floating_point()
+        return tensor.is_floating_point() and self._earlier is not None
 
     def _follow(self, op: Any, given: dict[str, Any], results: list[torch.Tensor]) -> Sequence[State]:
         name, tensors, result = self._name, tensors_in(list(given.values())), results[0]
@@ -91,15 +118,15 @@ class SampleTracker(SampleStates, dispatch.Mode):
         if mixed := next((state for state in states if isinstance(state, Mixed)), None):
             return [mixed] * len(results)
         is_elementwise = is_pointwise(op, name) or not tensors
-        if (
-            key := self._new_number(given, result) if is_elementwise or name == "lift_fresh" else None
-        ) is not None:
+        if (key := self._new_number(given, result, is_elementwise)) is not None:
             is_scaled = name in ("mul", "div") and key != "self"
             if is_scaled and (isinstance(states[0], Total) or self._is_size(key, given[key])):
                 return [self._divided(states[0], None)]
-            return [self._mixed("takes a Python number that depends on the batch")] * len(results)
+            return [self._mixed(FROM_BATCH)] * len(results)
         if all(isinstance(state, Shared) for state in states):
             return [self._constant(given, states, each, is_elementwise) for each in results]
+        if given.get("scale_grad_by_freq"):
+            return [self._mixed("scales gradients by how often the batch has each id")] * len(results)
         if any(isinstance(s, Total) or (isinstance(s, Owned) and s.is_divided) for s in states):
             return [self._linear(op, given, tensors, states, result)] * len(results)
         owners = [state for state in states if isinstance(state, Owned)]
@@ -220,6 +247,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
             ids = frozenset().union(*(state.ids for state in parts))
             is_divided = any(state.is_divided for state in parts)
             return Total(ids, degrees.pop() if len(degrees) == 1 else None, totals[0].cause, is_divided)
+        elif name in ("gt", "ge", "lt", "le") and any(tensor.requires_grad for tensor in tensors):
+            is_sign_check = len(tensors) == 1 and not given["other"]
+            return self._mixed("takes a statistic of the whole batch" if is_sign_check else _COMPARES)
         return self._mixed("takes a statistic of the whole batch")
 
     def _divided(self, state: State, degree: int | None) -> State:
@@ -228,13 +258,16 @@ class SampleTracker(SampleStates, dispatch.Mode):
             return replace(state, degree=left, is_divided=True)
         if isinstance(state, Owned):
             return replace(state, is_divided=True)
-        return self._mixed("takes a Python number that depends on the batch")
+        return self._mixed(FROM_BATCH)
 
-    def _new_number(self, given: Mapping[str, Any], result: torch.Tensor) -> str | None:
+    def _new_number(self, given: Mapping[str, Any], result: torch.Tensor, is_elementwise: bool) -> str | None:
         """Note a call's Python numbers, and return the argument whose number the earlier run did not have."""
-        numbers = {key: item for key, item in given.items() if type(item) in (int, float) and item == item}
-        if self._name == "lift_fresh" and result.numel() == 1:
-            numbers = {"self": self._read(result)[0]}
+        kinds = (int, float) if is_elementwise else (float,)  # elsewhere, integers are sizes
+        numbers = {key: item for key, item in given.items() if type(item) in kinds and item == item}
+        if self._name == "arange":  # a longer one has the same entries
+            numbers.pop("end", None)
+        elif self._name == "lift_fresh" and result.shape[:1] != (self._size,):  # else one for each sample
+            numbers = {str(result.shape): hash(tuple(item for item in self._read(result) if item == item))}
         line, new = user_line() if numbers else "", None
         for key, number in numbers.items():
             self.numbers.setdefault((line, self._name, key), set()).add(number)
@@ -256,6 +289,10 @@ class SampleTracker(SampleStates, dispatch.Mode):
         state = self.state_of(source)
         if name in ("cat", "stack"):
             return self._joined(given["tensors"], given["dim"] % results[0].dim(), name == "stack")
+        if name.startswith("_embedding_bag"):
+            return [self._bags(given), *[self._mixed(MIXES)] * (len(results) - 1)]
+        if name == "masked_scatter":
+            return [self._scattered(given, results[0])]
         if name in _READS | _WRITES and (
             source.dim() == 1 or name not in ("gather", "scatter", "scatter_add")
         ):
@@ -288,6 +325,36 @@ class SampleTracker(SampleStates, dispatch.Mode):
             if all(isinstance(start, Owned) and moved(start, last) == start for start in starts):
                 return [state, last, last]
         return None
+
+    def _bags(self, given: Mapping[str, Any]) -> State:
+        """Follow `embedding_bag`, whose offsets must cut the ids where one sample's end."""
+        ids = given["indices"]
+        operands = [self._operand(t, (0,)) for t in tensors_in([ids, given["per_sample_weights"]])]
+        state = self._merged([*operands, self._operand(given["weight"], ())], (0,), None, ids)
+        if not isinstance(state, Owned) or state.is_position:
+            return self._mixed(MIXES)
+        cuts = self._read(given["offsets"]) + ([] if given["include_last_offset"] else [len(ids)])
+        bags = [set(map(state.at, range(*span))) for span in itertools.pairwise(cuts)]
+        if any(len(bag) != 1 for bag in bags):
+            return self._mixed(MIXES)
+        return moved(state, owned(0, [bag.pop() for bag in bags]))
+
+    def _scattered(self, given: Mapping[str, Any], result: torch.Tensor) -> State:
+        """Follow `masked_scatter`, by which a vision-language model puts image features among its tokens."""
+        labels, source = tuple(range(result.dim())), given["source"]
+        state = self._merged(
+            [self._operand(given[k], labels) for k in ("self", "mask")], labels, None, result
+        )
+        parts = self.state_of(source)
+        if isinstance(state, Owned) and isinstance(parts, Owned) and state.dim == parts.dim == 0:
+            with self:
+                counts = given["mask"].expand(result.shape).reshape(len(result), -1).sum(1)
+            self._name = "masked_scatter"
+            rows = [divmod(count, source.numel() // len(source)) for count in self._read(counts)]
+            taken = [state.at(row) for row, (count, _) in enumerate(rows) for _ in range(count)]
+            if not any(rest for _, rest in rows) and taken == parts.listed(len(source)):
+                return state
+        return self._mixed(MIXES)
 
     def _joined(self, tensors: list[torch.Tensor], dim: int, is_new: bool) -> list[State] | None:
         parts = [(self.state_of(tensor), tensor) for tensor in tensors if tensor.numel()]

@@ -55,6 +55,23 @@ MIXING = {
     "centred by a number": lambda out, y: (out * (y - y.mean().item())).mean(),
     "scaled by a number of the output": lambda out, y: (out / (out.abs().max().item() + 1)).mean(),
     "centred by NumPy": lambda out, y: (out * (y - float(y.cpu().numpy().mean()))).mean(),
+    "centred by NumPy's columns": lambda out, y: (out * out.new_tensor(y.cpu().numpy().mean(0))).mean(),
+    "scaled by the largest in a list": lambda out, y: (out / max(y.flatten().tolist())).mean(),
+    "scaled by the largest label": lambda out, y: (out / (100 * y).long().max().item()).mean(),
+    "clipped at a number of the batch": lambda out, y: out.renorm(2, 0, y.abs().max().item()).mean(),
+    "determinant": lambda out, y: torch.linalg.slogdet(out.T @ out)[1],
+    "singular values": lambda out, y: torch.linalg.svdvals(out).sum(),
+    "rotated": lambda out, y: (out.rot90(2) * y).mean(),
+    "windows of samples": lambda out, y: out.unfold(0, 2, 1).prod(-1).mean(),
+    "diagonal of samples": lambda out, y: out[:, 0].diag_embed().softmax(0).mean(),
+    "scattered to other samples": lambda out, y: out.masked_scatter(y > 0, out).square().mean(),
+    "bags across samples": lambda out, y: F.embedding_bag(
+        (y > 0).long().flatten(),
+        out.new_ones(2, 1),
+        3 * places(y),
+        per_sample_weights=out.flatten(),
+        mode="sum",
+    ).mean(),
     "centred in place": lambda out, y: (out * y.clone().sub_(y.mean(0))).mean(),
     "in-batch negatives": lambda out, y: F.cross_entropy(out @ y.T, places(out)),
     "shifted negatives": lambda out, y: F.triplet_margin_loss(out, y, y.roll(1, 0)),
@@ -72,6 +89,8 @@ MIXING = {
     "by place": lambda out, y: (out[:, 0] * places(out)).mean(),
     "by a whole place": lambda out, y: (out * (y.long() + places(out)[:, None])).mean(),
     "temperature by size": lambda out, y: (out / len(y)).softmax(1)[:, 0].mean(),
+    "larger of two means": lambda out, y: max(F.mse_loss(out, y), F.l1_loss(out, y)),
+    "branch on a mean": lambda out, y: out.mean() if F.mse_loss(out, y) > 2 else out.square().mean(),
     "root of a mean": lambda out, y: F.mse_loss(out, y).sqrt(),
     "Dice": lambda out, y: (out * y).sum() / (out.square().sum() + y.square().sum()),
     "product of means": lambda out, y: (out.softmax(1).mean(0) * (y > 0).double().mean(0)).sum(),
@@ -92,6 +111,50 @@ def test_a_loss_that_mixes_samples_is_refused_and_nothing_changes(name, device):
     assert model[0].weight.grad is None
     assert not model[1].num_batches_tracked
     assert torch.equal(before, generator.get_rng_state())
+
+
+def squares(out):
+    return out.view(-1, 2, 2) + 4 * torch.eye(2, device=out.device)
+
+
+def among_tokens(out, y):
+    mask = (places(y[0]) < 2).expand(y.shape)
+    return y.masked_scatter(mask, out[:, :2].contiguous()) * y
+
+
+APART = {
+    "determinant": lambda out, y: torch.linalg.slogdet(squares(out))[1],
+    "singular values": lambda out, y: torch.linalg.svdvals(squares(out)),
+    "solve": lambda out, y: torch.linalg.solve(squares(out), squares(y)),
+    "triangular solve": lambda out, y: torch.linalg.solve_triangular(squares(y), squares(out), upper=True),
+    "rotated": lambda out, y: squares(out).rot90(1, (1, 2)) * squares(y),
+    "cross product": lambda out, y: torch.linalg.cross(out[:, :3], y[:, :3]),
+    "distances to prototypes": lambda out, y: torch.cdist(out, torch.eye(4).to(out)),
+    "distances within a sample": lambda out, y: torch.cdist(squares(out), squares(y)),
+    "diagonal": lambda out, y: out.diag_embed().softmax(1),
+    "inverse STFT": lambda out, y: torch.istft(
+        torch.complex(squares(out), squares(y)), 2, 1, window=y.new_ones(2)
+    ),
+    "as complex": lambda out, y: torch.view_as_complex(squares(out)).abs(),
+    "fake quantization": lambda out, y: torch.fake_quantize_per_tensor_affine(
+        out.float(), 0.1, 0, -9, 9
+    ).double(),
+    "several labels": lambda out, y: F.multilabel_margin_loss(out, (y > 0).long(), reduction="none"),
+    "features among tokens": among_tokens,
+    "bags": lambda out, y: F.embedding_bag(
+        (y > 0).long(), torch.eye(2).to(out), per_sample_weights=out, mode="sum"
+    ),
+    "checked": lambda out, y: out if out.square().mean() >= 0 and (y > 0).sum() > 1 else None,
+    "logged": lambda out, y: (out.tolist(), y.max().item(), y.argmax(1).tolist(), out)[-1],
+}
+
+
+@pytest.mark.parametrize("name", APART)
+def test_a_loss_that_keeps_samples_apart_is_accepted(name):
+    def loss(out, y):
+        return APART[name](out, y).square().mean()
+
+    assert_accepted(nn.Linear(3, 4), torch.randn(5, 3), loss=loss, target=torch.randn(5, 4))
 
 
 @pytest.mark.parametrize(
@@ -127,6 +190,41 @@ def test_state_may_be_written_but_not_carried_to_the_next_micro_batch():
     model.is_read = True
     with pytest.raises(fxmem.InputError, match=r"model\.centre carries samples"):
         fxmem.accumulate(model, x.double(), micro_batch=2, loss=loss)
+
+
+class Warmed(nn.Linear):
+    calls, table = 0, None
+
+    def forward(self, x):
+        self.calls += 1
+        if self.table is None:
+            self.table = torch.arange(3).to(x)
+        return super().forward(x + self.table) * (self.calls if self.training else 1)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Warmed(3, 3),
+        lambda: nn.utils.spectral_norm(nn.Linear(3, 3)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
+    ],
+)
+def test_state_that_each_call_advances_may_not_be_read(build):
+    model, x, loss = build(), torch.randn(6, 3), lambda out: out.square().mean()
+    with pytest.raises(fxmem.InputError, match=r"model\.\S+ changes with each micro-batch"):
+        fxmem.accumulate(model, x, micro_batch=2, loss=loss)
+    assert_accepted(model.eval(), x, loss=loss)
+
+
+def test_a_cache_that_the_first_call_fills_may_be_read():
+    assert fxmem.accumulate(Warmed(3, 3).eval(), torch.randn(6, 3), micro_batch=2, loss=torch.mean).isfinite()
+
+
+def test_an_embedding_that_counts_its_ids_in_the_batch_is_refused():
+    model, ids = nn.Embedding(3, 4, scale_grad_by_freq=True), torch.randint(3, (6,))
+    with pytest.raises(fxmem.InputError, match="how often"):
+        fxmem.accumulate(model, ids, micro_batch=2, loss=torch.mean)
 
 
 def test_the_proof_is_made_again_only_when_a_switch_changes(monkeypatch):
