@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from fxmem._torch import dispatch, flex
 from fxmem._utils.pytree import named_tensors
@@ -90,6 +92,13 @@ class CaptureContext:
             storage.site = Site(owner.module)
 
 
+def _without_workers(original: Any, loader: Any) -> Any:
+    """Load in this process, since a worker would inherit the recorder and cannot send a stand-in back."""
+    alone = copy.copy(loader)
+    vars(alone).update(num_workers=0, persistent_workers=False, timeout=0, pin_memory=False)
+    return original(alone)
+
+
 @contextlib.contextmanager
 def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[CaptureContext]:
     """Put stand-ins in the model and record this thread's operations; undo all of it on exit."""
@@ -134,6 +143,7 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
         stack.enter_context(for_this_thread(*dynamo_switch, stay_eager))
         for counter in dispatch.compiled_frame_counters():
             stack.enter_context(for_this_thread(*counter, lambda *_: 1))
+        stack.enter_context(for_this_thread(DataLoader, "__iter__", _without_workers))
         stack.enter_context(rng.global_generator(saved_state))
         stack.enter_context(dispatch.routing())
         stack.enter_context(dispatch.routes(composites.KERNELS))

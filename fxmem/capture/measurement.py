@@ -118,6 +118,11 @@ def _quiet_profiler() -> Iterator[None]:
             del os.environ[_LOG_LEVEL]
 
 
+def _pinned(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A step may pin its batch, whose copy is on the GPU already."""
+    return tensor if tensor.is_cuda else original(tensor, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def _on_copies(step: Step, device: torch.device) -> Iterator[Loop]:
     storages: dict[int, torch.Tensor] = {}
@@ -160,7 +165,8 @@ def _on_copies(step: Step, device: torch.device) -> Iterator[Loop]:
         loop.build_optimizer()
         sandbox.take_named_tensors()
         storages.clear()
-        yield loop
+        with for_this_thread(torch.Tensor, "pin_memory", _pinned):
+            yield loop
     finally:
         sandbox.restore()
 

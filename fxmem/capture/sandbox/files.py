@@ -201,8 +201,8 @@ class _Step:
         locate = self.overlay.writable if shared else self.overlay.readable
         return self.native(locate, 0, "filename", original, filename, shared, *args, **kwargs)
 
-    def arrow_file(self, original: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        locate = self.overlay.readable if mode in ("r", "rb") else self.overlay.writable
+    def by_mode(self, original: Any, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        locate = self.overlay.readable if mode in ("r", "rb", "rt") else self.overlay.writable
         return self.native(locate, 0, "path", original, path, mode, *args, **kwargs)
 
     @contextlib.contextmanager
@@ -268,6 +268,7 @@ def _replacements(step: _Step) -> Iterator[tuple[str, str, Callable[..., Any]]]:
             yield "os", name, replacement
             yield "pathlib", f"{_ACCESSOR}.{name}", step.open if name == "open" else replacement
     yield from ((module, "open", step.open) for module in ("builtins", "io"))
+    yield from (("tarfile", "bltn_open", step.open), ("bz2", "_builtin_open", step.open))
     yield from (("os", name, step.by_descriptor) for name in _DESCRIPTOR_WRITERS)
     for rows, locate in ((_NATIVE_WRITERS, overlay.writable), (_NATIVE_READERS, overlay.readable)):
         for module, name, position, keyword in rows:
@@ -278,7 +279,8 @@ def _replacements(step: _Step) -> Iterator[tuple[str, str, Callable[..., Any]]]:
     yield "logging", "FileHandler.__init__", _opening_late
     yield "transformers.modeling_utils", "PreTrainedModel.save_pretrained", _save_pretrained
     yield "torch", "from_file", step.from_file
-    yield from (("pyarrow", name, step.arrow_file) for name in ("OSFile", "memory_map"))
+    yield from (("pyarrow", name, step.by_mode) for name in ("OSFile", "memory_map"))
+    yield "numpy.lib._datasource", "open", step.by_mode
     yield *private.ZIP_WRITER, step.torch_save
     yield StandIn.__module__, "StandIn.__reduce_ex__", step.reduce
 

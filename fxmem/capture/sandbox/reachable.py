@@ -183,6 +183,9 @@ class Reachable:
             self._visit_namespace(vars(item), way)
         elif issubclass(kind, type):
             self._visit_class(item, way)
+        elif issubclass(kind, threading.local):
+            self._add(threading.local.__getattribute__(item, "__dict__"), way)
+            self._add(kind, way)
         elif issubclass(kind, queue.Queue) and threading.active_count() == 1:
             self._add(vars(item), way)
         elif _package(kind.__module__) in sys.stdlib_module_names and not issubclass(kind, RECORDS):

@@ -6,6 +6,7 @@ import array
 import ast
 import collections.abc
 import contextlib
+import contextvars
 import functools
 import io
 import itertools
@@ -77,6 +78,9 @@ class Snapshot:
             return lambda: item.set_state(saved.get_state())
         if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             return functools.partial(item.setstate, item.getstate())
+        if kind is contextvars.ContextVar:
+            with contextlib.suppress(LookupError):  # it has no value, and none can be taken away
+                return functools.partial(item.set, item.get())
         if kind in (bytearray, array.array):
             return functools.partial(item.__setitem__, slice(None), item[:])
         if issubclass(kind, io.IOBase):

@@ -16,6 +16,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import tempfile
 import threading
 import time
@@ -101,8 +102,17 @@ def save_distributed(model):
 def save_numpy(model):
     np.save("old/weights.npy", model.weight.detach().cpu().numpy())
     assert np.load("old/weights.npy").shape == (4, 4)
+    np.savetxt("old/a", np.arange(3))
+    assert np.loadtxt("old/a").tolist() == [0, 1, 2]
     np.arange(8).tofile("last")
     np.memmap("latest", dtype=np.uint8, mode="r+")[:] = 1
+
+
+def pack(_):
+    with tarfile.open("last", "w:bz2") as archive:
+        archive.add("old")
+    with tarfile.open("old/a", "w") as archive:
+        archive.add("last")
 
 
 def rotate(_):
@@ -151,7 +161,7 @@ EFFECTS = {
     **{
         effect.__name__: effect
         for effect in (
-            *(save_and_load, save_numpy, rotate, through_temporary_files, through_a_descriptor),
+            *(save_and_load, save_numpy, pack, rotate, through_temporary_files, through_a_descriptor),
             *(into_a_database, in_a_thread, in_backward, save_safetensors, save_distributed),
         )
     },

@@ -1,9 +1,11 @@
 """State that a step reaches in any way is put back, and an optimizer that it reaches is counted."""
 
+import contextvars
 import functools
 import itertools
 import random
 import sys
+import threading
 import types
 
 import numpy as np
@@ -32,11 +34,16 @@ class Trainer:
         self.ids, self.order = itertools.count(), itertools.cycle(enumerate("abc"))
         self.batches = iter(DataLoader(torch.arange(80.0).view(10, 8), 2))
         self.steps, self.log, self.fails = 0, [], False
+        self.local, self.turn = threading.local(), contextvars.ContextVar("turn", default=0)
+        self.local.steps = 0
 
     def step(self, x):
         global STEPS
         STEPS, self.steps = STEPS + 1, self.steps + 1
         type(self).instances_stepped += 1
+        self.local.steps += 1
+        self.turn.set(self.turn.get() + 1)
+        self.log.append((self.local.steps, self.turn.get()))
         noise = torch.rand(8, generator=self.generators[0], device=x.device) + next(self.batches).to(x.device)
         self.scaler.scale(self.critic(self.model(x + noise)).sum()).backward()
         self.scaler.step(self.optimizer), self.scaler.update(), self.scheduler.step()
@@ -133,6 +140,32 @@ def test_a_running_generator_is_refused_untouched(run, wrap):
     with pytest.raises(fxmem.CaptureError, match=r"cannot be rewound \(generator\) at .*test_reachable"):
         run(nn.Linear(8, 8), torch.randn(2, 8), step=lambda *_: next(holder["numbers"]), device="cpu")
     assert next(numbers) == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"persistent_workers": True, "timeout": 5}])
+def test_a_loader_with_workers_is_analysed_as_one_without(options):
+    def peak(loader):
+        def step(model, _, optimizer):
+            for x in loader:
+                model(x).square().sum().backward()
+
+        return fxmem.analyze(nn.Linear(8, 64), rows[:1], step=step, device="cpu").peak_bytes
+
+    rows = torch.randn(64, 8)
+    loader = DataLoader(rows, 32, num_workers=1, **options)
+    assert peak(loader) == peak(DataLoader(rows, 32)) > peak(DataLoader(rows, 16))
+    assert loader.num_workers == 1
+
+
+@pytest.mark.parametrize("run", [fxmem.analyze, fxmem.measure])
+def test_a_step_may_pin_its_batch(run, device):
+    if device == "cpu":
+        pytest.skip("only a GPU's batch is pinned")
+
+    def step(model, x, optimizer):
+        model(x.pin_memory().to(device, non_blocking=True)).sum().backward()
+
+    assert run(nn.Linear(8, 8, device=device), torch.randn(2, 8), step=step).peak_bytes
 
 
 @pytest.mark.parametrize("run", [fxmem.analyze, fxmem.measure])
