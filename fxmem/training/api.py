@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any, TypeVar
 
 from torch import nn
@@ -185,7 +184,7 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
         if scope.is_open:  # or the model was detached, or wrapped anew, by itself
             scope = start(trainer)
 
-    adapter.link(trainer, on_train_begin, functools.partial(setattr, run, "batch"))
+    adapter.link(trainer, on_train_begin, run.watch)
 
 
 def _scopes_of(value: Any) -> list[Scope]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -317,8 +318,11 @@ class Scope:
         before, shapes = self.arrangement, example_inputs.shapes_of(subject.example)
         kept = before and before.plan.budget_bytes  # a share is one of the first batch's peak
         budget = Budget(nbytes=kept) if kept else self._budget
-        found = self._arrange(subject, budget, before if self._has_limit() else None)
-        found, roomy = self._with_room(subject, budget, found)
+        with contextlib.nullcontext() if self._run is None else self._run.noting_masks():
+            found = self._arrange(subject, budget, before if self._has_limit() else None)
+            found, roomy = self._with_room(subject, budget, found)
+        if self._run is not None and not (self._has_limit() and found.plan.recipe.traces):
+            self._run.kept_masks.clear()
         same = before and (before.plan.recipe, before.in_pieces) == (found.plan.recipe, found.in_pieces)
         has_thawed = self._weights is not None and self._weights.are_more_trained()
         self._follow(found, subject.entry)

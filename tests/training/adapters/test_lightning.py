@@ -116,10 +116,13 @@ def test_the_true_peak_is_the_planned_one_with_no_forward(tmp_path):
 
         return true_peak(build)
 
-    eager, wrapped = peak(lambda model: model), peak(lambda model: fxmem.wrap(model, None, batch(512)))
+    eager, wrapped = (
+        peak(lambda model: model),
+        peak(lambda model: fxmem.wrap(model, budget="94%")),
+    )
     plan = fxmem.handle_of(models[-1]).plan
     assert (eager, wrapped) == pytest.approx((plan.baseline_peak_bytes, plan.peak_bytes), rel=0.03)
-    assert wrapped < 0.95 * eager
+    assert wrapped <= plan.budget_bytes < 0.95 * eager
 
 
 class WithData(OnlySteps):
