@@ -170,7 +170,8 @@ def _read_stream(dataset: Iterable[Any]) -> _Read:
 
 
 def _read_indexed(dataset: Any) -> _Read:
-    count, sizes, end = len(dataset), [], time.monotonic() + _SECONDS
+    count, end = len(dataset), time.monotonic() + _SECONDS
+    sizes: list[list[int]] = []
     # The golden ratio spreads any number of first rows evenly, as data that is sorted by length needs.
     stride = next(s for s in itertools.count(int(count * 0.618) + 1) if math.gcd(s, count) <= 1)
     while len(sizes) < count and (len(sizes) < _LONGEST or time.monotonic() < end):

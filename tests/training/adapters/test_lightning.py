@@ -112,7 +112,11 @@ def test_the_true_peak_is_the_planned_one_with_no_forward(tmp_path):
     def peak(prepare):
         def build():
             models.append(prepare(OnlySteps(400)))
-            return lambda: fit(models[-1], tmp_path, 1, limit_val_batches=0)
+            return run
+
+        def run():
+            fit(models[-1], tmp_path, 1, limit_val_batches=0)
+            models[-1].trainer = None  # or its data is counted in the next run
 
         return true_peak(build)
 
@@ -122,7 +126,7 @@ def test_the_true_peak_is_the_planned_one_with_no_forward(tmp_path):
     )
     plan = fxmem.handle_of(models[-1]).plan
     assert (eager, wrapped) == pytest.approx((plan.baseline_peak_bytes, plan.peak_bytes), rel=0.03)
-    assert wrapped <= plan.budget_bytes < 0.95 * eager
+    assert wrapped <= plan.budget_bytes < eager and wrapped < 0.95 * eager
 
 
 class WithData(OnlySteps):

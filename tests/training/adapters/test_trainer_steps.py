@@ -17,6 +17,7 @@ from tests.training.adapters.trainers import (
     trainer_of,
     transformers,
 )
+from tests.truth import without_absent_workspaces
 
 NO_CHECKPOINTS = {"gradient_checkpointing": False}
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -63,7 +64,9 @@ def test_the_peak_is_that_of_a_real_run(kind, settings, tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_on_a_gpu_the_peak_is_that_of_a_real_run(precision, tmp_path):
+def test_on_a_gpu_the_peak_is_that_of_a_real_run(precision, tmp_path, monkeypatch):
+    without_absent_workspaces(monkeypatch)
+
     def make():
         trainer = trainer_of("plain", tmp_path, use_cpu=False, optim="adamw_torch", **{precision: True})
         trainer.args._n_gpu, trainer._train_batch_size = 1, 4
