@@ -16,6 +16,7 @@ from torch import nn
 
 from fxmem._utils.pytree import named_tensors, taking_gradients
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
+from fxmem.analysis.samples.statistics import LongerStep, Statistics
 from fxmem.analysis.samples.tracker import FROM_BATCH, Numbers, SampleTracker
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
@@ -77,35 +78,52 @@ def check_samples(step: Step, batch: Batch, size: int, *, as_it_is: bool = False
     first = _prime(_FEWEST, taken)
     modes = [(module, module.training) for module in model.modules()] if as_it_is else []
 
-    def judged(samples: Batch, count: int, earlier: Numbers | None) -> tuple[Verdict, Numbers, bool]:
+    def judged(
+        samples: Batch, count: int, earlier: Numbers | None, *moved: int
+    ) -> tuple[Verdict, SampleTracker]:
         inputs, target = samples.resized(count, in_order=True)
         resized = step.replace(example_input=inputs, target=target, parallel=None)
         owners = Batch(inputs, target, batch.dim).owners()
 
-        def attempt(guesser: Guesser) -> tuple[Verdict, Numbers, bool]:
+        def attempt(guesser: Guesser) -> tuple[Verdict, SampleTracker]:
             with capture_context(resized, guesser) as run:
                 for module, mode in modes:
                     module.training = mode
                 for module in model.modules():
                     if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
                         vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
-                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists)
+                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists, Statistics(*moved))
                 with for_this_thread(StandIn, "_contents", tracker.contents):
-                    verdict = _judge(run, tracker, owners, earlier is not None)
-                return verdict, tracker.numbers, tracker.has_read_integers
+                    return _judge(run, tracker, owners, earlier is not None), tracker
 
         return past_checks(attempt, resized)
+
+    def is_steered(count: int, usual: list[Any], sign: int) -> bool:
+        try:
+            return judged(batch, count, None, sign, len(usual))[1].statistics.operations != usual
+        except LongerStep:
+            return True
+        except (CaptureError, InputError):  # the value is checked, or must agree with a shape
+            return False
 
     numbers: Numbers | None = None
     for count in (first, _prime(max(first + 1, most), taken)):
         try:
-            verdict, numbers, has_read_integers = judged(batch, count, numbers)
+            verdict, tracker = judged(batch, count, numbers)
         except CaptureError as error:
             return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
         if verdict.mixing:
             return verdict
+        read, numbers = tracker.statistics, tracker.numbers
+        if (
+            count == first
+            and read.lines
+            and any(is_steered(count, read.operations, sign) for sign in (-1, 1))
+        ):
+            lines = " or ".join(dict.fromkeys(read.lines))
+            return Verdict(f"What runs depends on a statistic of the whole batch that is read at {lines}.")
     # Both batches had the same largest label, say. One sample alone brings no number that they lacked.
-    for index in sorted({0, batch.size // 2, batch.size - 1}) if has_read_integers else ():
+    for index in sorted({0, batch.size // 2, batch.size - 1}) if tracker.has_read_integers else ():
         with contextlib.suppress(CaptureError, InputError):
             same = Batch(*batch.resized(count, in_order=True), batch.dim)
             at = -(-index * count // batch.size) % count
@@ -182,11 +200,10 @@ def _judge(
         loss, watcher = evaluate()
         if advanced and FROM_BATCH in getattr(tracker.state_of(loss), "cause", ""):
             return Verdict(f"{advanced[0][0]} {_ADVANCES}.")
+    tracker.note("loss", [loss])
     state = tracker.state_of(loss)
     if isinstance(state, Mixed):
         return Verdict(f"{state.cause}.")
-    if tracker.branches:
-        return Verdict(f"{tracker.branches[0]}.")
     if isinstance(state, (Owned, Total)) and len(state.ids) < len(tracker.everyone):
         return Verdict(
             "The loss takes some of the samples and leaves out others, by their place in the batch."

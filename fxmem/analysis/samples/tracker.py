@@ -15,15 +15,16 @@ from fxmem._torch import dispatch
 from fxmem.analysis.samples.op_dims import Labels, dims_of, is_batch_norm, is_pointwise, takes_statistics
 from fxmem.analysis.samples.owners import Mixed, Owned, Shared, State, Total, moved, owned, viewed
 from fxmem.analysis.samples.states import MIXES, PLACE, SampleStates
+from fxmem.analysis.samples.statistics import Statistics
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.stack_trace import user_line
 from fxmem.capture.tensors import subclasses
 from fxmem.capture.tensors.op_schema import MASKS, Kind, operator_of, tensors_in
+from fxmem.graph import Storage
 
 Numbers = dict[tuple[str, str, str], set[Any]]  # by line, operation and argument
 
 FROM_BATCH = "takes a Python number that depends on the batch"
-_COMPARES = "compares a statistic of the whole batch"
 _FACTORIES = {"zeros", "ones", "full", "empty", "empty_strided", "rand", "randn", "randint", "scalar_tensor"}
 _FILLS = {"zero", "uniform", "random", "exponential"}
 _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "copy", "sum", "mean", "stack", "cat", "repeat"}
@@ -44,12 +45,15 @@ class SampleTracker(SampleStates, dispatch.Mode):
     `earlier` has the Python numbers of a run on another batch. Any other came from the batch.
     """
 
-    def __init__(self, recorder: Recorder, size: int, earlier: Numbers | None, has_lists: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, size: int, earlier: Numbers | None, has_lists: bool, statistics: Statistics
+    ) -> None:
         super().__init__(recorder, size)
+        self.statistics = statistics
         self.numbers: Numbers = {("", "", "size"): {size}}
         self.batch_norms: list[str] = []  # those that take statistics of the batch, which count as apart
-        self.branches: list[str] = []  # comparisons of the batch's losses, which Python has read
         self.has_read_integers = False  # of the samples, into Python
+        self._compared: set[Storage] = set()  # outcomes of comparing real numbers
         self._earlier = earlier
         self._has_lists = has_lists  # of Python values, one for each sample
 
@@ -61,9 +65,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
         result = op(*args, **kwargs)
         name = operator.name if operator.name.endswith("__") else operator.name.rstrip("_")
         if name == "_local_scalar_dense":
-            if (cause := getattr(self.state_of(args[0]), "cause", "")).endswith(_COMPARES):
-                self.branches.append(cause)
-            return result * 1.125 + 0.125 if self._is_varied(args[0]) else result
+            result = result * 1.125 + 0.125 if self._is_varied(args[0]) else result
+            return self.statistics.read(result) if self._is_statistic(args[0]) else result
         written = operator.written_tensors(args, kwargs) if operator.written else []
         results = tensors_in(result) or written
         if operator.kind is Kind.VIEW or torch.Tag.inplace_view in op.tags or not results:
@@ -72,6 +75,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
         given = {each.name: kwargs.get(each.name, each.default_value) for each in arguments}
         given.update(zip(list(given), args, strict=False))
         self._name = name
+        self.note(name, [*tensors_in(list(given.values())), *results])
+        if name in ("gt", "ge", "lt", "le") and args[0].is_floating_point():
+            self._compared.add(self._storage(results[0]))
         self._has_lists |= name == "_ctc_loss"  # its lengths are lists
         if name.removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "empty"):
             self._blank.add(self._storage(results[0]))
@@ -89,6 +95,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
                 self.assign(tensor, state)
         return result
 
+    def note(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
+        self.statistics.ran(name, ((self._storage(t), (t.shape, t.storage_offset())) for t in tensors))
+
     def contents(self, read: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
         """Return what `tolist` and `numpy` see."""
         values = read(tensor)
@@ -97,6 +106,14 @@ class SampleTracker(SampleStates, dispatch.Mode):
         with dispatch.untraced():
             spread = torch.linspace(0.125, 0.25, values.numel(), device=values.device).view(values.shape)
             return values * 1.125 + spread.to(values.dtype)
+
+    def _is_statistic(self, scalar: torch.Tensor) -> bool:
+        if not isinstance(self.state_of(scalar), (Total, Mixed)) or scalar.is_complex():
+            return False
+        if scalar.dtype is torch.bool:  # `mask.all()` and `isnan(x).any()` choose a shortcut or a repair
+            return self._storage(scalar) in self._compared
+        # One of many integers is an index, such as that of an expert whom some token has chosen.
+        return scalar.is_floating_point() or self._storage(scalar).nbytes == scalar.element_size()
 
     def _is_varied(self, tensor: torch.Tensor) -> bool:
         """Note that Python reads a tensor, and say whether it gets other values than in the earlier run.
@@ -247,9 +264,6 @@ class SampleTracker(SampleStates, dispatch.Mode):
             ids = frozenset().union(*(state.ids for state in parts))
             is_divided = any(state.is_divided for state in parts)
             return Total(ids, degrees.pop() if len(degrees) == 1 else None, totals[0].cause, is_divided)
-        elif name in ("gt", "ge", "lt", "le") and any(tensor.requires_grad for tensor in tensors):
-            is_sign_check = len(tensors) == 1 and not given["other"]
-            return self._mixed("takes a statistic of the whole batch" if is_sign_check else _COMPARES)
         return self._mixed("takes a statistic of the whole batch")
 
     def _divided(self, state: State, degree: int | None) -> State:

@@ -91,6 +91,13 @@ MIXING = {
     "temperature by size": lambda out, y: (out / len(y)).softmax(1)[:, 0].mean(),
     "larger of two means": lambda out, y: max(F.mse_loss(out, y), F.l1_loss(out, y)),
     "branch on a mean": lambda out, y: out.mean() if F.mse_loss(out, y) > 2 else out.square().mean(),
+    "branch on a number": lambda out, y: out.mean() if F.mse_loss(out, y).item() > 200 else out.abs().mean(),
+    "branch on the targets": lambda out, y: (out if y.mean() > 0 else -out).mean(),
+    "branch on the largest": lambda out, y: (out.clamp(-1, 1) if out.abs().max() > 3 else out).mean(),
+    "larger of two numbers": lambda out, y: max(F.mse_loss(out, y), F.l1_loss(out, y), key=torch.Tensor.item),
+    "length from the output": lambda out, y: out[:, : max(1, int(out.abs().mean().item() * 4))].mean(),
+    "length from the targets": lambda out, y: out[:, : (y > 0).sum(1).max()].mean(),
+    "loop over a number": lambda out, y: sum((out**k for k in range(int(y.std().item()))), out).mean(),
     "root of a mean": lambda out, y: F.mse_loss(out, y).sqrt(),
     "Dice": lambda out, y: (out * y).sum() / (out.square().sum() + y.square().sum()),
     "product of means": lambda out, y: (out.softmax(1).mean(0) * (y > 0).double().mean(0)).sum(),
@@ -106,7 +113,7 @@ def test_a_loss_that_mixes_samples_is_refused_and_nothing_changes(name, device):
     generator = torch.cuda if device == "cuda" else torch
     before = generator.get_rng_state()
     step = {"loss": MIXING[name], "target": y, "mean_over": "samples", "per_micro_batch": "batch_norm"}
-    with pytest.raises(fxmem.InputError, match=r"gradient\. (`\w+` at .*test_proof\.py|The loss takes some)"):
+    with pytest.raises(fxmem.InputError, match=r"gradient\. (.* at .*test_proof\.py|The loss takes some)"):
         fxmem.accumulate(model, x, micro_batch=4, **step)
     assert model[0].weight.grad is None
     assert not model[1].num_batches_tracked
@@ -145,6 +152,8 @@ APART = {
         (y > 0).long(), torch.eye(2).to(out), per_sample_weights=out, mode="sum"
     ),
     "checked": lambda out, y: out if out.square().mean() >= 0 and (y > 0).sum() > 1 else None,
+    "best so far": lambda out, y: (min(out.mean().item(), 1.0), int((out > y).sum()), out)[-1],
+    "mask of the longest": lambda out, y: out * torch.arange(torch.ones_like(y).long().cumsum(1).max()),
     "logged": lambda out, y: (out.tolist(), y.max().item(), y.argmax(1).tolist(), out)[-1],
 }
 
