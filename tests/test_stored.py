@@ -60,4 +60,5 @@ def test_a_plan_for_a_batch_with_text_applies_and_is_saved_without_it(name, save
     lean = fxmem.transform(Reader(), plan=plan)
     assert b"remark" not in pickle.dumps(lean) and b"patient" not in pickle.dumps(lean)
     batch = reader_batch(note="another", key="patient0815")
-    assert fxmem.analyze(lean, batch, device="cpu").peak_bytes <= plan.budget_bytes < plan.baseline_peak_bytes
+    report = fxmem.analyze(lean, batch, loss=torch.sum, device="cpu")  # the loss that it was made for
+    assert report.peak_bytes <= plan.budget_bytes < plan.baseline_peak_bytes

@@ -12,7 +12,7 @@ from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.sandbox.process_state import EndlessStepError, collect_cycles
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.errors import CaptureError
-from fxmem.graph import Recording
+from fxmem.graph import Category, Recording, Site
 from fxmem.optimizers import paged_bytes
 from fxmem.step import Step
 
@@ -102,6 +102,9 @@ def _record(step: Step, guesser: Guesser) -> Recording:
             loop.step()
             run.name_optimizer_state()
             collect_cycles()
+        if loop.assumed_loss.labels is not None:
+            labels = run.storage_of(loop.assumed_loss.labels)
+            labels.category, labels.name, labels.site = Category.INPUTS, "target", Site()
         recorder.tracker.settle()
         if recorder.autograd_info is not None:
             recorder.autograd_info.finish(recorder.handle_of)

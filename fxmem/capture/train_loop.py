@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fxmem._utils.pytree import taking_gradients
+from fxmem.capture.assumed_loss import AssumedLoss
 from fxmem.capture.parallel import Rank, rank_of
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.swap import Sandbox
@@ -60,6 +61,7 @@ class Loop:
         self.options = options
         self.warnings: list[str] = []
         self.loss_text = "computed by your step" if options.step else "none"
+        self.assumed_loss = AssumedLoss()
         self.optimizer: Any = None
         self._device_type = "cpu" if step.card is None else "cuda"
         self.sandbox = sandbox
@@ -103,7 +105,7 @@ class Loop:
             return
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         if not trainable:
-            if options.step is None and (given is not None or not _floating(self.example_input)):
+            if options.step is None and (given is not None or not taking_gradients(self.example_input)):
                 raise InputError(
                     "The model has nothing trainable: no parameter requires a gradient. "
                     "Pass training=False for inference."
@@ -184,23 +186,6 @@ class Loop:
         if function is not None:
             self.loss_text = getattr(function, "__name__", type(function).__name__)
             return function(output) if self.target is None else function(output, self.target)
-        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if isinstance(own, torch.Tensor):
-            self.loss_text = "the output's own loss"
-            return own if own.numel() == 1 else own.mean()
-        if isinstance(output, torch.Tensor) and output.numel() == 1:
-            self.loss_text = "the scalar output"
-            return output
-        self.loss_text = "the sum of the floating outputs"
-        sums = [tensor.sum() for tensor in _floating(output)]
-        if not sums:
-            raise CaptureError(
-                f"The model's output ({type(output).__name__}) holds no floating tensor that depends on a "
-                "trainable parameter. Pass loss=, or training=False for inference."
-            )
-        return sum(sums[1:], sums[0])
-
-
-def _floating(item: Any) -> list[torch.Tensor]:
-    """Return the tensors in an output, or a batch, that take a gradient."""
-    return [tensor.real if tensor.is_complex() else tensor for tensor in taking_gradients(item)]
+        loss = self.assumed_loss(output)
+        self.loss_text = self.assumed_loss.text
+        return loss

@@ -1,18 +1,18 @@
-"""Real calls as example inputs, their sizes, and a loss for a loop that cannot be seen."""
+"""Real calls as example inputs, and their sizes."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn.utils.rnn import PackedSequence
 
-from fxmem._utils.pytree import map_tensors, named_tensors, taking_gradients
+from fxmem._utils.pytree import map_tensors, named_tensors
+from fxmem.capture.assumed_loss import AssumedLoss
 from fxmem.step import StepOptions
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -38,9 +38,9 @@ class MixedCall(tuple[Any, ...]):
 
 def with_own_step(example: MixedCall, options: StepOptions) -> StepOptions:
     """Return the built-in loop as a `step`, which can make any call."""
-    loss_of: Any = options.loss
 
     def step(model: Any, call: Any, optimizer: Any) -> Any:
+        loss_of: Any = options.loss or AssumedLoss()
         device = next(model.parameters()).device.type
         for _ in range(min(options.accumulation, 2)):
             with torch.autocast(device, options.autocast, enabled=options.autocast is not None):
@@ -82,34 +82,3 @@ def _tiled(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
         if size and wanted != size:
             result = result.index_select(dim, torch.arange(wanted, device=tensor.device) % size)
     return result.requires_grad_(tensor.requires_grad)
-
-
-class AssumedLoss:
-    """The output's own loss if it has one; else cross-entropy on its largest tensor."""
-
-    __slots__ = ("labels", "was_needed")  # so a sandbox does not undo what it has learnt
-
-    def __init__(self) -> None:
-        self.was_needed = False
-        self.labels: tuple[int, ...] | None = None  # the shape of the target that the loop would hold
-
-    def __call__(self, output: Any, target: torch.Tensor | None = None) -> torch.Tensor:
-        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        if isinstance(own, torch.Tensor):
-            return own if own.numel() == 1 else own.mean()
-        if isinstance(output, torch.Tensor) and output.numel() == 1:
-            return output
-        tensors = [t.real if t.is_complex() else t for t in taking_gradients(output)]
-        self.was_needed = True
-        if not tensors:
-            raise ValueError("the output has no tensor that depends on a trainable parameter. Pass loss=.")
-        if scalars := [tensor for tensor in tensors if tensor.dim() == 0]:
-            return sum(scalars[1:], scalars[0])
-        main = getattr(output, "logits", None)
-        main = main if isinstance(main, torch.Tensor) else max(tensors, key=torch.Tensor.numel)
-        logits = main.flatten(0, 1) if main.dim() == 3 else main  # tokens have their classes last
-        self.labels = (len(logits), *logits.shape[2:]) if logits.dim() > 1 else ()
-        if target is None or target.shape != self.labels:
-            target = logits.new_zeros(self.labels, dtype=torch.long)
-        others = () if hasattr(output, "logits") else (t.sum() for t in tensors if t is not main)
-        return sum(others, F.cross_entropy(logits, target))

@@ -7,9 +7,8 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-
 from fxmem.budgets import Budget
+from fxmem.capture.assumed_loss import OWN_LOSSES
 from fxmem.config import Config
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
@@ -18,7 +17,7 @@ from fxmem.planning.recapture import Proof, prove
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
 from fxmem.step import Step
-from fxmem.training.example_inputs import AssumedLoss, MixedCall, with_own_step
+from fxmem.training.example_inputs import MixedCall, with_own_step
 from fxmem.training.optimizer.patch import Policy
 
 _PLAIN = {"in_pieces": False, "in_backward": False, "scaled": False}
@@ -54,10 +53,9 @@ def arrange(
     present: Arrangement | None,
 ) -> Arrangement:
     """Return the present arrangement if it reaches the target on this batch too, and else a new one."""
-    assumed = AssumedLoss()
     is_assumed = step.options.loss is None and step.options.step is None
     if is_assumed:
-        step = step.replace(loss=assumed, target=None)
+        step = step.replace(target=None)
     if isinstance(step.example_input, MixedCall):
         call = step.example_input
         step = step.replace(example_input=tuple(call), options=with_own_step(call, step.options))
@@ -69,11 +67,6 @@ def arrange(
     with contextlib.closing(Progress(None)) as progress:
         progress("capturing the step as it is")
         baseline = proof_of(Recipe(), **_PLAIN)
-        if is_assumed and step.options.step is None and not assumed.was_needed:
-            step = step.replace(loss=None)
-        elif is_assumed and step.options.step is None and assumed.labels is not None:
-            step = step.replace(target=torch.zeros(assumed.labels, dtype=torch.long))
-            baseline = proof_of(Recipe(), **_PLAIN)
         budget = target.budget
         if budget is not None and budget.share is not None:
             budget = Budget(nbytes=budget.limit(baseline.peak_bytes))
@@ -95,7 +88,8 @@ def arrange(
                     is_as_good = whole.fits or not target.fit_card
                     found = Arrangement(_with_figures(plan, whole), False) if is_as_good else found
 
-    warnings = (*found.plan.warnings, *[_ASSUMED_LOSS] * assumed.was_needed)
+    is_assumed = is_assumed and baseline.timeline.recording.loss not in OWN_LOSSES
+    warnings = (*found.plan.warnings, *[_ASSUMED_LOSS] * is_assumed)
     plan = dataclasses.replace(
         found.plan, baseline_peak_bytes=baseline.peak_bytes, warnings=tuple(dict.fromkeys(warnings))
     )

@@ -81,7 +81,9 @@ def test_unused_parameters_are_named_and_finding_them_copies_the_output():
     model = stack(1)
     model.register_parameter("idle", nn.Parameter(torch.ones(3)))
     example = torch.ones(4096, WIDTH)
-    usual, finding = (analyze(model, DDP(2, find_unused_parameters=on), example) for on in (False, True))
+    usual, finding = (
+        analyze(model, DDP(2, find_unused_parameters=on), example, loss=torch.sum) for on in (False, True)
+    )
     assert warns(usual, "idle first") and not warns(finding, "idle")
     assert finding.peak_activation_bytes - usual.peak_activation_bytes == example.nbytes
 
