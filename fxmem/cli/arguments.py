@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import argparse
 import re
-from typing import Any, NoReturn
 
 from fxmem.capture.models.quantization import NAMES
+from fxmem.cli import diagnose
+from fxmem.cli.exit_status import Parser
 from fxmem.config import OptimizationMode
-from fxmem.errors import InputError
 
 _MODELS = (
     "a torchvision or timm name, a Hugging Face id, a config.json or its folder, or file.py:factory; "
@@ -19,14 +19,6 @@ _FINE_TUNING = (
     "Each of these but --attention makes the step that of TRL's SFTTrainer, with its defaults, or for a "
     "model that is no causal language model that of transformers' Trainer. --trainer chooses another."
 )
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **keywords: Any) -> None:
-        super().__init__(**keywords, allow_abbrev=False)  # a later flag would break a script's abbreviation
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
 def _count(text: str) -> int:
@@ -57,7 +49,7 @@ def _layers(text: str) -> str | list[str]:
 
 
 def parser() -> argparse.ArgumentParser:
-    root = _Parser(prog="fxmem", description="Predict, draw and reduce the memory of a training step.")
+    root = Parser(prog="fxmem", description="Predict, draw and reduce the memory of a training step.")
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = _STATUS) -> argparse.ArgumentParser:
@@ -78,6 +70,8 @@ def parser() -> argparse.ArgumentParser:
     fit.add_argument("--effective-batch", type=_count, metavar="N", help="samples for each optimizer step")
     fit.add_argument("--transform", action="store_true", help="answer for the transformed model")
     fit.add_argument("--vary", choices=("batch", "length"), default="batch", help="what to make largest")
+
+    diagnose.add_commands(commands)
 
     verify = command(
         "verify", "predict and measure a fixed suite on this machine's GPU, or else its CPU", epilog=None

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
 import enum
 import sys
 from pathlib import Path
+from typing import Any, NoReturn
 
 from fxmem._utils.display import printable
 from fxmem.errors import InputError
@@ -12,10 +14,24 @@ from fxmem.errors import InputError
 
 class Status(enum.IntEnum):
     DONE = 0
-    PREDICTION_MISSED = 1
+    CHECK_FAILED = 1  # `verify` found a prediction out of bounds, or `diff` a peak that grew
     ERROR = 2
     DOES_NOT_FIT = 3
     INTERRUPTED = 130
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords, allow_abbrev=False)  # a later flag would break a script's abbreviation
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def show(text: str) -> None:
+    """Write the result to standard output, whatever its encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def tell(message: str) -> None:

@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> Status:
     print(f"{len(run.results) - skipped - failed} passed, {failed} failed, {skipped} skipped")
     if path is not None:
         print(printable(f"Wrote {path}"))
-    return Status.DONE if run.passed else Status.PREDICTION_MISSED
+    return Status.DONE if run.passed else Status.CHECK_FAILED
 
 
 def _new_file(run: verify.Run) -> Path:
