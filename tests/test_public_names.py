@@ -37,6 +37,8 @@ FLAGS = {
     "analyze": f"{STEP} --advice",
     "plan": f"{STEP} {CONFIG}",
     "fit": f"{STEP} {CONFIG} --effective-batch --transform --vary",
+    "explain": "--capacity --json",
+    "diff": "--threshold --json",
     "verify": "--device --output --list --check",
 }
 

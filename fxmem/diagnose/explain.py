@@ -97,6 +97,8 @@ def explain(content: bytes, name: str, capacity: int | None = None) -> list[Expl
     for start, kind in _PACKED.items():
         if content.startswith(start):
             raise InputError(f"{name} is {kind}. Pass a log or a file of _dump_snapshot, unpacked.")
+    if not content.strip():
+        raise InputError(f"{name} is empty.")
     if is_pickle(content):
         return _by_case(_snapshot(content, name), capacity)
     if len(content) > MOST_TEXT_BYTES:

@@ -191,4 +191,4 @@ def test_other_text_and_too_much_are_refused():
     with pytest.raises(InputError, match="no out-of-memory message"):
         one("RuntimeError: CUDA error: device-side assert triggered")
     with pytest.raises(InputError, match="MiB of text"):
-        one(" " * (MOST_TEXT_BYTES + 1))
+        one("x" * (MOST_TEXT_BYTES + 1))
