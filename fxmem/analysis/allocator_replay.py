@@ -4,28 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 from fxmem._torch.allocator import workspaces
+from fxmem.analysis.histories import Emptying, History
 from fxmem.analysis.liveness import Handover, Schedule
-from fxmem.devices.allocator import Block, CachingAllocator
+from fxmem.devices.allocator import LARGEST_SMALL_BLOCK, Block, CachingAllocator
 from fxmem.devices.catalogue import Card
-from fxmem.graph import NO_SCRATCH, Operation, Phase, Storage
+from fxmem.graph import NO_SCRATCH, Category, Operation, Phase, Storage
 
 # The replay ends when a step starts exactly as an earlier one did, since nothing new can follow. Blocks
 # that are handed from step to step can wander for long, so it also ends after so many steps with no growth.
 _QUIET_STEPS = 4
 _MOST_STEPS = 24
 _MOST_ROUNDS = 3  # of a sequence that is too long for that
-
-
-class Emptying(str, Enum):
-    """When a replay calls `empty_cache()`."""
-
-    NEVER = "never"
-    AS_WRITTEN = "as written"
-    AFTER_EACH_STEP = "after each step"
 
 
 @dataclass(slots=True)
@@ -139,13 +131,11 @@ def replay(
     carried: Handover,
     card: Card,
     allocator: CachingAllocator,
-    *,
-    worst: bool,
-    emptying: Emptying = Emptying.AS_WRITTEN,
+    history: History,
 ) -> Replay:
     """Run `warmup`, then `step` again and again, through an empty `allocator` on `card`."""
     turn = Turn(step, carried, {storage: storage for storage in step.residents()})
-    return replay_turns(warmup, [turn], card, allocator, worst=worst, emptying=emptying)[turn]
+    return replay_turns(warmup, [turn], card, allocator, history)[turn]
 
 
 def replay_turns(
@@ -153,11 +143,10 @@ def replay_turns(
     turns: Sequence[Turn],
     card: Card | None,
     allocator: CachingAllocator,
-    *,
-    worst: bool,
-    emptying: Emptying = Emptying.AS_WRITTEN,
+    history: History,
 ) -> dict[Turn, Replay]:
     """Run `warmup`, which leads up to the first of `turns`, then all of them round after round."""
+    worst, emptying = history.worst, history.emptying
     loading = requests(warmup, card, worst=worst)
     asked = {
         turn: requests(turn.step.operations, card, worst=worst, placeholders=turn.step.placeholders)
@@ -192,6 +181,13 @@ def replay_turns(
                 break
             starts.add(start)
         reserve, calls = allocator.peak_reserved, allocator.driver_calls
+        if history.new_batches:  # a small one would cost replays, and can only move a 2 MiB segment
+            batch = [
+                s for s in turn.names if s.category is Category.INPUTS and s.nbytes > LARGEST_SMALL_BLOCK
+            ]
+            for storage, block in [(s, allocator.allocate(s.nbytes, s.stream)) for s in batch]:
+                allocator.free(held[storage])
+                held[storage] = block
         levels = _play(allocator, held, asked[turn], emptying)
         if turn not in highest or max(levels) > max(highest[turn]):
             highest[turn] = levels

@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT
 from fxmem._utils import display
 from fxmem._utils.display import Notes, Section, Table
 from fxmem._utils.pytree import named_tensors
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, Timeline, predict
-from fxmem.analysis.allocator_replay import Emptying, Replay, Turn, replay_turns, requests
-from fxmem.analysis.timeline import allocator_for
+from fxmem.analysis.allocator_replay import Replay, Turn, replay_turns, requests
+from fxmem.analysis.histories import ESTIMATE, History
 from fxmem.devices.allocator import Block, CachingAllocator
 from fxmem.errors import CaptureError, InputError
 from fxmem.graph import Storage
@@ -110,17 +109,12 @@ class _Sequence:
         self.steps = steps
         self._turns = {timeline: _turn(timeline) for timeline in dict.fromkeys(steps)}
 
-    def replay(
-        self,
-        expandable: bool,
-        worst: bool = False,
-        oldest_first: bool = TIES_GO_TO_OLDEST_SEGMENT,
-        emptying: Emptying = Emptying.AS_WRITTEN,
-    ) -> dict[Timeline, Replay]:
-        card, warmup = self.steps[0].card, self.steps[0].recording.warmup
-        allocator = allocator_for(card, expandable, oldest_first) if card else _Uncached()
+    def replay(self, expandable: bool, history: History = ESTIMATE) -> dict[Timeline, Replay]:
+        first = self.steps[0]
+        allocator = history.allocator(first.card, expandable) if first.card else _Uncached()
         turns = [self._turns[timeline] for timeline in self.steps]
-        runs = replay_turns(warmup, turns, card, allocator, worst=worst, emptying=emptying)
+        warmup = history.warmup(first.recording.warmup, lambda: first.peak_bytes)
+        runs = replay_turns(warmup, turns, first.card, allocator, history)
         return {timeline: runs[turn] for timeline, turn in self._turns.items()}
 
 
@@ -134,16 +128,9 @@ class MixedTimeline(Timeline):
         self.alone = max(self._runs, key=lambda step: max(step.peak_bytes, *self._runs[step].bytes_at))
         super().__init__(self.alone.recording, self.alone.card, expandable)
 
-    def _replay(
-        self,
-        worst: bool,
-        oldest_first: bool = TIES_GO_TO_OLDEST_SEGMENT,
-        emptying: Emptying = Emptying.AS_WRITTEN,
-    ) -> Replay:
-        way = worst, oldest_first, emptying
-        usual = way == (False, TIES_GO_TO_OLDEST_SEGMENT, Emptying.AS_WRITTEN)
-        mixed = (self._runs if usual else self._sequence.replay(self.expandable_segments, *way))[self.alone]
-        alone = super()._replay(*way)
+    def _replay(self, history: History) -> Replay:
+        runs = self._runs if history == ESTIMATE else self._sequence.replay(self.expandable_segments, history)
+        mixed, alone = runs[self.alone], self.alone.replayed(history)
         return dataclasses.replace(
             mixed,
             bytes_at=list(map(max, alone.bytes_at, mixed.bytes_at)),

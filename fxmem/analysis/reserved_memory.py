@@ -10,7 +10,7 @@ from fxmem._utils import display
 from fxmem._utils.display import Notes, Section, Table
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Timeline
-from fxmem.analysis.allocator_replay import Emptying
+from fxmem.analysis.histories import Emptying, History
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Cache:
 
 def simulate_cache(timeline: Timeline) -> Cache:
     def counters(emptying: Emptying) -> Counters:
-        run = timeline.with_emptying(emptying)
+        run = timeline.replayed(History(emptying=emptying))
         sizes = max(run.bytes_at), run.reserved_bytes, run.bytes_at[-1], run.reserved_after_bytes
         return Counters(*sizes, run.driver_calls, run.out_of_memory)
 

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
-from fxmem._torch.allocator import TIES_GO_TO_OLDEST_SEGMENT, allocator_settings
+from fxmem._torch.allocator import allocator_settings
 from fxmem._utils.units import format_bytes
-from fxmem.analysis.allocator_replay import Emptying, Replay, replay, requests
+from fxmem.analysis.allocator_replay import Replay, replay, requests
 from fxmem.analysis.growth import steps_that_fit
+from fxmem.analysis.histories import ESTIMATE, History, Loading, histories, left_by_quantizing
 from fxmem.analysis.liveness import Lifetime, Schedule, handover
-from fxmem.analysis.unsplit_blocks import Demand, demands
-from fxmem.devices.allocator import (
-    MIN_BLOCK,
-    CachingAllocator,
-    ExpandableAllocator,
-    falling,
-    rising,
-)
+from fxmem.analysis.unsplit_blocks import LARGEST_REMAINDER, Demand, demands
+from fxmem.devices.allocator import MIN_BLOCK
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.graph import Category, Phase, Recording, Site, Storage
@@ -43,16 +38,6 @@ class Unknown:
     extra_bytes: int  # above the peak
 
 
-def allocator_for(
-    card: Card, expandable_segments: bool, oldest_first: bool = TIES_GO_TO_OLDEST_SEGMENT
-) -> CachingAllocator:
-    """Return the empty allocator of a new process on `card`."""
-    capacity = card.memory_bytes - card.context_bytes
-    if expandable_segments:
-        return ExpandableAllocator(capacity)
-    return CachingAllocator(capacity, rising() if oldest_first else falling())
-
-
 class Timeline:
     """What `simulate` returns. Indices are node indices of the step graph; sizes are bytes.
 
@@ -65,48 +50,40 @@ class Timeline:
         self.expandable_segments = expandable_segments
         self.step = Schedule.of(recording.graph)
         self.handover = handover(self.step)
-        self._estimate = self._replay(worst=False)
+        self._replays: dict[History, Replay] = {}
+        self._estimate = self.replayed(ESTIMATE)
         self.operations = self.step.operations
         self.bytes_at = self._estimate.bytes_at
         self.peak_bytes = max(self.bytes_at, default=0)
         self.reserved_bytes = self._estimate.reserved_bytes
         self.device_bytes = self.reserved_bytes + (card.context_bytes if card else 0)
 
-    def _replay(
-        self,
-        worst: bool,
-        oldest_first: bool = TIES_GO_TO_OLDEST_SEGMENT,
-        emptying: Emptying = Emptying.AS_WRITTEN,
-    ) -> Replay:
-        step, card, warmup = self.step, self.card, self.recording.warmup
+    def replayed(self, history: History) -> Replay:
+        """Return what the allocator's counters show in one history."""
+        if history not in self._replays:
+            self._replays[history] = self._replay(history)
+        return self._replays[history]
+
+    def _replay(self, history: History) -> Replay:
+        step, card, worst = self.step, self.card, history.worst
         if card is not None:
-            allocator = allocator_for(card, self.expandable_segments, oldest_first)
-            return replay(warmup, step, self.handover, card, allocator, worst=worst, emptying=emptying)
+            allocator = history.allocator(card, self.expandable_segments)
+            warmup = history.warmup(self.recording.warmup, lambda: self.peak_bytes)
+            return replay(warmup, step, self.handover, card, allocator, history)
         asked = requests(step.operations, None, worst=worst, placeholders=step.placeholders)
         levels = list(accumulate(asked.sizes, initial=sum(storage.nbytes for storage in step.residents())))
         return Replay([levels[mark] for mark in asked.marks], max(levels), False, 0, 1, levels[-1], 0)
 
-    def with_emptying(self, emptying: Emptying) -> Replay:
-        """Return the estimate for a loop that calls `empty_cache()` at other times."""
-        return self._estimate if emptying is Emptying.AS_WRITTEN else self._replay(False, emptying=emptying)
-
     @cached_property
-    def _worst(self) -> list[Replay]:
-        """Replays with every unknown size taken in full.
-
-        Which of two equal free blocks the allocator takes depends on the torch release that will train and
-        on the driver's addresses, so both orders are tried.
-        """
-        operations = self.operations + (self.recording.warmup if self.card else [])
-        unknown = any(op.scratch.unknown for op in operations)
-        replays = [self._replay(worst=True) if unknown else self._estimate]
-        if self.card is not None and not self.expandable_segments:
-            replays.append(self._replay(worst=True, oldest_first=not TIES_GO_TO_OLDEST_SEGMENT))
-        return replays
+    def _histories(self) -> list[History]:
+        unknown = any(
+            op.scratch.unknown for op in self.operations + (self.recording.warmup if self.card else [])
+        )
+        return histories(unknown, self.expandable_segments) if self.card else [ESTIMATE, History(unknown)]
 
     @cached_property
     def _worst_at(self) -> list[int]:
-        replays = (self._estimate, *self._worst)
+        replays = (self.replayed(each) for each in self._histories if each.loading is Loading.MOVED)
         return [max(levels) for levels in zip(*(each.bytes_at for each in replays), strict=True)]
 
     @cached_property
@@ -115,10 +92,16 @@ class Timeline:
         return max(self._worst_at, default=0)
 
     @cached_property
-    def _bound(self) -> tuple[int, Demand | None]:
+    def _demands(self) -> list[Demand]:
         if self.card is None or self.expandable_segments:  # every block is the size that was asked for
+            return []
+        return demands(self.recording.warmup, self.step, self.card)
+
+    @cached_property
+    def _bound(self) -> tuple[int, Demand | None]:
+        if not self._demands:
             return self.replayed_bound_bytes, None
-        pairs = zip(demands(self.recording.warmup, self.step, self.card), self._worst_at, strict=True)
+        pairs = zip(self._demands, self._worst_at, strict=True)
         return max(((demand.bound(level), demand) for demand, level in pairs), key=lambda pair: pair[0])
 
     @property
@@ -147,8 +130,22 @@ class Timeline:
 
     @cached_property
     def reserved_upper_bound_bytes(self) -> int:
-        """The reserve if every unknown turns out badly. Only a replay that runs out passes `room_bytes`."""
-        return max(self.upper_bound_bytes, *(each.reserved_bytes for each in (self._estimate, *self._worst)))
+        """The reserve in the worst history, with an allowance for those that were not tried.
+
+        It passes `room_bytes` only if the allocator runs out of memory after releasing its cache.
+        """
+        if self.card is None:
+            return self.upper_bound_bytes
+        room = self.room_bytes
+        stranded = LARGEST_REMAINDER * max((demand.large_blocks for demand in self._demands), default=0)
+
+        def reserve(history: History) -> int:
+            if room - stranded < self.replayed(history).reserved_bytes <= room:
+                history = replace(history, withheld=stranded)
+            return self.replayed(history).reserved_bytes + stranded
+
+        most = max(self.reserved_bytes, self.upper_bound_bytes, *map(reserve, self._histories))
+        return max(most, min(most + left_by_quantizing(self.recording.warmup), room))
 
     @property
     def estimate_fits(self) -> bool:

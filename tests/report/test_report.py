@@ -131,10 +131,10 @@ def test_the_verdict_sets_the_reserve_and_its_bound_against_the_room(
 ):
     card = Card(name="tiny", memory_bytes=(room + 8) * MIB, context_bytes=8 * MIB, capability=(8, 0))
     report = report_of(step_of(59 * MIB, scratch=Scratch(unknown=21 * MIB, reason="a workspace")), card)
-    assert (report.reserved_bytes, report.reserved_upper_bound_bytes) == (60 * MIB, 82 * MIB)
+    assert (report.reserved_bytes, report.reserved_upper_bound_bytes) == (60 * MIB, (82 + 2) * MIB)
     for each in (report, Report.load(report.save(tmp_path / "report.json"))):
         assert (each.verdict, each.fits) == (verdict, verdict == "fits")
-        assert f"{verdict} the tiny" in str(each) and "at most 82.0 MiB" in str(each)
+        assert f"{verdict} the tiny" in str(each) and "at most 84.0 MiB" in str(each)
         assert ("To settle it" in str(each)) == (verdict == "may not fit")
         assert ("expandable_segments:True" in str(each)) == expandable_settles
 

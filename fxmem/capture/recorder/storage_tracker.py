@@ -9,7 +9,7 @@ from torch import fx
 
 from fxmem._torch.dispatch import untraced
 from fxmem.capture.tensors.standin import Allocation, Handle
-from fxmem.graph import Operation, Phase, Site, Storage
+from fxmem.graph import Category, Operation, Phase, Site, Storage, is_within
 
 
 class _Watch(weakref.ref):
@@ -43,7 +43,22 @@ class StorageTracker:
         watch.storage = allocation.storage
         self.alive[allocation.storage] = watch
 
+    def _load_as_moved(self) -> None:
+        """Load the model before all else, and as `Module.to` does: each module after its children."""
+        loaded, kinds = self.loading.allocates, (Category.PARAMETERS, Category.BUFFERS)
+        owners = {s: s.site.module for s in loaded if s.category in kinds and s.site.module is not None}
+        finished: list[str] = []
+        entered: list[str] = []
+        for path in dict.fromkeys(owners.values()):  # parents first
+            while entered and not is_within(path, entered[-1]):
+                finished.append(entered.pop())
+            entered.append(path)
+        ranks: dict[str | None, int] = {path: rank for rank, path in enumerate(finished + entered[::-1])}
+        self.loading.allocates = tuple(sorted(loaded, key=lambda s: ranks.get(owners.get(s), len(ranks))))
+
     def append(self, operation: Operation) -> None:
+        if self.last is self.loading:
+            self._load_as_moved()
         self.operations.append(operation)
         self.last = operation
 
