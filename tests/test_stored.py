@@ -62,3 +62,11 @@ def test_a_plan_for_a_batch_with_text_applies_and_is_saved_without_it(name, save
     batch = reader_batch(note="another", key="patient0815")
     report = fxmem.analyze(lean, batch, loss=torch.sum, device="cpu")  # the loss that it was made for
     assert report.peak_bytes <= plan.budget_bytes < plan.baseline_peak_bytes
+
+
+def test_an_edited_model_and_a_pass_result_keep_their_graphs():
+    edited, plain = torch.load(STORED / "model-edited-1.pt", weights_only=False)
+    model, x = stack(width=8, batch=4096)
+    model.load_state_dict(edited.state_dict())
+    assert "checkpoint" in edited.code and edited.plan is None
+    assert torch.equal(edited(x[:8]), model(x[:8]).tanh()) and torch.equal(plain(x[:8]), edited(x[:8]))

@@ -56,7 +56,7 @@ def copy_node(graph: fx.Graph, node: fx.Node, transform: Callable[[fx.Node], Any
     if not all(map(is_plain, kwargs)):
         if op == "call_module":
             args, target = (graph.create_node("get_attr", target, name="module"), *args), "__call__"
-        op, target, args, kwargs = "call_function", _with_keywords(target), (args, kwargs), {}
+        op, target, args, kwargs = "call_function", with_keywords(target), (args, kwargs), {}
     twin = graph.create_node(op, target, args, kwargs, variable(node.name), node.type)
     twin.meta = dict(node.meta)
     return twin
@@ -77,11 +77,11 @@ def spell_out_keywords(lines: list[str]) -> list[str]:
     return [re.sub(r"(torch\.ops\.\w+\.\w+)\.from\(", r'getattr(\1, "from")(', line) for line in lines]
 
 
-def _with_keywords(target: Any) -> Callable[..., Any]:
+def with_keywords(target: Any) -> Callable[..., Any]:
     def call_with_keywords(args: Any, kwargs: Any) -> Any:
         if isinstance(target, str):
             return getattr(args[0], target)(*args[1:], **kwargs)
         return target(*args, **kwargs)
 
-    call_with_keywords.__module__ = "fxmem"
+    call_with_keywords.__module__, vars(call_with_keywords)["target"] = "fxmem", target
     return call_with_keywords

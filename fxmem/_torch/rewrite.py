@@ -98,6 +98,12 @@ def prints_faithfully(function: Callable[..., Any]) -> bool:
         return False
 
 
+def name_in_torch(function: Callable[..., Any]) -> str | None:
+    """Return the name that fx writes for one of torch's functions or operators."""
+    name = torch.fx.node._get_qualified_name(function) if prints_faithfully(function) else ""
+    return name if name.startswith("torch.") else None
+
+
 def version(tensor: torch.Tensor) -> int:
     """Return how often the tensor's storage was written to; writes through `.data` do not count."""
     try:

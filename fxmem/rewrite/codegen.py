@@ -10,7 +10,7 @@ import linecache
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 from torch import fx, nn
@@ -41,6 +41,12 @@ class Generated:
     listing: str
     is_optional: bool  # it has neither regions nor marks, so the module's own forward does as well
     is_edited: bool = False  # by the user, so the module's own forward does something else
+
+    def edited(self, graph: fx.Graph) -> Generated:
+        frozen = fx.Graph()
+        copy_graph(graph, frozen)
+        run = compile_graph(frozen, "forward")
+        return replace(self, graph=frozen, run=run, listing=listing(frozen), is_edited=True)
 
 
 def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = False) -> Generated:
@@ -125,10 +131,10 @@ class _Writer:
             f"from `{texts[span[0]]}` to `{texts[span[1] - 1]}` in {self._where}",
             proven=self._traced.assumptions.shapes is not None,
         )
-        return _region(f"checkpoint_{span[0]}_{span[1]}", graph, site)
+        return region_of(f"checkpoint_{span[0]}_{span[1]}", graph, site)
 
 
-def _region(name: str, graph: fx.Graph, site: Site) -> Callable[..., Any]:
+def region_of(name: str, graph: fx.Graph, site: Site) -> Callable[..., Any]:
     """Return the target of a region's node. It runs the graph as it is now."""
     body, nodes = compile_graph(graph, name), list(nodes_in(graph))
     called = [str(node.target).split(".") for node in nodes if node.op == "call_module"]
@@ -178,7 +184,7 @@ def copy_graph(graph: fx.Graph, into: fx.Graph, known: Mapping[fx.Node, fx.Node]
         if is_region(node.target):
             body = type(into)()
             copy_graph(node.target.graph, body)
-            values[node].target = _region(node.target.__name__, body, Site(node.target.place))
+            values[node].target = region_of(node.target.__name__, body, Site(node.target.place))
     into.set_codegen(copy.copy(codegen_of(graph)))
     return None
 
@@ -188,7 +194,7 @@ def recompile_regions(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if is_region(node.target):
             recompile_regions(node.target.graph)
-            node.target = _region(node.target.__name__, node.target.graph, Site(node.target.place))
+            node.target = region_of(node.target.__name__, node.target.graph, Site(node.target.place))
 
 
 def compile_graph(graph: fx.Graph, name: str) -> Callable[..., Any]:

@@ -21,7 +21,6 @@ from fxmem.errors import RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite.checkpoint.regions import Site, checkpoint, rewinder
 from fxmem.rewrite.codegen import Generated
-from fxmem.rewrite.state.arg_spec import layout_of
 from fxmem.rewrite.state.hooks import has_global_hooks
 from fxmem.rewrite.state.kernel_flags import Settings
 from fxmem.rewrite.state.snapshots import Snapshot
@@ -32,10 +31,6 @@ from fxmem.rewrite.tracer.trace import Traced
 
 logger = logging.getLogger("fxmem")
 
-EDITED = (
-    "A graph of this model has been edited, and {} would lose the edit. Use the original model, which has "
-    "the same weights, or this one's state_dict."
-)
 PATCH = "_fxmem_own_forward"  # where a `forward` that the user had set on the instance goes
 _MOST_VERDICTS = 4096
 _DECLINED: Any = object()
@@ -216,12 +211,9 @@ class Forward:
 
     def _inputs(self, generated: Generated, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
         """Return the tensor arguments, if the others are those of the example."""
-        expected = generated.traced.assumptions.layout
-        inputs: list[torch.Tensor] = []
-        if layout_of((args, kwargs), inputs) == expected:
+        expected, inputs = generated.traced.assumptions.layout, generated.traced.inputs_of((args, kwargs))
+        if inputs is not None or torch.compiler.is_compiling():
             return inputs
-        if torch.compiler.is_compiling():
-            return None
         # The same arguments may come by name in place of by position, or in another order.
         count, keys = len(expected[1]) - 1, expected[2][1]
         names = positional_names(self.own)
@@ -230,9 +222,8 @@ class Forward:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         if given.keys() != {*names[:count], *keys}:
             return None
-        inputs.clear()
         arranged = tuple(given[name] for name in names[:count]), {key: given[key] for key in keys}
-        return inputs if layout_of(arranged, inputs) == expected else None
+        return generated.traced.inputs_of(arranged)
 
     def _attempt(self, run: Callable[[], Any], kind: Any, module: nn.Module, inputs: list[Any]) -> Any:
         """Run the graph on a new kind of input, ready to undo it if one of its checks fails."""

@@ -6,12 +6,11 @@ changed, the module runs as before, with its own forward to fall back on.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,10 +23,10 @@ from fxmem.graph import is_within
 from fxmem.recipes import Recipe
 from fxmem.rewrite import codegen, root_graph
 from fxmem.rewrite.forwards import Forward
+from fxmem.rewrite.graph_data import KEPT, from_data, pickle_plain_modules, refuse_call, to_data
 from fxmem.rewrite.structural_copy import STATE
 from fxmem.rewrite.techniques.base import LABELS, Label
 
-_KEPT = "fxmem_kept"  # key of `node.meta`: the traced code ran it without using its result
 _IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in ("add", "sub", "mul", "truediv"))}
 
 
@@ -48,7 +47,7 @@ class ModuleGraph(fx.Graph):
         return super().eliminate_dead_code(is_impure_node or self._is_impure)
 
     def _is_impure(self, node: fx.Node) -> bool:
-        if node.meta.get(_KEPT) or codegen.is_region(node.target):
+        if node.meta.get(KEPT) or codegen.is_region(node.target):
             return True
         if node.op in ("call_function", "call_method"):
             name = getattr(node.target, "__name__", str(node.target))
@@ -118,6 +117,7 @@ class Graphs:
 
     def root(self, model: nn.Module) -> fx.Graph:
         if self._root is None:
+            pickle_plain_modules()
             graph = ModuleGraph()
             if self.edited is None:
                 root_graph.write_root_graph(graph, model, self.forward, self.recipe)
@@ -167,7 +167,7 @@ class Graphs:
                 "whenever it is called. The label is back, and no edit has taken effect yet. For other "
                 "regions, transform the original again."
             )
-        edited = self._compiled_root(model) if self._root.is_changed() else None
+        edited = self._compiled_root(model, self._root.graph) if self._root.is_changed() else None
         compiled = [_compiled(forward, copy.graph) for forward, copy in inner]
         for (forward, copy), generated in zip(inner, compiled, strict=True):
             forward.generated = generated
@@ -220,7 +220,34 @@ class Graphs:
     def pin(self, model: nn.Module) -> None:
         """Give up the fallback, without compiling edits that may be half done."""
         if self.edited is None:
-            self.edited, vars(model)["plan"] = Graphs(self.forward, self.recipe)._compiled_root(model), None
+            untouched = Graphs(self.forward, self.recipe).root(model)
+            self.edited, vars(model)["plan"] = self._compiled_root(model, untouched), None
+
+    def save_edits(self, model: nn.Module) -> dict[str, Any]:
+        """Return the edits that have taken effect. A child that the model still has is stored as None."""
+        forwards = {path: to_data(made.graph) for path, _, made in self._generated(model) if made.is_edited}
+        edits: dict[str, Any] = {"forwards": forwards} if forwards else {}
+        if self.edited is not None:
+            now = dict(model.named_modules(remove_duplicate=False))
+            edits.update(root=to_data(self.edited.graph), is_flat=root_graph.is_flat(self.forward))
+            edits["children"] = {
+                parent: {name: None if now.get(_join(parent, name)) is c else c for name, c in had.items()}
+                for parent, had in self.traced_children.items()
+            }
+        return edits
+
+    def load_edits(self, model: nn.Module, edits: dict[str, Any]) -> None:
+        for path, data in edits.get("forwards", {}).items():
+            forward = root_graph.forward_at(model, self.forward, path)
+            if data is None or forward is None or forward.generated is None:
+                model.register_forward_pre_hook(refuse_call)
+            else:
+                forward.generated = forward.generated.edited(from_data(data))
+        if "root" in edits:
+            if edits["root"] is None or edits["is_flat"] != root_graph.is_flat(self.forward):
+                model.register_forward_pre_hook(refuse_call)
+            else:
+                self.edited = self._compiled_root(model, from_data(edits["root"]))
 
     def as_traced(self, module: Any, path: str = "") -> nn.Module:
         """Return the module, or a shallow copy with the children that its guards were made for."""
@@ -230,7 +257,7 @@ class Graphs:
         twin = object.__new__(type(module))
         vars(twin).update({key: value for key, value in vars(module).items() if key != STATE})
         vars(twin)[private.CHILDREN] = {
-            name: self.as_traced(child, f"{path}.{name}".lstrip(".")) for name, child in children.items()
+            name: self.as_traced(child, _join(path, name)) for name, child in children.items()
         }
         return twin
 
@@ -259,8 +286,8 @@ class Graphs:
                     graph.call_function(target, (itself, *args), kwargs)
         return missing
 
-    def _compiled_root(self, model: nn.Module) -> EditedRoot:
-        graph, frozen, bound = self.root(model), fx.Graph(), fx.Graph()
+    def _compiled_root(self, model: nn.Module, graph: fx.Graph) -> EditedRoot:
+        frozen, bound = fx.Graph(), fx.Graph()
         _lint(graph, model)
         codegen.copy_graph(graph, frozen)
         codegen.copy_graph(graph, bound)
@@ -272,15 +299,33 @@ class Graphs:
         return EditedRoot(frozen, codegen.compile_graph(bound, "forward"), has_casts, keywords)
 
 
+@contextmanager
+def children_as_traced(model: nn.Module, edits: dict[str, Any]) -> Iterator[dict[str, dict[str, Any]]]:
+    """Give a loaded model the children that its recipe was made for, and yield them by their parent."""
+    now = dict(model.named_modules(remove_duplicate=False))
+    traced = {
+        parent: {name: now.get(_join(parent, name)) if c is None else c for name, c in had.items()}
+        for parent, had in sorted(edits.get("children", {}).items())
+    }
+    with ExitStack() as undo:
+        for parent, children in traced.items():
+            attributes = vars(model.get_submodule(parent))
+            undo.callback(attributes.__setitem__, private.CHILDREN, attributes[private.CHILDREN])
+            attributes[private.CHILDREN] = children
+        yield traced
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
 def _compiled(forward: Forward, graph: fx.Graph) -> codegen.Generated:
-    generated, frozen = forward.generated, fx.Graph()
+    generated = forward.generated
     assert generated is not None
     _lint(graph, forward.module())
     if _arity(graph) != _arity(generated.graph):
         raise RewriteError(f"The graph of {forward.name} must keep its placeholders.")
-    codegen.copy_graph(graph, frozen)
-    run, listing = codegen.compile_graph(frozen, "forward"), codegen.listing(frozen)
-    return dataclasses.replace(generated, graph=frozen, run=run, listing=listing, is_edited=True)
+    return generated.edited(graph)
 
 
 def _lint(graph: fx.Graph, owner: Any) -> None:
@@ -312,7 +357,7 @@ def _keep_unused(graph: fx.Graph) -> None:
     goes, as in any graph."""
     for node in codegen.nodes_in(graph):
         if not node.users:
-            node.meta[_KEPT] = True
+            node.meta[KEPT] = True
 
 
 def _contents(graph: fx.Graph) -> Any:

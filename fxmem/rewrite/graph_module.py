@@ -15,15 +15,16 @@ from fxmem._torch import rewrite as private
 from fxmem.errors import InputError, RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite import root_graph
-from fxmem.rewrite.forwards import EDITED, Forward
-from fxmem.rewrite.graph_edits import Graphs
+from fxmem.rewrite.forwards import Forward
+from fxmem.rewrite.graph_edits import Graphs, children_as_traced
 from fxmem.rewrite.install import install
 from fxmem.rewrite.shared_state import Link, Linked, sync
-from fxmem.rewrite.structural_copy import STATE, Copier, check_model, is_edited, plain_class, structural_copy
+from fxmem.rewrite.structural_copy import STATE, Copier, check_model, plain_class, structural_copy
 from fxmem.rewrite.techniques import load_recipe, techniques_of
 from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.rewrite.tracer.trace import Traced
 
+logger = logging.getLogger("fxmem")
 # A model's own attribute of one of these names wins, since its forward may read it.
 _YIELDING = ("graph", "code", "meta", "recipe", "warnings")
 
@@ -188,20 +189,24 @@ class RewrittenModel(Linked, fx.GraphModule):
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = rewrite_of(self)
-        state.graphs.recompile(self)
-        if any(map(is_edited, self.modules())):
-            raise RewriteError(EDITED.format("saving it"))
+        try:
+            state.graphs.recompile(self)
+        except Exception as error:  # `torch.save` has already emptied its file
+            logger.warning("The model is saved as it runs, without an edit that does not compile: %s", error)
         rewrite = {"recipe": state.recipe.to_dict(), "warnings": state.warnings}
+        if edits := state.graphs.save_edits(self):
+            rewrite["edits"] = edits
         if issubclass(state.cls, fx.GraphModule):  # its class is made on the spot, and has no name to save
-            plain, _ = structural_copy(self)
-            return load_graph_module, (plain, rewrite, vars(self).get("plan"))
+            copier = Copier()
+            copier.copy_modules(self, None)
+            return load_graph_module, (copier.copy(self), rewrite, vars(self).get("plan"))
         return load_model, (state.cls, _shadowed(self)), (_plain_state(self), rewrite)
 
     def __setstate__(self, saved: Any) -> None:
         attributes, rewrite = saved
         cls: Any = self._fxmem_plain_class  # type: ignore[attr-defined]
         cls.__setstate__(self, attributes)
-        rewrite_in_place(self, cls, load_recipe(rewrite["recipe"]), rewrite["warnings"], lenient=True)
+        _load_rewrite(self, cls, rewrite)
 
     def _replicate_for_data_parallel(self) -> Any:
         raise RewriteError(
@@ -263,7 +268,7 @@ def rewrite_in_place(
         cls, recipe, warnings, forward, Casts.of(recipe), cache_casts, Graphs(forward, recipe)
     )
     for problem in problems or ():
-        logging.getLogger("fxmem").warning("%s", problem)
+        logger.warning("%s", problem)
 
 
 def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:
@@ -272,10 +277,18 @@ def load_model(cls: Any, shadowed: tuple[str, ...]) -> nn.Module:
 
 
 def load_graph_module(plain: nn.Module, rewrite: dict[str, Any], plan: Any) -> nn.Module:
-    model = apply(plain, load_recipe(rewrite["recipe"]), lenient=True)
-    if plan is not None:
-        model.plan = plan
+    model = apply(plain, Recipe())
+    _load_rewrite(model, rewrite_of(model).cls, rewrite)
+    model.plan = plan
     return model
+
+
+def _load_rewrite(model: nn.Module, cls: type[nn.Module], rewrite: dict[str, Any]) -> None:
+    edits = rewrite.get("edits", {})
+    with children_as_traced(model, edits) as children:
+        rewrite_in_place(model, cls, load_recipe(rewrite["recipe"]), rewrite["warnings"], lenient=True)
+    rewrite_of(model).graphs.traced_children = children
+    rewrite_of(model).graphs.load_edits(model, edits)
 
 
 def rewrite_of(model: nn.Module) -> Rewrite:

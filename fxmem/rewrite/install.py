@@ -13,8 +13,9 @@ from fxmem.errors import PlanError
 from fxmem.recipes import Recipe, Region, Trace
 from fxmem.rewrite.codegen import Generated, Span, generate
 from fxmem.rewrite.forwards import PATCH, Forward, call_patch
+from fxmem.rewrite.graph_data import from_data, refuse_call
 from fxmem.rewrite.techniques import load_recipe, techniques_of
-from fxmem.rewrite.tracer.trace import Refusal, Traced, retrace
+from fxmem.rewrite.tracer.trace import Refusal, Traced, retrace, unshared
 
 
 def install(
@@ -33,6 +34,8 @@ def install(
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     forwards: dict[int, Forward] = {}
+    if problems is not None:  # the user may have removed modules before saving
+        recipe = dataclasses.replace(recipe, regions=tuple(r for r in recipe.regions if r.module in modules))
     ranges = recipe.ranges()
 
     def class_of(module: nn.Module) -> Any:
@@ -65,6 +68,8 @@ def install(
                 if _is_patched(module):
                     raise _differs(path, "it has a forward of its own")
                 traced = library.traced(path, module, class_of(module), trace)
+                if not (path or is_needed):
+                    traced = unshared(module, traced)
                 generated = library.generated(path, traced, ranges.get(path, ()), mark is not None)
             except PlanError as error:
                 if not is_needed:  # its own forward saves as much
@@ -82,6 +87,8 @@ def install(
             forward.recipe = Recipe(own_regions, (dataclasses.replace(trace, modules=("",)),))
     for technique in techniques_of(recipe):
         for path, wrapper in technique.wrappers(model):
+            if problems is not None and path not in modules:
+                continue
             forward = forward_of(path)
             if forward.wrapper(type(wrapper)) is None:  # a module may have several paths
                 forward.wrappers += (wrapper,)
@@ -107,23 +114,28 @@ def install(
     return root
 
 
-def load_forward(module: nn.Module, recipe: dict[str, Any]) -> Any:
-    return _Pending(module, recipe)
+def load_forward(module: nn.Module, recipe: dict[str, Any], *edit: Any) -> Any:
+    return _Pending(module, recipe, *edit)
 
 
 class _Pending:
     """The forward of a part that was saved without its model, whose attributes are not loaded yet."""
 
-    def __init__(self, module: nn.Module, recipe: dict[str, Any]) -> None:
-        self.module, self.recipe = module, recipe
+    def __init__(self, module: nn.Module, recipe: dict[str, Any], *edit: Any) -> None:
+        self.module, self.recipe, self.edit = module, recipe, edit  # its edited graph, if it has one
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward = install(self.module, load_recipe(self.recipe), problems=[])
+        for data in self.edit:
+            if data is None or forward.generated is None:
+                vars(self.module)["forward"] = self
+                refuse_call()
+            forward.generated = forward.generated.edited(from_data(data))
         vars(self.module)["forward"] = forward
         return forward(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_forward, (self.module, self.recipe)
+        return load_forward, (self.module, self.recipe, *self.edit)
 
 
 def _is_patched(module: nn.Module) -> bool:

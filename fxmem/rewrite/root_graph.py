@@ -140,8 +140,16 @@ def write_root_graph(graph: fx.Graph, model: nn.Module, root: Forward, recipe: R
 
 
 def find_model_node(graph: fx.Graph) -> fx.Node | None:
-    handles = graph.find_nodes(op="get_attr")
-    return next((user for node in handles if node.target == _HANDLE for user in node.users), None)
+    return next(filter(_is_model_node, _handle_users(graph)), None)
+
+
+def _handle_users(graph: fx.Graph) -> list[fx.Node]:
+    """A partitioner may have moved the call of `get` into a submodule, which then takes the handle."""
+    return [user for node in graph.find_nodes(op="get_attr") if node.target == _HANDLE for user in node.users]
+
+
+def _is_model_node(user: fx.Node) -> bool:
+    return (user.op, user.target) == ("call_method", "get")
 
 
 def model_node(graph: fx.Graph) -> fx.Node:
@@ -153,11 +161,10 @@ def model_node(graph: fx.Graph) -> fx.Node:
 
 def reaches_any_child(graph: fx.Graph) -> bool:
     """Does the graph hand the model to code that it does not show?"""
-    itself, harmless = (
-        find_model_node(graph),
-        (*LABELS, check_guards, run_with_casts, cast_back, unfilled_cache),
+    harmless = (*LABELS, check_guards, run_with_casts, cast_back, unfilled_cache)
+    users = (
+        user for node in _handle_users(graph) for user in (node.users if _is_model_node(node) else [node])
     )
-    users = () if itself is None else itself.users
     return any(user.target not in harmless and not is_region(user.target) for user in users)
 
 

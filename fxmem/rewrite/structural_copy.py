@@ -18,7 +18,7 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.capture.stack_trace import is_installed
 from fxmem.errors import InputError, RewriteError
-from fxmem.rewrite.forwards import EDITED, PATCH, Forward
+from fxmem.rewrite.forwards import PATCH, Forward
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
 from fxmem.rewrite.state.bytecode_refs import is_library
 
@@ -99,7 +99,10 @@ def structural_copy(
     for path, module in model.named_modules():
         where = path or "The model"
         if is_edited(module):
-            raise RewriteError(EDITED.format("planning or rewriting it again"))
+            raise RewriteError(
+                "A graph of this model has been edited, and planning or rewriting it again would lose the "
+                "edit. Use the original model, which has the same weights."
+            )
         if isinstance(module, torch.jit.ScriptModule):
             warnings.append(f"{where} is a TorchScript module, so the original shares its training flag.")
         if STATE in vars(module):

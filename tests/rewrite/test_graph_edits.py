@@ -13,6 +13,8 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import fx, nn
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.shape_prop import ShapeProp
 from torch.fx.passes.split_module import split_module
 from torch.fx.passes.tools_common import legalize_graph
@@ -26,6 +28,7 @@ from tests.rewrite import architectures
 from tests.rewrite.rewriting import Block, Stack, batches, blockwise, held_bytes, look, random_regions, span
 
 X = batches(1, size=64)[0]
+CALLS = ("call_function", "call_method")
 
 
 class Net(Stack):
@@ -103,6 +106,11 @@ def doubled(model):
     insert_after(result_of(model.graph), operator.mul, 2)
     model.recompile()
     return model
+
+
+def saved(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def calling(graph, target):
@@ -208,7 +216,7 @@ def test_an_edit_runs_in_every_call_and_every_copy(kind):
     assert torch.equal(seeded(lean, X), seeded(reference, X)) and " * 2\n" not in lean.code
     lean.recompile()
     assert lean.plan is None and "* 2;" in lean.code and held_bytes(lean, X) == held
-    for model in (lean, copy.deepcopy(lean), copy.copy(lean)):
+    for model in (lean, copy.deepcopy(lean), copy.copy(lean), saved(saved(lean))):
         assert torch.equal(seeded(model, x=X[:5]), 2 * seeded(reference, X[:5]))
         with torch.no_grad():
             assert torch.equal(seeded(model, X), 2 * seeded(reference, X))
@@ -234,8 +242,9 @@ def test_an_edit_inside_a_region_reaches_that_module_alone_and_is_recomputed(kin
     assert_trains_alike(lean, reference, batches())
     with torch.no_grad():
         assert torch.equal(seeded(lean, X), seeded(reference, X))
-    with pytest.raises(RewriteError, match="would lose the edit"):
-        pickle.dumps(lean.blocks[2])
+    loaded, part = saved(lean), saved(lean.blocks[2])
+    assert torch.equal(seeded(part, X), seeded(reference.blocks[2], X)) and loaded.code == lean.code
+    assert_trains_alike(loaded, reference, batches())
 
 
 def test_identical_blocks_are_edited_one_by_one():
@@ -338,6 +347,7 @@ def test_dead_code_and_modules_that_an_edit_leaves_go():
     assert len(lean.blocks) == 2 and not hasattr(lean, "spare") and "blocks.2" not in lean.code
     output = lean.eval()(X)
     assert list(model.state_dict()) == keys
+    assert torch.equal(saved(lean)(X), output) and list(saved(lean).state_dict()) == list(lean.state_dict())
     model.blocks[2] = nn.Identity()
     assert torch.equal(output, model.eval()(X))
 
@@ -351,7 +361,7 @@ def test_a_module_added_to_a_sequential_runs_only_where_a_node_calls_it():
     with lean.graph.inserting_after(result):
         lean.graph.find_nodes(op="output")[0].args = (lean.graph.call_module("extra", (result,)),)
     lean.recompile()
-    for edited in (lean, copy.deepcopy(lean)):
+    for edited in (lean, copy.deepcopy(lean), saved(lean)):
         assert torch.equal(edited(X), model(X).tanh()) and len(model) == 3
 
 
@@ -411,16 +421,100 @@ def test_a_sequential_with_no_traced_graph_refuses_a_new_layer():
 
 
 @pytest.mark.parametrize("kind", ["traced", "untraceable"])
-def test_an_edited_model_can_be_analysed_but_neither_saved_nor_rewritten(kind):
+def test_an_edited_model_can_be_analysed_but_not_rewritten(kind):
     lean, reference = KINDS[kind]()
     doubled(lean)
     peaks = [
         fxmem.analyze(model, torch.randn(4096, 8), device="cpu").peak_bytes for model in (lean, reference)
     ]
     assert peaks[0] < peaks[1]
-    for lose in (pickle.dumps, fxmem.transform):
-        with pytest.raises(RewriteError, match="would lose the edit"):
-            lose(lean)
+    with pytest.raises(RewriteError, match="would lose the edit"):
+        fxmem.transform(lean)
+
+
+def test_an_edit_is_saved_with_any_of_torchs_functions():
+    lean, _ = rewritten()
+    for function, *args in [
+        (torch.ops.aten.mul.Scalar, 2),
+        (torch.ops.aten.neg,),
+        (nn.functional.max_pool1d, 1),
+    ]:
+        insert_after(result_of(lean.graph), function, *args)
+    loaded = saved(lean)
+    assert loaded.code == lean.code and held_bytes(loaded, X) == held_bytes(lean, X)
+    assert_trains_alike(loaded, lean, batches())
+
+
+def test_an_edited_model_that_was_a_graph_module_is_saved():
+    lean = doubled(fxmem.transform(fx.symbolic_trace(nn.Sequential(Block(), Block())), X, budget="min"))
+    assert_trains_alike(saved(lean), lean, batches())
+
+
+@pytest.mark.parametrize("name", ["", "blocks.2", "plain", "changed"])
+def test_an_edit_that_cannot_come_back_leaves_a_file_with_the_weights(name, monkeypatch, caplog):
+    lean, _ = rewritten()
+    graph = dict(lean.named_graphs()).get(name, lean.graph)
+    insert_after(result_of(graph), operator.neg if name == "changed" else lambda y: -y)
+    lean.recompile()
+    lean = fx.Transformer(lean).transform() if name == "plain" else lean
+    if name == "changed":
+        monkeypatch.setattr(Net, "forward", Stack.forward)
+    loaded = saved(saved(lean))
+    assert name == "changed" or "will not run" in caplog.text
+    torch.testing.assert_close(loaded.state_dict(), lean.state_dict())
+    with pytest.raises(RewriteError, match="state_dict"):
+        loaded(X)
+
+
+def test_a_model_with_half_an_edit_is_saved_as_it_runs(caplog):
+    lean, reference = rewritten()
+    result = result_of(lean.graph)
+    result.args[0].prepend(result)
+    assert_trains_alike(saved(lean), reference, batches())
+    assert "does not compile" in caplog.text
+
+
+def test_a_model_is_saved_after_a_module_with_a_region_was_replaced():
+    model = Net()
+    lean = apply(model, look(model, X).recipe([Region("blocks.0.up"), Region("blocks.1")]), linked=True)
+    model.blocks[0] = nn.Identity()
+    assert_trains_alike(saved(lean), copy.deepcopy(model), batches())
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.bfloat16}, {"whole": True}])
+def test_a_partitioner_may_move_any_node_into_a_submodule(options):
+    lean, reference = rewritten(Stack, **options)
+    held, support = held_bytes(copy.deepcopy(lean), X), create_op_support(lambda _, n: n.op in CALLS)
+    CapabilityBasedPartitioner(lean, support, allows_single_node_partition=True).partition_and_fuse()
+    lean.delete_all_unused_submodules()
+    assert "fused_0" in lean.code and held_bytes(copy.deepcopy(lean), X) <= 1.2 * held
+    for model in (saved(lean), lean):
+        assert torch.equal(seeded(model.eval(), X), seeded(reference.eval(), X))
+
+
+def test_labels_that_were_the_examples_ids_have_a_placeholder_of_their_own():
+    model, inputs = architectures.llama()
+    ids = inputs["input_ids"]
+    lean = fxmem.transform(model, {"input_ids": ids, "labels": ids}, budget="min", device="cpu")
+    assert [node.target for node in lean.graph.find_nodes(op="placeholder")] == ["input_ids", "labels"]
+    plain = saved(fx.Transformer(lean).transform())
+    insert_after(result_of(lean.graph), double_first)
+    for labels in (ids, ids.flip(1)):
+        expected = seeded(model, input_ids=ids, labels=labels, use_cache=False).loss
+        assert torch.equal(seeded(plain, input_ids=ids, labels=labels).loss, expected)
+        assert torch.equal(seeded(saved(lean), input_ids=ids, labels=labels), 2 * expected)
+
+
+class Asks(Stack):
+    def forward(self, x, y):
+        return super().forward(x if x is y else x - y)
+
+
+def test_a_forward_that_asks_whether_two_tensors_are_one_is_not_given_two():
+    lean = doubled(fxmem.transform(model := Asks(), (X, X), budget="min", device="cpu"))
+    assert torch.equal(seeded(lean, X, X), 2 * seeded(model, X, X))
+    with pytest.raises(RewriteError, match="shares other tensors"):
+        lean(X, X + 1)
 
 
 def in_two(model):
@@ -448,13 +542,13 @@ def test_a_pass_that_builds_a_new_graph_module_keeps_weights_regions_and_casts(n
     assert list(lean.state_dict()) == keys and len(list(new.parameters())) >= len(list(lean.parameters())) - 2
     assert torch.equal(copy.deepcopy(new).eval()(X), copy.deepcopy(lean).eval()(X))
     assert held_bytes(new, X) <= held_bytes(lean, X) * 1.2
+    assert torch.equal(saved(new).eval()(X), copy.deepcopy(lean).eval()(X))
     modules = dict(new.named_modules())
     assert all(node.target in modules for node in new.graph.find_nodes(op="call_module"))
 
 
-def test_such_a_graph_module_is_not_saved_as_a_file_that_cannot_be_loaded():
-    with pytest.raises(Exception, match="fxmem"):
-        pickle.dumps(fx.Transformer(rewritten()[0]).transform())
+def test_other_graph_modules_pickle_as_before():
+    assert rewritten()[0].graph and b"fxmem" not in pickle.dumps(fx.symbolic_trace(Block()))
 
 
 def test_shapes_show_after_shape_propagation():

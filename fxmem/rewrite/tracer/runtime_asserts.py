@@ -13,6 +13,7 @@ from fxmem.rewrite.state.arg_spec import Layout, layout_of
 from fxmem.rewrite.tracer.records import fields_of, name_of
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+NODE_TARGETS: dict[str, Callable[..., Any]] = {}  # saved graphs hold these names
 
 
 class Unexpected(RewriteError):
@@ -21,7 +22,7 @@ class Unexpected(RewriteError):
 
 def node_target(function: _Function) -> _Function:
     """Give a function a short name in generated code, and keep dead-code elimination from it."""
-    function.__module__ = "fxmem"
+    function.__module__, NODE_TARGETS[function.__name__] = "fxmem", function
     return fx.node.has_side_effect(function)  # type: ignore[return-value]
 
 

@@ -7,6 +7,7 @@ call functions that do not trace, take a config, and pass records such as a Mode
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -23,7 +24,7 @@ from fxmem._utils.bytecode import Variable
 from fxmem._utils.privacy import words_of
 from fxmem.capture.blocks import is_layer
 from fxmem.recipes import Assumptions
-from fxmem.rewrite.state.arg_spec import Layout, build, leaves
+from fxmem.rewrite.state.arg_spec import Layout, build, layout_of, leaves, map_leaves, tensors_in
 from fxmem.rewrite.state.bytecode_refs import References, class_references
 from fxmem.rewrite.state.hooks import has_global_hooks
 from fxmem.rewrite.state.rng import Draws, global_sources
@@ -62,6 +63,16 @@ class Traced:
     surroundings: Snapshot  # the globals and closures that the code names
     ambient: Ambient
     swaps: tuple[int, ...]  # the steps that run after the next one in the module's own forward
+    # Another layout that it serves, in which a tensor is passed twice, and each placeholder's tensor there.
+    shared: tuple[Layout, tuple[int, ...]] | None = None
+
+    def inputs_of(self, arguments: Any) -> list[torch.Tensor] | None:
+        """Return a tensor for each placeholder, if the other arguments are those of the example."""
+        tensors: list[torch.Tensor] = []
+        layout = layout_of(arguments, tensors)
+        if self.shared is not None and layout == self.shared[0]:
+            return [tensors[index] for index in self.shared[1]]
+        return tensors if layout == self.assumptions.layout else None
 
     def fits(self, module: nn.Module) -> bool:
         return type(module) is self.cls and self.has_same_code(module)
@@ -116,6 +127,30 @@ def without_text(module: nn.Module, traced: Traced) -> Traced:
                 )
                 return dataclasses.replace(traced, assumptions=assumptions)
     raise Refusal("it needs text from the batch, which no plan may hold", None)
+
+
+def unshared(module: nn.Module, traced: Traced) -> Traced:
+    """Give each argument its own placeholder, though the example passed one tensor twice, as in
+    `labels=input_ids`. The trace stays as it is if that sharing shapes its graph."""
+    assumptions, sources = traced.assumptions, itertools.count()
+    with contextlib.suppress(Refusal, ValueError):
+        numbers = build(assumptions.layout, lambda: torch.empty(next(sources), device="meta"))
+        order = tuple(map(len, tensors_in(numbers)))
+        if len(set(order)) == len(order) or assumptions.shapes is None:
+            return traced
+        apart = map_leaves(lambda leaf: leaf[:] if isinstance(leaf, torch.Tensor) else leaf, numbers)
+        shapes = tuple(assumptions.shapes[index] for index in order)
+        asked = dataclasses.replace(assumptions, layout=layout_of(apart, []), shapes=shapes)
+        again = _replay(module, asked, traced.cls)
+        merged, firsts = copy.deepcopy(again.graph), {}
+        for index, node in zip(order, merged.find_nodes(op="placeholder"), strict=True):
+            node.target = f"input_{index}"
+            if firsts.setdefault(index, node) is not node:
+                node.replace_all_uses_with(firsts[index])
+                merged.erase_node(node)
+        if fingerprint(merged) == traced.fingerprint:
+            return dataclasses.replace(again, shared=(assumptions.layout, order))
+    return traced
 
 
 def _replay(module: nn.Module, assumptions: Assumptions, cls: type | None) -> Traced:
