@@ -25,7 +25,7 @@ def outgrown(step: Schedule, handover: Handover) -> dict[Storage, Storage]:
 
 
 def _by_maker(operations: Iterable[Operation]) -> dict[Hashable, list[Storage]]:
-    made = defaultdict(list)
+    made: dict[Hashable, list[Storage]] = defaultdict(list)
     for op in operations:
         if op.target is not None:
             made[op.target, op.phase, op.site, op.caller] += op.allocates

@@ -98,7 +98,8 @@ def _before_one_backward(timeline: Timeline, tracked: Sequence[tuple[int, Operat
 def _passes(tracked: Sequence[tuple[int, Operation]]) -> list[_Pass]:
     """Return the sets of operations that share no tensor but weights, in order. Each reads some data."""
     weights: dict[Storage, Storage] = {}  # a parameter, or its cast in autocast's cache, to the parameter
-    joined, members = UnionFind(), []
+    joined: UnionFind[object] = UnionFind()
+    members = []
     for index, op in tracked:
         weights.update({s: s for s in op.tracks if s.category is Category.PARAMETERS})
         if _name(op) == "_to_copy" and op.tracks[0] in weights:
