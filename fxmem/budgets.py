@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from dataclasses import dataclass
-from decimal import Decimal
+from decimal import ROUND_CEILING, Context, Decimal
 
 from fxmem.errors import InputError
 
@@ -56,6 +56,16 @@ def parse_budget(value: object) -> Budget:
         share = f' or "{float(number) * 100:g}%"' if number <= 1 else ""
         raise InputError(f'budget={value!r} needs a unit, such as "{float(number):g}GiB"{share}.')
     return Budget(nbytes=int(number * _UNITS.get(unit, 1)))
+
+
+def format_budget(nbytes: int) -> str:
+    """Return a budget as people type it, rounded up to four digits.
+
+    >>> format_budget(51371520)
+    '49MiB'
+    """
+    unit = next((unit for unit in ("GiB", "MiB") if nbytes >= _UNITS[unit.lower()]), "KiB")
+    return f"{Context(4, ROUND_CEILING).divide(nbytes, _UNITS[unit.lower()]).normalize():f}{unit}"
 
 
 def _number(text: str, value: str) -> Decimal:

@@ -1,7 +1,7 @@
 import pytest
 
 import fxmem
-from fxmem.budgets import parse_budget
+from fxmem.budgets import format_budget, parse_budget
 
 READ = {
     8 * 10**9: [
@@ -45,3 +45,9 @@ def test_other_budgets_are_refused_with_the_cause(cause, values):
     for value in values:
         with pytest.raises(fxmem.FxmemError, match=cause):
             parse_budget(value)
+
+
+def test_a_printed_budget_has_a_unit_and_is_enough():
+    for power in range(1, 400):
+        nbytes = int(1.07**power) + 1
+        assert nbytes <= parse_budget(format_budget(nbytes)).nbytes <= 1.001 * nbytes + 1

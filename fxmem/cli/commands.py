@@ -51,7 +51,11 @@ def main(options: argparse.Namespace) -> Status:
     flags = _step_flags(options)
     files = _checked_early(options, flags)
     # What the user's code prints is no part of the result.
-    with contextlib.redirect_stdout(sys.stderr), _loaded(options, flags) as (target, subject):
+    with (
+        contextlib.redirect_stdout(sys.stderr),
+        fine_tune.quiet(options),
+        _loaded(options, flags) as (target, subject),
+    ):
         for line in (_headline(subject), *subject.notes):
             tell(line)
         run = {"analyze": _analyze, "plan": _plan, "fit": _fit}[options.command]
@@ -125,8 +129,8 @@ def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[P
 
 def _analyze(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     report = api.analyze(*given, **step)
-    shortfall = _shortfall(report, options.budget, device_named="device" in step)
-    return _Answer(report, shortfall, report.advice if options.advice else None)
+    advice = report.advice if options.advice else None  # first: the report grows as it is read
+    return _Answer(report, _shortfall(report, options.budget, device_named="device" in step), advice)
 
 
 def _shortfall(report: Report, budget: str | None, device_named: bool) -> str | None:

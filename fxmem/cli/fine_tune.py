@@ -5,22 +5,24 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 
 from fxmem._utils.units import parse_dtype
-from fxmem.capture.models.build import base_of, checkpointing_switch
+from fxmem.capture.models.build import DECODERS, base_of, checkpointing_switch
 from fxmem.capture.models.example import Example, library
 from fxmem.capture.sandbox.process_state import isolated
 from fxmem.errors import InputError
 from fxmem.training.steps import MISSING
 
 _ASK_FOR_A_TRAINER = ("lora", "quantization", "gradient_checkpointing", "liger")
-_DECODERS = ("ForCausalLM", "LMHeadModel")
 
 
 def check(options: argparse.Namespace) -> None:
@@ -59,6 +61,17 @@ def building(options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def quiet(options: argparse.Namespace) -> Iterator[None]:
+    """What the libraries log is about this machine and their own versions, not about the run."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING if first_flag(options) else before)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
 def wants_a_trainer(options: argparse.Namespace) -> bool:
     if options.inference or options.trainer is not None:
         return options.trainer not in (None, "none")
@@ -75,18 +88,19 @@ def trainer_for(subject: Example, options: argparse.Namespace) -> Iterator[tuple
     """Yield the library's real trainer, and the example with the step keywords that are not its arguments."""
     model, transformers = subject.model, library("transformers")
     name = type(base_of(model)).__name__
-    if options.trainer == "trl" and not name.endswith(_DECODERS):
+    if options.trainer == "trl" and not name.endswith(DECODERS):
         raise InputError(
             f"TRL's SFTTrainer is for causal language models, not a {name}. Use --trainer transformers."
         )
     if options.gradient_checkpointing:
         checkpointing_switch(model)
-    is_trl = name.endswith(_DECODERS) and options.trainer != "transformers"
+    is_trl = name.endswith(DECODERS) and options.trainer != "transformers"
     settings = _trl().SFTConfig if is_trl else transformers.TrainingArguments
     step = dict(subject.step)
     step.pop("keep_output", None)  # a trainer keeps none
     with tempfile.TemporaryDirectory() as folder:
-        with isolated(), warnings.catch_warnings():
+        # With CI set, TRL reports no run to Hugging Face.
+        with isolated(), mock.patch.dict(os.environ, CI="true"), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
             arguments = settings(folder, **_arguments(settings, options, step))
             if is_trl:

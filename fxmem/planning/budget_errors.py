@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.samples import check_step
+from fxmem.budgets import format_budget
 from fxmem.capture.batch import Batch
 from fxmem.devices.catalogue import CARDS
 from fxmem.errors import BudgetError, CaptureError, InputError
@@ -21,8 +22,9 @@ def refusal(
     hints: list[str],
 ) -> BudgetError:
     """Return the error for a target, described by `wanted`, that even the lowest plan misses."""
+    enough = f'"{format_budget(lowest.safe_bytes)}"'
     lines = [
-        f"{wanted} the lowest peak found, {format_bytes(lowest.peak_bytes)} (budget={lowest.safe_bytes}).",
+        f"{wanted} the lowest peak found, {format_bytes(lowest.peak_bytes)} (budget={enough}).",
         lowest.what_holds_the_peak(),
         *hints,
         _smaller_batch(lowest, passes, step),
@@ -35,7 +37,7 @@ def refusal(
                 "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
             )
         roomy = [
-            c for c in CARDS.values() if c.memory_bytes - c.context_bytes >= lowest.timeline.reserved_bytes
+            c for c in CARDS.values() if c.memory_bytes - c.context_bytes >= lowest.reserved_upper_bound_bytes
         ]
         larger = min(
             (c for c in roomy if c.memory_bytes > card.memory_bytes),

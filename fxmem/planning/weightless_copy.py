@@ -53,7 +53,7 @@ class Kept:
         self._recipe = vars(model)[STATE].recipe if STATE in vars(model) else None
         self._copy: Step | None = None
         with contextlib.suppress(Exception), torch.inference_mode(False):  # `again` says that it failed
-            self._copy = _weightless(step)
+            self._copy = weightless(step)
 
     def again(self, peak_bytes: int) -> KeptStep:
         """Return the step that peaked at `peak_bytes`, or a step that says how it differs."""
@@ -98,7 +98,7 @@ def _weakly(item: Any) -> Callable[[], Any]:
         return lambda: None
 
 
-def _weightless(step: Step) -> Step:
+def weightless(step: Step) -> Step:
     model, options = step.model, step.options
     forwards = (vars(module).get("forward") for module in model.modules())
     is_rewritten = STATE in vars(model) or any(map(_is_ours, forwards))

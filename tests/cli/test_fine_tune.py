@@ -7,6 +7,7 @@ import torch
 import fxmem
 from fxmem.cli import main
 from tests.training.adapters import trainers
+from tests.training.adapters.conftest import fresh_accelerate_state  # noqa: F401
 
 peft = pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")

@@ -20,6 +20,8 @@ from fxmem.capture.sandbox.process_state import isolated
 from fxmem.capture.tensors.quantized import NOTES
 from fxmem.errors import InputError
 
+SOURCE = "_fxmem_source"  # on a model: the id or the folder that `from_pretrained` would take
+DECODERS = ("ForCausalLM", "LMHeadModel")  # how the names of causal language models end
 _AUTO_MAPPINGS = (
     "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
     "MODEL_FOR_MASKED_LM_MAPPING",
@@ -84,13 +86,15 @@ def build_model(
         if settings is not None:
             with _blaming("The model cannot be quantized"):
                 quantize(model, settings, notes)
+        if isinstance(source, str | os.PathLike):
+            vars(model)[SOURCE] = (os.path.dirname(name) or os.curdir) if name.endswith(".json") else name
         if notes:
             vars(model)[NOTES] = tuple(dict.fromkeys(notes))
         # With a device map, a Trainer and Accelerate do not try to move weights that are not there.
         model.hf_device_map = {name: "meta" for name, _ in model.named_children()}
         if lora is not None:
             with _blaming("peft cannot adapt the model"):
-                model = _with_adapters(model, lora)
+                model = with_adapters(model, lora)
     return model.train()
 
 
@@ -150,7 +154,7 @@ def lora_keywords(model: Any, **given: Any) -> dict[str, Any]:
     return {"target_modules": "all-linear", "task_type": task, **given}
 
 
-def _with_adapters(model: Any, lora: Any) -> nn.Module:
+def with_adapters(model: Any, lora: Any) -> nn.Module:
     peft = library("peft")
     if not hasattr(lora, "peft_type"):
         lora = peft.LoraConfig(**lora_keywords(model, **({"r": lora} if _is_rank(lora) else lora)))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fxmem.capture.models.build import base_of, build_model
+from fxmem.capture.models.build import SOURCE, base_of, build_model
 from fxmem.capture.models.example import DEFAULT_LENGTH, Example, Sizes
 from fxmem.capture.tensors.quantized import NOTES, is_quantized
 from fxmem.errors import InputError
@@ -18,10 +18,11 @@ _FOR_THE_LOSS = ("labels", "start_positions", "end_positions", "return_loss")
 _SPEECH_SAMPLES = 160_000  # ten seconds at 16 kHz
 
 
-def from_config(file: Path, sizes: Sizes, **building: Any) -> Example:
+def from_config(file: Path, sizes: Sizes, hub_id: str | None = None, **building: Any) -> Example:
     """`building` are the keywords of `build_model`."""
     model: Any = build_model(file, **building)
     base = base_of(model)
+    vars(base)[SOURCE] = hub_id or vars(base)[SOURCE]
     notes = list(vars(base).get(NOTES, ()))
     if model is base and any(map(is_quantized, model.parameters())):
         notes.append("Quantized weights are frozen. With no adapters, only the other weights are trained.")

@@ -23,7 +23,7 @@ def load(name: str, sizes: Sizes, flag: str | None = None, **building: Any) -> E
     """`building` are the keywords of `build_model`, and `flag` one that only a model from a config takes."""
     prefix, _, rest = name.partition(":")
     if prefix == "hf":
-        return huggingface.from_config(file_on_hub(rest), sizes, **building)
+        return huggingface.from_config(file_on_hub(rest), sizes, rest, **building)
     if prefix in _ZOOS:
         names, build = _ZOOS[prefix]
         if rest.lower() not in (known := names()):
@@ -38,7 +38,7 @@ def load(name: str, sizes: Sizes, flag: str | None = None, **building: Any) -> E
     file = file_on_disk(name)
     if file is None and "/" not in name:
         return _by_bare_name(name, sizes, flag, building)
-    return huggingface.from_config(file or file_on_hub(name), sizes, **building)
+    return huggingface.from_config(file or file_on_hub(name), sizes, None if file else name, **building)
 
 
 def _by_bare_name(name: str, sizes: Sizes, flag: str | None, building: dict[str, Any]) -> Example:
@@ -59,7 +59,7 @@ def _by_bare_name(name: str, sizes: Sizes, flag: str | None, building: dict[str,
         if absent:
             raise InputError(f"{error} If it is a model of {' or '.join(absent)}, install that.") from error
         raise
-    return huggingface.from_config(file, sizes, **building)
+    return huggingface.from_config(file, sizes, name, **building)
 
 
 def _refuse(flag: str | None) -> None:

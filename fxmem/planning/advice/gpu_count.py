@@ -23,7 +23,7 @@ _START = (
 
 def more_cards(base: Variant) -> Variant | None:
     """Return the fewest GPUs that the batch fits when they share it, with checkpointing only if none do."""
-    if base.step.card is None or base.prediction.fits or not base.step.options.training:
+    if base.step.card is None or base.facts.fits or not base.step.options.training:
         return None
     for lean in (False, True):
         start = every_block(base) if lean else base
@@ -49,7 +49,7 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
         if count not in tried:
             try:
                 variant = _spread(base, kind, count)
-                tried[count] = variant if variant.prediction.fits else None
+                tried[count] = variant if variant.figures[1] else None
             except (CaptureError, InputError) as error:  # too few samples for a rank, or settings forbid it
                 tried[count], errors[count] = None, error
         return tried[count] is not None

@@ -5,55 +5,85 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import importlib.util
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fxmem.analysis.logits import find_projections
-from fxmem.analysis.samples import check_step
-from fxmem.budgets import Budget
+from fxmem.budgets import Budget, format_budget, parse_budget
+from fxmem.capture.models.build import base_of
 from fxmem.capture.parallel import parallel_layout
-from fxmem.config import Config
+from fxmem.config import Config, OptimizationMode
 from fxmem.errors import BudgetError, InputError
-from fxmem.planning.advice.variants import Variant, call, cutting
+from fxmem.planning.advice.source import call
+from fxmem.planning.advice.variants import Variant, cutting
 from fxmem.planning.batch_size.search import Goal, SizeSearch, split, steps_of
 from fxmem.planning.planner import Planner, unplanned_recipe
-from fxmem.plans import Plan
 from fxmem.recipes import Recipe
 from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.step import Step
 
 _FUSED = ("Adam", "AdamW", "SGD")
 _ADAM_KEYS = ("params", "lr", "betas", "eps", "weight_decay")
 _EIGHT_BIT = ("bitsandbytes", "torchao")
 _NEW_STATE = "Make it before training, since the old optimizer's state is not carried over."
 _CHUNKED = "fxmem.Config(use_chunked_loss=True)"
+_ONLY = 'model = fxmem.transform(model, config=fxmem.Config(mode="conservative", {}=True))'
+FUSED_COST = "None: the same update within rounding, with no temporary copies."
+EIGHT_BIT_COST = "Its moments are rounded to 8 bits, so training takes a slightly different course."
+FLOAT16 = (
+    "float16, not bfloat16",
+    "Attention gets a fused kernel. float16 has less range: the loss is scaled, and some models overflow.",
+)
+
+
+def about_mixed_precision(dtype: torch.dtype) -> tuple[str, str]:
+    cost = "Matmuls run in 16 bits, so results change by their rounding. Weights stay in float32."
+    cost += " This GPU has no bfloat16, so in training the loss is scaled." * (dtype is torch.float16)
+    return f"Mixed precision ({str(dtype).removeprefix('torch.')})", cost
 
 
 def mixed_precision(base: Variant) -> Variant | None:
     options, card = base.step.options, base.step.card
-    dtypes = {options.dtype or parameter.dtype for parameter in base.step.model.parameters()}
+    weights = base.step.model.parameters()
+    dtypes = {base.script.dtype} if base.script else {options.dtype or weight.dtype for weight in weights}
     if card is None or options.autocast is not None or torch.float32 not in dtypes:
         return None
-    has_bfloat16 = card.capability >= (8, 0)
-    dtype = torch.bfloat16 if has_bfloat16 else torch.float16
-    title = f"Mixed precision ({str(dtype).removeprefix('torch.')})"
-    cost = "Matmuls run in 16 bits, so results change by their rounding. Weights stay in float32."
+    dtype = torch.bfloat16 if card.capability >= (8, 0) else torch.float16
+    title, cost = about_mixed_precision(dtype)
+    if options.step is None:
+        return with_autocast(base, title, cost, dtype)
+    if dtype is torch.float16 or base.recipe is not None:
+        return None
+    line = _ONLY.format("use_mixed_precision")
+    return base.changed(title, cost, line, recipe=Recipe(techniques=(Casts(dtype),)))
+
+
+def with_autocast(base: Variant, title: str, cost: str, dtype: torch.dtype) -> Variant:
+    options = base.step.options
+    scales = dtype is torch.float16 and options.training and options.optimizer is not None
+    lines = ["scaler = torch.amp.GradScaler()"] * (scales and not base.scales_loss)
+    return base.changed(title, cost, *lines, step={"autocast": dtype}, scales_loss=scales)
+
+
+def float16(base: Variant) -> Variant | None:
+    options = base.step.options
     if options.step is not None:
-        config = 'fxmem.Config(mode="conservative", use_mixed_precision=True)'
-        line = f"model = fxmem.transform(model, config={config})"
-        return (
-            base.changed(title, cost, line, recipe=Recipe(techniques=(Casts(dtype),)))
-            if has_bfloat16
-            else None
-        )
-    if has_bfloat16 or not options.training or options.optimizer is None:
-        return base.changed(title, cost, step={"autocast": dtype})
-    cost += f" The {card.name} has no bfloat16, so the loss has to be scaled."
-    return base.changed(
-        title, cost, "scaler = torch.amp.GradScaler()", step={"autocast": dtype}, scales_loss=True
-    )
+        return None
+    if any((options.dtype or weight.dtype) is torch.bfloat16 for weight in base.step.model.parameters()):
+        dtype = torch.float32 if options.training else torch.float16
+        base = base.changed("", "", f"model.to({dtype})", step={"dtype": dtype})
+    return with_autocast(base, *FLOAT16, torch.float16)
+
+
+def expandable_segments(base: Variant) -> Variant | None:
+    if base.step.card is None or base.step.options.expandable_segments:
+        return None
+    line = "# Start Python with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True in its environment."
+    cost = "None: the allocator reserves less beyond the peak. Windows does not have it."
+    return base.changed("Expandable segments", cost, line, step={"expandable_segments": True})
 
 
 def drop_output(base: Variant) -> Variant | None:
@@ -74,7 +104,7 @@ def drop_output(base: Variant) -> Variant | None:
 
 
 def fused_optimizer(base: Variant) -> Variant | None:
-    name = _stock_optimizer(base)
+    name = base.facts.optimizer
     if name not in _FUSED:
         return None
 
@@ -83,7 +113,7 @@ def fused_optimizer(base: Variant) -> Variant | None:
 
     return base.changed(
         f"A fused {name}",
-        f"None: the same update within rounding, with no temporary copies. {_NEW_STATE}",
+        f"{FUSED_COST} {_NEW_STATE}",
         'groups = [{**group, "foreach": None, "fused": True} for group in optimizer.param_groups]',
         f"optimizer = torch.optim.{name}(groups, fused=True)",
         step={"optimizer": _regrouped(base, build)},
@@ -91,19 +121,17 @@ def fused_optimizer(base: Variant) -> Variant | None:
 
 
 def eight_bit_optimizer(base: Variant) -> Variant | None:
-    name = _stock_optimizer(base)
+    name = base.facts.optimizer
     if name not in ("Adam", "AdamW"):
         return None
-    library = next(filter(importlib.util.find_spec, _EIGHT_BIT), None)
-    if library is None:
-        raise InputError(f"It takes {' or '.join(_EIGHT_BIT)}, and neither is installed.")
+    library = eight_bit_library()
     try:
         cls = getattr(importlib.import_module(f"{library}.optim"), f"{name}8bit")
     except Exception as error:
         raise InputError(f"{library} is installed but does not load: {error}") from error
     return base.changed(
         f"An 8-bit {name}",
-        f"Its moments are rounded to 8 bits, so training takes a slightly different course. {_NEW_STATE}",
+        f"{EIGHT_BIT_COST} {_NEW_STATE}",
         f"keys = {_ADAM_KEYS!r}",
         "groups = [{key: group[key] for key in keys} for group in optimizer.param_groups]",
         f"optimizer = {library}.optim.{name}8bit(groups)",
@@ -111,14 +139,10 @@ def eight_bit_optimizer(base: Variant) -> Variant | None:
     )
 
 
-def _stock_optimizer(base: Variant) -> str | None:
-    given, name = base.step.options.optimizer, base.prediction.timeline.recording.optimizer
-    cls = type(given) if isinstance(given, torch.optim.Optimizer) else given
-    return (
-        name
-        if given is not None and (not isinstance(cls, type) or cls is getattr(torch.optim, name, None))
-        else None
-    )
+def eight_bit_library() -> str:
+    for library in filter(importlib.util.find_spec, _EIGHT_BIT):
+        return library
+    raise InputError(f"It takes {' or '.join(_EIGHT_BIT)}, and neither is installed.")
 
 
 def _regrouped(base: Variant, build: Callable[[list[dict[str, Any]]], Any]) -> Callable[[Any], Any]:
@@ -139,18 +163,37 @@ def rebuilt_optimizer(base: Variant) -> list[str]:
         return []
     return [
         "trained = [parameter for parameter in model.parameters() if parameter.requires_grad]",
-        'group = {**optimizer.param_groups[0], "params": trained}',
-        'group.pop("param_names", None)',
-        "optimizer = type(optimizer)([group])",
+        'optimizer.param_groups = [{**optimizer.param_groups[0], "params": trained}]',
+        'optimizer.param_groups[0].pop("param_names", None)',
+        "optimizer.state.clear()",
     ]
 
 
-def accumulation(base: Variant) -> Variant | None:
+def like_the_old_optimizer(step: Step) -> Any:
+    """Return, as a step's `optimizer`, what those lines give."""
+    given = step.options.optimizer
+    if not isinstance(given, torch.optim.Optimizer):
+        return given
+
+    def optimizer(parameters: Any) -> Any:
+        group = {key: value for key, value in given.param_groups[0].items() if key != "param_names"}
+        result = object.__new__(type(given))
+        vars(result).update(
+            vars(given), state=defaultdict(dict), param_groups=[{**group, "params": parameters}]
+        )
+        return result
+
+    return optimizer
+
+
+def accumulation(base: Variant, least: bool = False) -> Variant | None:
     options = base.step.options
     if options.step is not None or not options.training:
         return None
     batch = base.batch
-    verdict = check_step(base.step, batch.dim)
+    if batch.size < 2:
+        return None
+    verdict = base.facts.splitting
     cost, words = "The same gradient from smaller kernels, which may run slower.", []
     if verdict.mixing or verdict.weighting:
         cost = "The same gradient if the loss is a mean over samples; if it is not, say so in mean_over."
@@ -178,7 +221,7 @@ def accumulation(base: Variant) -> Variant | None:
         title = f"Accumulate {steps} micro-batches of {size}"
         return base.changed(title, cost, step=step, micro_batch=size, accumulate_words=tuple(words))
 
-    return _sized(base, variant, lambda size: split(batch.size, size))
+    return _sized(base, variant, lambda size: split(batch.size, size), least)
 
 
 def smaller_batch(base: Variant) -> Variant | None:
@@ -204,74 +247,71 @@ def with_batch(base: Variant, size: int, title: str, cost: str, how: str) -> Var
     return base.changed(title, cost, *lines, step={"example_input": inputs, "target": target})
 
 
-def _sized(base: Variant, variant: Callable[[int], Variant], even: Callable[[int], int]) -> Variant | None:
-    """Take half the batch; if the step does not fit, the most that does, or else the least that runs."""
+def _sized(
+    base: Variant, variant: Callable[[int], Variant], even: Callable[[int], int], least: bool = False
+) -> Variant | None:
+    """Take half the batch; if the step does not fit, the most that does, or else the `least` that runs."""
     whole = base.batch.size
     if whole < 2:
         return None
-    search = SizeSearch(lambda size: variant(size).prediction, Goal(), whole - 1)
-    size = steps_of(whole, 2)
-    if not base.prediction.fits:
-        found = search.largest(whole - 1)
-        size = min(search.predictions, default=size) if found is None else found
-        size = even(size) if found and search.passes(even(size)) else size
+    if base.facts.fits:
+        return variant(even(steps_of(whole, 2)))
+    search = SizeSearch(lambda size: variant(size).prediction, Goal(), even(whole - 1))
+    search.passes(1)
+    size = min(1 + (1 in search.errors), whole - 1)  # one sample is too few for BatchNorm
+    if not least and search.passes(size) and (found := search.largest(size)):
+        size = even(found) if search.passes(even(found)) else found
     return (
         variant(size).known_to_give(search.predictions[size]) if size in search.predictions else variant(size)
     )
 
 
+def has_own_switch(base: Variant) -> bool:
+    """Is this a transformers model that can checkpoint its layers itself?"""
+    return base.script is not None and base_of(base.step.model).supports_gradient_checkpointing
+
+
 def checkpointing(base: Variant) -> Variant | None:
     if not base.step.options.training:
         return None
-    planner = _planner(base, Config())
+    planner = Planner(base.step, Config(), lambda stage: None)
     try:
-        plan = planner.plan(None, fit_card=base.step.card is not None and not base.prediction.fits)
+        plan = planner.plan(None, fit_card=base.step.card is not None and not base.facts.fits)
     except BudgetError:
         plan = planner.plan(Budget(), fit_card=False)
-    budget = planner.proof_of(plan).safe_bytes
-    plan = planner.plan(Budget(nbytes=budget), fit_card=False)  # as the snippet will
+    budget = format_budget(planner.proof_of(plan).safe_bytes)
+    plan = planner.plan(parse_budget(budget), fit_card=False)  # as the snippet will
     cost = (
         f"The same gradients for {plan.extra_flops:.0%} more FLOPs; a step is predicted to take "
         f"{plan.slowdown:.0%} longer."
     )
-    return _transformed(base, planner, plan, "Checkpointing", cost, [f"budget={budget}"])
+    line = call("model = fxmem.transform", ["model", "inputs", f'budget="{budget}"', *base.keywords()])
+    return _transformed(base, "Checkpointing", cost, line, plan.recipe).known_to_give(planner.proof_of(plan))
 
 
 def chunked_loss(base: Variant) -> Variant | None:
-    if not base.step.options.training or not _has_own_logits(base):
+    if not base.step.options.training or not base.facts.has_own_logits or base.recipe is not None:
         return None
-    planner = _planner(base, Config(use_chunked_loss=True))
-    plan = planner.plan(Budget(nbytes=base.prediction.peak_bytes), fit_card=False)
-    if ChunkedLoss.of(plan.recipe) is None:
-        raise InputError(" ".join(text for text in plan.warnings if "chunk" in text))
+    config = Config(mode=OptimizationMode.CONSERVATIVE, use_chunked_loss=True)
+    recipe, warnings = unplanned_recipe(base.step.replace(parallel=None), config, False)
+    if ChunkedLoss.of(recipe) is None:
+        raise InputError(" ".join(text for text in warnings if "chunk" in text))
     cost = "A training call returns no logits. Loss and gradients are the same within rounding."
-    words = [f"budget={base.prediction.peak_bytes}", f"config={_CHUNKED}"]
-    return _transformed(base, planner, plan, "The chunked loss", cost, words)
+    line = _ONLY.format("use_chunked_loss")
+    return _transformed(base, "The chunked loss", cost, line, recipe)
 
 
 def every_block(base: Variant) -> Variant | None:
     """Checkpoint the blocks and chunk the loss, with no plan, so that it holds for any batch and sharding."""
     if not base.step.options.training:
         return None
-    chunks = _has_own_logits(base)
+    chunks = base.facts.has_own_logits
     recipe, _ = unplanned_recipe(base.step.replace(parallel=None), Config(use_chunked_loss=chunks), False)
     cost = "Each block's forward runs twice" + (", and a training call returns no logits." if chunks else ".")
     line = f"model = fxmem.transform(model{f', config={_CHUNKED}' * chunks})"
-    return base.changed("Checkpoint every block" + " and chunk the loss" * chunks, cost, line, recipe=recipe)
+    return _transformed(base, "Checkpoint every block" + " and chunk the loss" * chunks, cost, line, recipe)
 
 
-def _has_own_logits(base: Variant) -> bool:
-    operations = base.prediction.timeline.operations
-    return any(operations[found.loss].site.module is not None for found in find_projections(operations))
-
-
-def _planner(base: Variant, config: Config) -> Planner:
-    return Planner(base.step, config, lambda stage: None)
-
-
-def _transformed(
-    base: Variant, planner: Planner, plan: Plan, title: str, cost: str, words: list[str]
-) -> Variant:
+def _transformed(base: Variant, title: str, cost: str, line: str, recipe: Recipe) -> Variant:
     lines = ["# Before the model is wrapped or sharded:"] * (base.step.options.parallel is not None)
-    lines.append(call("model = fxmem.transform", ["model", "inputs", *words, *base.keywords()]))
-    return base.changed(title, cost, *lines, recipe=plan.recipe).known_to_give(planner.proof_of(plan))
+    return base.changed(title, cost, *lines, line, recipe=recipe)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-import torch
 from torch import nn
 
+from fxmem.capture.tensors.quantized import is_quantized
 from fxmem.errors import CaptureError, InputError
-from fxmem.planning.advice.remedies import rebuilt_optimizer
+from fxmem.planning.advice.remedies import like_the_old_optimizer, rebuilt_optimizer
+from fxmem.planning.advice.script import is_from_transformers
 from fxmem.planning.advice.variants import Variant
 from fxmem.rewrite.structural_copy import STATE, structural_copy
 
@@ -30,6 +30,19 @@ _LAYERS: dict[type, tuple[str | None, str | None, tuple[str, ...]]] = {
         (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), ("num_features", None, ("eps", "momentum"))
     ),
 }
+
+
+def is_pretrained(model: nn.Module) -> bool:
+    """Does anything show that the weights have been trained, or stand for some that have?"""
+    if any(not weight.requires_grad or is_quantized(weight) for weight in model.parameters()):
+        return True
+    for module in filter(is_from_transformers, model.modules()):
+        if module.name_or_path or any(weight.is_meta for weight in module.parameters()):
+            return True
+    norms = (module for module in model.modules() if "Norm" in type(module).__name__)
+    scales = (getattr(norm, "weight", None) for norm in norms)
+    scale = next((each for each in scales if type(each) is nn.Parameter and not each.is_meta), None)
+    return scale is not None and len(scale.detach().cpu().unique()) > 1  # it starts as a constant
 
 
 def smaller_model(base: Variant) -> Variant | None:
@@ -60,15 +73,9 @@ def _described(base: Variant, model: nn.Module, what: str, lines: list[str]) -> 
     before, after = _count(base.step.model), _count(model)
     cost = (
         f"Capacity: {after:,} parameters of {before:,}, {1 - after / before:.0%} fewer. It can learn less, "
-        "and has to be trained again. Try everything else first."
+        "and is only for a model that you train from scratch. Try everything else first."
     )
-    given = optimizer = base.step.options.optimizer
-    if isinstance(given, torch.optim.Optimizer):
-        settings = {key: value for key, value in given.param_groups[0].items() if key != "param_names"}
-
-        def optimizer(parameters: Any) -> Any:
-            return type(given)([{**settings, "params": parameters}])  # type: ignore[call-arg]
-
+    optimizer = like_the_old_optimizer(base.step)
     lines = ["# Best built at this size. For the model at hand:", *lines, *rebuilt_optimizer(base)]
     return base.changed(
         f"A smaller model: {what}", cost, *lines, step={"model": model, "optimizer": optimizer}

@@ -35,6 +35,7 @@ class Suggestion(_Shown):
     fits: bool
     cost: str
     snippet: str
+    gives_up: str = ""
 
     def sections(self) -> list[display.Section]:
         title = f"{self.title}: predicted peak {format_bytes(self.peak_bytes)}"
@@ -88,13 +89,14 @@ class Advice(_Shown, Sequence[Suggestion]):
                 format_bytes(item.peak_bytes),
                 f"{item.saved_bytes / (item.peak_bytes + item.saved_bytes):.0%}",
                 "yes" if item.fits else "no",
+                item.gives_up,
             )
             for rank, item in enumerate(self.items, 1)
         ]
         sections: list[display.Section] = []
         if rows:
-            headers = ("", "Predicted peak", "Saves", "Fits")
-            sections.append(display.Table("What would lower the peak", headers, rows, "lrrl"))
+            headers = ("", "Predicted peak", "Saves", "Fits", "Gives up")
+            sections.append(display.Table("What would lower the peak", headers, rows, "lrrll"))
             costs = [f"{rank}. {item.cost}" for rank, item in enumerate(self.items, 1)]
             sections.append(display.Notes("What each costs", costs))
         notes = list(self.notes) if rows else ["There is nothing to suggest.", *self.notes]

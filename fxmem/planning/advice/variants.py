@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Mapping
+import gc
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,22 +13,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._utils.pytree import is_kv_cache, named_tensors
 from fxmem.analysis import Prediction, predict
+from fxmem.analysis.logits import find_projections
+from fxmem.analysis.samples import check_step
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
+from fxmem.capture.models.liger import GlobalPatches
 from fxmem.devices.catalogue import CARDS
 from fxmem.errors import InputError
+from fxmem.graph import Operation
+from fxmem.optimizers import TrainerOptimizer
+from fxmem.planning.advice.script import Script, script_of
+from fxmem.planning.advice.source import call, literal, with_imports
+from fxmem.planning.advice.suggestions import Suggestion
 from fxmem.planning.recapture import prove
 from fxmem.recipes import Recipe
 from fxmem.step import Step
 
 EACH_STEP = "# In each step:"
-_IMPORTS = {"torch": "import torch", "nn": "from torch import nn", "fxmem": "import fxmem"}
-_IMPORTS |= {name: f"import {name}" for name in ("bitsandbytes", "dataclasses", "os")}
-_IMPORTS["torchao"] = "import torchao.optim"
-_IMPORTS["fsdp"] = "from torch.distributed import fsdp"
+OTHER_ARGUMENTS = "# and your other arguments"
+_MANY_OPERATIONS = 10_000
+CHECKPOINTING = {"activation_checkpointing", "gradient_checkpointing"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,62 @@ class Habits:
     loss: str = ""  # source that computes it from `output`
     is_own_loss: bool = False
     batch_dim: int = 0
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What holds for the step before any change, so that a remedy needs no analysis to know if it applies."""
+
+    step: Step
+    script: Script | None
+    peak_bytes: int
+    fits: bool
+    between_steps_bytes: int
+    room_bytes: int  # on the device, beside the context
+    optimizer: str | None  # its name, if it is one of torch.optim
+    has_own_logits: bool
+    lacks_bfloat16: bool  # and attention falls back to the math kernel for that
+
+    @cached_property
+    def habits(self) -> Habits:
+        return habits_of(self.step)
+
+    @cached_property
+    def splitting(self) -> Any:
+        return check_step(self.step, self.habits.batch_dim)
+
+
+def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> Variant:
+    timeline, card, script = prediction.timeline, step.card, script_of(step, is_pretrained)
+    operations, name = timeline.operations, timeline.recording.optimizer
+    given = step.options.optimizer
+    cls = type(given) if isinstance(given, torch.optim.Optimizer) else given
+    cls = cls.kind if isinstance(cls, TrainerOptimizer) else cls
+    is_stock = given is not None and (
+        not isinstance(cls, type) or cls is getattr(torch.optim, name or "", None)
+    )
+    facts = Facts(
+        step,
+        script,
+        prediction.peak_bytes,
+        prediction.fits,
+        between_steps_bytes=timeline.between_steps_bytes,
+        room_bytes=timeline.capacity_bytes - (timeline.card.context_bytes if timeline.card else 0),
+        optimizer=name if is_stock else None,
+        has_own_logits=any(
+            operations[each.loss].site.module is not None for each in find_projections(operations)
+        ),
+        lacks_bfloat16=card is not None and card.capability < (8, 0) and _has_math_in_bfloat16(operations),
+    )
+    _ = facts.habits  # a step that cannot be read fails here, once
+    return Variant(step, facts, script, outer_steps=step.options.accumulation)
+
+
+def _has_math_in_bfloat16(operations: Sequence[Operation]) -> bool:
+    """Only the math kernel calls `_safe_softmax`. It computes in float32, and casts its inputs for that."""
+    sites = {each.site for each in operations if each.target is torch.ops.aten._safe_softmax.default}
+    reads = (storage for each in operations if each.site in sites for storage in each.reads)
+    return any(storage.value.dtype is torch.bfloat16 for storage in reads)
 
 
 def habits_of(step: Step) -> Habits:
@@ -49,17 +112,12 @@ def _habits(step: Step, guesser: Guesser) -> Habits:
     options = step.options
     with capture_context(step.replace(parallel=None), guesser) as run, LossWatcher() as watcher:
         output = run.forward()
-        own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if options.loss is not None:
             source = "loss_fn(output)" if options.target is None else "loss_fn(output, target)"
-        elif isinstance(own, torch.Tensor):
-            source = 'output["loss"]' if isinstance(output, Mapping) else "output.loss"
-            source += ".mean()" * (own.numel() != 1)
-        elif isinstance(output, torch.Tensor) and output.numel() == 1:
-            source = "output"
         else:
-            tensors = named_tensors(output, "output", is_kv_cache).items()
-            source = " + ".join(f"{name}.sum()" for name, tensor in tensors if tensor.requires_grad)
+            if options.training:
+                run.loop.assumed_loss(output)
+            source = run.loop.assumed_loss.source
     try:
         batch = Batch(step.example_input, options.target)
         is_sequence_first = batch.size != batch.length and (batch.size, batch.length) in watcher.sequences
@@ -73,7 +131,8 @@ class Variant:
     """`step` is what is simulated: with a `micro_batch`, one of those."""
 
     step: Step
-    habits: Habits
+    facts: Facts
+    script: Script | None
     title: str = ""
     cost: str = ""
     recipe: Recipe | None = None
@@ -83,10 +142,28 @@ class Variant:
     outer_steps: int = 1  # the loop's own accumulation
     scales_loss: bool = False
     drops_result: bool = False  # of the user's own step
+    arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # changes to the trainer's
+    passed: tuple[str, ...] = ()  # the names that the trainer is made with, beside its arguments
+    patches: GlobalPatches = dataclasses.field(default_factory=GlobalPatches)
 
     @cached_property
     def prediction(self) -> Prediction:
-        return predict(self.step) if self.recipe is None else prove(self.step, self.recipe)
+        with self.patches.applied():
+            return predict(self.step) if self.recipe is None else prove(self.step, self.recipe)
+
+    @cached_property
+    def figures(self) -> tuple[int, bool]:
+        """The peak, and whether it fits. The prediction is let go: a large model's takes 100 MB."""
+        figures = self.prediction.peak_bytes, self.prediction.fits
+        size = len(vars(self).pop("prediction").timeline.bytes_at)
+        if size > _MANY_OPERATIONS:
+            gc.collect()
+        return figures
+
+    def suggestion(self, kind: str, gives_up: str) -> Suggestion:
+        peak, fits = self.figures
+        saved = self.facts.peak_bytes - peak
+        return Suggestion(kind, self.title, peak, saved, fits, self.cost, self.snippet(), gives_up)
 
     def known_to_give(self, prediction: Prediction) -> Variant:
         vars(self)["prediction"] = prediction
@@ -101,7 +178,7 @@ class Variant:
 
     @property
     def batch(self) -> Batch:
-        return Batch(self.step.example_input, self.step.options.target, self.habits.batch_dim)
+        return Batch(self.step.example_input, self.step.options.target, self.facts.habits.batch_dim)
 
     def keywords(self) -> list[str]:
         """Return the step keywords that describe this loop, as source."""
@@ -110,18 +187,38 @@ class Variant:
         words += ["optimizer=None"] * (options.optimizer is None)
         device = repr(card.name if card else "cpu") if card is None or card in CARDS.values() else _call(card)
         words.append(f"device={device}")
-        for field in dataclasses.fields(options):
-            value = getattr(options, field.name)
-            if field.name not in (*_NAMES, "device") and value != field.default:
-                words.append(f"{field.name}={_source(value)}")
+        for each in dataclasses.fields(options):
+            value = getattr(options, each.name)
+            if each.name not in (*_NAMES, "device") and value != each.default:
+                words.append(f"{each.name}={_source(value)}")
         return words
 
     def snippet(self) -> str:
-        body = "\n".join([*self.setup, *[""] * bool(self.setup), EACH_STEP, *self._step_lines()])
-        imports = [line for name, line in _IMPORTS.items() if re.search(rf"(?<![\w.'\"]){name}\.\w", body)]
-        return "\n".join(
-            [*sorted(imports, key=lambda line: (line[0] == "f", line)), *[""] * bool(imports), body]
-        )
+        if self.step.trainer is not None:
+            return with_imports([*self.setup, *self._trainer_lines()])
+        return with_imports([*self.setup, *[""] * bool(self.setup), EACH_STEP, *self._step_lines()])
+
+    def _trainer_lines(self) -> list[str]:
+        """Give the arguments that decide memory and are not the defaults, and mark those that change."""
+        now, before = self.step.trainer, self.facts.step.trainer
+        assert now is not None and before is not None
+        is_lightning = now.library == "lightning"
+        home = "transformers" if now.arguments_class.endswith("TrainingArguments") else now.library
+        cls = None if is_lightning else getattr(sys.modules[home], now.arguments_class, None)
+        defaults = {each.name: each.default for each in dataclasses.fields(cls)} if cls else {}
+        function = f"{home}.{now.arguments_class}" if cls or is_lightning else "type(args)"
+        lines = [f"{'trainer' if is_lightning else 'args'} = {function}("]
+        for name, value in now.arguments.items():
+            if value != (old := before.arguments[name]):
+                lines.append(f"    {name}={literal(value)},  # was {literal(old)}")
+            elif name not in defaults or value != defaults[name]:
+                lines.append(f"    {name}={literal(value)},")
+        lines += [f"    {OTHER_ARGUMENTS}", ")"]
+        if self.passed:
+            words = ", ".join(f"{name}={name}" for name in ("args", *self.passed))
+            drops = "peft_config" in self.passed and now.kind == "DPOTrainer"
+            lines.append(f"# Make your {now.kind} with {words}{' and no ref_model' * drops}.")
+        return lines
 
     def _step_lines(self) -> list[str]:
         options = self.step.options
@@ -143,14 +240,14 @@ class Variant:
         is_several = isinstance(inputs, tuple) and not isinstance(inputs, nn.utils.rnn.PackedSequence)
         lines = [f"output = model({'**' if isinstance(inputs, Mapping) else '*' * is_several}inputs)"]
         if options.training or options.loss is not None:
-            lines.append(f"loss = {self.habits.loss}")
+            lines.append(f"loss = {self.facts.habits.loss}")
         if options.autocast is not None:
             device = "cuda" if self.step.card else "cpu"
             lines = [f'with torch.autocast("{device}", dtype={options.autocast}):', *_indented(lines)]
         return lines + ["del output"] * (not options.keep_output)
 
     def _accumulate_lines(self, backward: str) -> list[str]:
-        options, habits = self.step.options, self.habits
+        options, habits = self.step.options, self.facts.habits
         words = ["model", "inputs", f"micro_batch={self.micro_batch}"]
         if options.loss is not None:
             words += ["loss=loss_fn", *["target=target"] * (options.target is not None)]
@@ -163,13 +260,6 @@ class Variant:
 
 
 _NAMES = {"loss": "loss_fn", "target": "target", "optimizer": "optimizer", "step": "step"}
-
-
-def call(function: str, arguments: list[str]) -> str:
-    line = f"{function}({', '.join(arguments)})"
-    return (
-        line if len(line) <= 96 else "\n".join([f"{function}(", *(f"    {word}," for word in arguments), ")"])
-    )
 
 
 def _indented(lines: list[str]) -> list[str]:

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem.capture.models.liger import GlobalPatches
 from fxmem.rewrite.forwards import PATCH
 from fxmem.rewrite.structural_copy import structural_copy
-from fxmem.training.adapters.liger import GlobalPatches
 
 # Accelerate's marks: the forward inside its autocast, and that it has prepared the model.
 _UNWRAPPED, _PREPARED = "_original_forward", "_is_accelerate_prepared"

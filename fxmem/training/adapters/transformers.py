@@ -160,6 +160,9 @@ class TransformersAdapter(TrainerAdapter):
             )
             own.mixed_precision = "no"
 
+    def adopt(self, trainer: Any, old: Any, new: Any) -> None:
+        """Do for another model what the trainer's constructor did for its own."""
+
     @contextlib.contextmanager
     def micro_batches(self, trainer: Any, batch: Any) -> Iterator[Iterator[Any]]:
         """Yield an optimizer step's batches. The Trainer has all of them on the device from the start."""
@@ -210,7 +213,10 @@ class TransformersAdapter(TrainerAdapter):
             step, **arguments, **({self.length_argument: length} if length else {})
         )
 
-    def _with_arguments(self, notes: list[str], length: int | None, step: Step, /, **arguments: Any) -> Step:
+    def _with_arguments(
+        self, notes: list[str], length: int | None, step: Step, /, model: Any = None, **arguments: Any
+    ) -> Step:
+        """A `model` takes the place of the step's, and may be changed."""
         loop: Any = step.options.step
         assert step.trainer is not None
         trainer, before = trainer_copy.rebound(loop.args[1]), step.trainer
@@ -221,7 +227,10 @@ class TransformersAdapter(TrainerAdapter):
             arguments.pop(self.length_argument, None)
         self.set_arguments(trainer, arguments)
         trainer.neftune_noise_alpha = None  # the model has its hook
-        model, _ = trainer_copy.unprepared_copy(step.model)
+        is_new = model is not None
+        if is_new:
+            self.adopt(trainer, step.model, model)
+        model, _ = trainer_copy.unprepared_copy(model if is_new else step.model)
         if any(arguments.get(name) is False for name in _CHECKPOINTING):
             next(filter(None, (getattr(model, f"{name}_disable", None) for name in _CHECKPOINTING)))()
         size = trainer.args.per_device_train_batch_size
@@ -235,6 +244,7 @@ class TransformersAdapter(TrainerAdapter):
         rewrite, step = vars(step.model).get(STATE), step.replace(model=model, example_input=batch)
         if (
             "optim" in arguments
+            or (is_new and isinstance(step.options.optimizer, torch.optim.Optimizer))
             or getattr(step.options.optimizer, "func", None) is trainer_copy.make_optimizer
         ):
             step = step.replace(optimizer=_factory(trainer))

@@ -15,9 +15,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem.capture.models.build import base_of
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.config import Config
 from fxmem.errors import InputError
+from fxmem.rewrite.structural_copy import Copier
 from fxmem.training.adapters import trainer_copy
 from fxmem.training.adapters.longest_batch import Rows
 from fxmem.training.adapters.transformers import TransformersAdapter
@@ -26,7 +28,7 @@ _GRPO = "trl.trainer.grpo_trainer"
 
 
 class TRLAdapter(TransformersAdapter):
-    classes = ("trl.trainer.sft_trainer.SFTTrainer", "trl.trainer.dpo_trainer.DPOTrainer")
+    classes: tuple[str, ...] = ("trl.trainer.sft_trainer.SFTTrainer", "trl.trainer.dpo_trainer.DPOTrainer")
 
     def notes(self, target: Any) -> list[str]:
         offloads = getattr(target.args, "activation_offloading", False)
@@ -36,6 +38,26 @@ class TRLAdapter(TransformersAdapter):
     def metrics_from(self) -> tuple[str, ...]:
         folders = (sys.modules[name].__path__[0] for name in ("trl.trainer", "transformers.generation"))
         return tuple(os.path.join(folder, "") for folder in folders)
+
+    def set_arguments(self, trainer: Any, arguments: dict[str, Any]) -> None:
+        if arguments.get("use_liger_kernel"):  # as in the constructors: Liger's loss would replace their head
+            arguments = {"liger_kernel_config": {"fused_linear_cross_entropy": False}, **arguments}
+        super().set_arguments(trainer, arguments)
+
+    def adopt(self, trainer: Any, old: Any, new: Any) -> None:
+        before, base = base_of(old), base_of(new)
+        if "forward" in vars(before) and "forward" not in vars(base):  # the fused head
+            copier = Copier([(before, base)])
+            copier.look_into([before.forward])
+            base.forward = copier.copy(before.forward)
+        if getattr(trainer.args, "disable_dropout", False):
+            sys.modules["trl.trainer.utils"].disable_dropout_in_model(new)
+        if trainer.args.bf16 and any(getattr(base, f"is_loaded_in_{bits}bit", False) for bits in (4, 8)):
+            for name, parameter in new.named_parameters():
+                if parameter.requires_grad and "lora_magnitude_vector" not in name:
+                    parameter.data = parameter.data.bfloat16()
+        if new is not base and old is before and hasattr(trainer, "ref_model"):
+            trainer.ref_model = None  # the reference is the model with its adapters off
 
     @contextlib.contextmanager
     def micro_batches(self, trainer: Any, batch: Any) -> Iterator[Iterator[Any]]:

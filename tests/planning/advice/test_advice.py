@@ -1,5 +1,6 @@
 import gc
 import json
+import re
 import weakref
 
 import pytest
@@ -10,6 +11,7 @@ from torch import nn
 
 import fxmem
 from benchmarks.meter import true_peak
+from fxmem.planning.advice.combine import LOSSES
 from fxmem.planning.advice.variants import EACH_STEP
 
 MIB = 2**20
@@ -77,7 +79,8 @@ def test_each_snippet_really_gives_its_peak(make, kinds):
     advice = report.advice
     assert kinds <= {item.kind for item in advice} and "mixed_precision" not in advice
     assert [item.kind for item in advice[-2:]] == ["smaller_batch", "smaller_model"]
-    assert [item.peak_bytes for item in advice[:-2]] == sorted(item.peak_bytes for item in advice[:-2])
+    order = [(LOSSES.index(item.gives_up), item.peak_bytes) for item in advice[:-2]]
+    assert order == sorted(order) and not re.search(r"budget=\d", repr(advice))
     assert "parameters of" in advice["smaller_model"].cost and advice.cards is None
     for item in advice:
         assert item.peak_bytes + item.saved_bytes == report.peak_bytes > item.peak_bytes
@@ -130,6 +133,18 @@ def test_weights_too_large_for_a_card_are_sharded_and_remedies_are_combined(tmp_
         dist.destroy_process_group()
     assert "fused" in advice["combined"].cost and "8-bit" not in advice["combined"].cost
     assert "FSDP" in advice["more_cards"].title
+
+
+def test_a_step_whose_reserve_alone_is_too_large_gets_expandable_segments():
+    with torch.device("meta"):
+        given = (
+            nn.Sequential(nn.Linear(512, 6000), nn.GELU(), nn.Linear(6000, 512)),
+            torch.zeros(1, 1000, 512),
+        )
+    roomy = fxmem.analyze(*given, device=card(4096), expandable_segments=True)
+    tight = card(roomy.reserved_upper_bound_bytes // MIB + 1)
+    first = fxmem.analyze(*given, device=tight, optimizer="adamw").advice["expandable_segments"]
+    assert first.fits and first.gives_up == "nothing" and first.peak_bytes == roomy.peak_bytes
 
 
 def test_a_step_of_ones_own():
