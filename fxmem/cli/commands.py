@@ -24,7 +24,7 @@ from fxmem.capture.models import resolve
 from fxmem.capture.models.build import base_of
 from fxmem.capture.models.example import Example, Sizes
 from fxmem.cli import fine_tune
-from fxmem.cli.exit_status import Status, tell, writable
+from fxmem.cli.exit_status import Status, show, tell, writable
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
@@ -65,8 +65,7 @@ def main(options: argparse.Namespace) -> Status:
             display.write_file(file, answer.as_json().encode())
         else:
             answer.result.save(file)
-    text, encoding = answer.as_json() if options.json else answer.as_text(), sys.stdout.encoding or "utf-8"
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    show(answer.as_json() if options.json else answer.as_text())
     if answer.shortfall:
         tell(answer.shortfall)
         return Status.DOES_NOT_FIT
