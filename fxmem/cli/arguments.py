@@ -60,11 +60,11 @@ def parser() -> argparse.ArgumentParser:
     _add_step(analyze, "the report (.json, .txt, .html), heatmap (.svg, .png, .pdf, .dot) or trace (.pickle)")
     analyze.add_argument("--advice", action="store_true", help="simulate what would lower the peak")
 
-    plan = command("plan", "find the cheapest way to meet a budget, or to fit a card")
+    plan = command("plan", "find the cheapest way to meet a budget, or to fit a GPU")
     _add_step(plan, "the plan (.json), for fxmem.transform(model, plan=FILE)")
     _add_config(plan)
 
-    fit = command("fit", "find the largest batch for a budget or a card")
+    fit = command("fit", "find the largest batch for a budget or a GPU")
     _add_step(fit, "the result (.json)")
     _add_config(fit)
     fit.add_argument("--effective-batch", type=_count, metavar="N", help="samples for each optimizer step")
@@ -105,7 +105,7 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
 
     group = command.add_argument_group("the step")
     add = group.add_argument
-    add("--device", help="cpu, cuda, or a card such as T4 or 'RTX 4090' (default: cuda)")
+    add("--device", help="cpu, cuda, or a GPU such as T4 or 'RTX 4090' (default: cuda)")
     add("--dtype", help="of the weights, such as bf16 (default: the model's own)")
     add("--autocast", metavar="DTYPE", help="run forward and loss under autocast, or none")
     add("--optimizer", metavar="NAME", help="as in torch.optim or optim=, such as paged_adamw_8bit, or none")
@@ -132,8 +132,8 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
 def _add_config(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("what a plan may do").add_argument
     modes = [mode.value for mode in OptimizationMode]
-    add("--mode", type=str.lower, choices=modes, help="how much work it may repeat (default: balanced)")
+    add("--mode", type=str.lower, choices=modes, help="what it may recompute (default: balanced)")
     add("--mixed-precision", action="store_true", help="insert casts")
     switch = argparse.BooleanOptionalAction
     add("--chunked-loss", action=switch, help="never hold all logits")
-    add("--offload", action=switch, help="park saved tensors on the host")
+    add("--offload", action=switch, help="offload activations to the host")

@@ -86,7 +86,7 @@ def _reduce_plain(module: fx.GraphModule, protocol: int) -> Any:
 
 
 def _encode(graph: fx.Graph) -> dict[str, Any]:
-    numbers = {node: operator.itemgetter(number) for number, node in enumerate(graph.nodes)}
+    numbers: Any = {node: operator.itemgetter(number) for number, node in enumerate(graph.nodes)}
     nodes = [
         (
             node.name,

@@ -147,3 +147,13 @@ def test_a_bad_rule_is_named(rule):
     fxmem.register_memory_rule(torch.ops.aten.gelu, rule)
     with pytest.raises(fxmem.InputError, match=r"memory rule of aten\.gelu"):
         fxmem.analyze(Net(nn.GELU()), X, device="cpu")
+
+
+def test_no_rule_for_aten_is_misspelt():
+    import fxmem.devices.cpu
+    import fxmem.devices.cuda  # noqa: F401
+
+    names = {name for rules in (registry.CPU, registry.CUDA) for name in (*rules.scratch, *rules.outputs)}
+    if torch.__version__ < "2.14":
+        pytest.skip("some rules are for operations that this torch lacks")
+    assert not [n for n in names if n.startswith("aten::") and not hasattr(torch.ops.aten, n[6:])]

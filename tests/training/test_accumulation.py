@@ -263,3 +263,14 @@ def test_two_ranks_get_the_gradient_of_all_their_tokens_with_one_reduction(tmp_p
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_a_refused_tuple_is_judged_anew_as_a_list():
+    class Paired(nn.Linear):
+        def forward(self, pair):
+            return F.cross_entropy(super().forward(pair[0]), pair[1])
+
+    model, pair = Paired(4, 4), [torch.randn(50, 4), torch.randint(4, (50,))]
+    with pytest.raises(fxmem.InputError, match="positional arguments"):
+        fxmem.accumulate(model, tuple(pair), micro_batch=20)
+    torch.testing.assert_close(fxmem.accumulate(model, pair, micro_batch=20), model(pair))

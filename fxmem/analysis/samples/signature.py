@@ -19,14 +19,18 @@ _MOST_ENTRIES = 256
 
 def signature(model: nn.Module, loss: Any, sample: Any) -> Hashable:
     """Numbers count only as zero or not, so that a weight on a schedule needs no new proof in each step."""
-    leaves: list[Hashable] = []
+    leaves: list[Any] = []
 
     def note(leaf: Any, name: str) -> Any:
         is_tensor = isinstance(leaf, torch.Tensor)
         leaves.append((name, (leaf.dim(), leaf.dtype) if is_tensor else leaf is None or leaf is False))
         return leaf
 
-    map_leaves(note, sample)
+    def note_type(item: Any) -> bool:
+        leaves.append(type(item))  # a tuple is spread over the arguments, and a list is not
+        return False
+
+    map_leaves(note, sample, is_leaf=note_type)
     seen: set[int] = set()
     return tuple(leaves), _switches(model, _DEPTH, seen), _switches(loss, _DEPTH, seen)
 

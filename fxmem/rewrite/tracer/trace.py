@@ -142,7 +142,7 @@ def unshared(module: nn.Module, traced: Traced) -> Traced:
         shapes = tuple(assumptions.shapes[index] for index in order)
         asked = dataclasses.replace(assumptions, layout=layout_of(apart, []), shapes=shapes)
         again = _replay(module, asked, traced.cls)
-        merged, firsts = copy.deepcopy(again.graph), {}
+        merged, firsts = copy.deepcopy(again.graph), dict[int, fx.Node]()
         for index, node in zip(order, merged.find_nodes(op="placeholder"), strict=True):
             node.target = f"input_{index}"
             if firsts.setdefault(index, node) is not node:
