@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from fxmem.capture.cuda import as_cuda
 from fxmem.capture.cuda.flash_attention import flash_attention
 from fxmem.capture.cuda.flex_attention import flex_attention
 from fxmem.capture.cuda.triton import triton_launches
+from fxmem.capture.paths.course import Course
 from fxmem.capture.quantized_ops import bitsandbytes_ops
 from fxmem.capture.recorder import composites
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
@@ -32,7 +33,7 @@ from fxmem.capture.tensors.standin import StandIn
 from fxmem.capture.train_loop import Loop, as_call, check_model
 from fxmem.devices.cpu import cpu_kernels
 from fxmem.devices.cuda import cuda_kernels
-from fxmem.graph import Category, Operation, Site, Storage
+from fxmem.graph import Category, Operation, Phase, Site, Storage
 from fxmem.step import Step
 
 _COMPILED = "Compiled code was analysed as eager code; torch.compile changes its memory."
@@ -73,6 +74,18 @@ class CaptureContext:
         """Call the model, or another one made of its tensors, as the step does."""
         with torch.set_grad_enabled(self.loop.options.training), self.loop.autocast():
             return self.loop.forward(model)
+
+    def course(self, call: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[Course]:
+        """Return the loop's course. `call` stands for one call of the loop."""
+
+        def costed_call() -> int:
+            self.recorder.start_step(build_graph=False)
+            first = len(self.operations)
+            (call or self.loop.step)()
+            forward = (op for op in self.operations[first:] if op.phase in (Phase.FORWARD, Phase.LOSS))
+            return sum(storage.nbytes for op in forward for storage in op.allocates)
+
+        return Course(self.loop, costed_call, self.recorder.guesser.draws).watching()
 
     def name_optimizer_state(self) -> None:
         """Label what the optimizers hold now with the parameter that it belongs to."""

@@ -1,18 +1,21 @@
-"""Capture the steady-state step as a step graph."""
+"""Capture the steady-state step as a step graph, for each way that it may go."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
-from fxmem.capture.context import capture_context
+from fxmem._utils.pytree import named_tensors
+from fxmem.capture.context import CaptureContext, capture_context
+from fxmem.capture.paths.course import Course
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
-from fxmem.capture.sandbox.process_state import EndlessStepError, collect_cycles
+from fxmem.capture.sandbox.process_state import EndlessStepError
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.errors import CaptureError
-from fxmem.graph import Category, Recording, Site
+from fxmem.graph import Category, Operation, Phase, Recording, Site, operation
 from fxmem.optimizers import paged_bytes
 from fxmem.step import Step
 
@@ -25,21 +28,30 @@ class Captures:
     """One step, under each way that the values which fxmem cannot know may fall."""
 
     branches: list[Recording]  # one for each way through the program; never empty
-    worse: list[Recording]  # the same under the least even routing
+    worse: list[Recording]  # under the least even routing, and with a gradient for every parameter
 
 
 def record(step: Step) -> Recording:
     """Return the step under the usual guesses."""
-    return _first_way(step)[0]
+    return _first_way(step)[0].branches[0]
 
 
 def record_all(step: Step) -> Captures:
     """Return the step under the usual guesses, and again for each guess that could be too kind."""
-    recording, guesser = _first_way(step)
-    captures = Captures([recording], [])
-    lines = [line for line in dict.fromkeys(guesser.branches) if line not in guesser.scenario.flipped]
-    lines = [line for line in lines if not (step.trainer and line.startswith(step.trainer.metrics_from))]
-    usual = guesser.scenario
+    captures, guesser = _first_way(step)
+    logged, usual = step.trainer.metrics_from if step.trainer else (), guesser.scenario
+    if unknown := [line for line in guesser.numbers if not line.startswith(logged)]:
+        other = None
+        with contextlib.suppress(CaptureError):  # the number was an index, or that way raises
+            other = _record(step, Guesser(dataclasses.replace(usual, larger=True), guesser.real_values))
+        before, after = (_allocations((each or captures).branches[0]) for each in (captures, other))
+        has_integers = any(guesser.numbers[line] for line in unknown)
+        if other and [op for op, _ in before] != [op for op, _ in after] and not has_integers:
+            captures.branches += other.branches  # a float was held against a threshold
+        elif before != after:
+            return _with_real_sizes(step, ", ".join(unknown))
+    lines = [line for line in dict.fromkeys(guesser.branches) if line not in usual.flipped]
+    lines = [line for line in lines if not line.startswith(logged)]
     others = [(line, dataclasses.replace(usual, flipped=usual.flipped | {line})) for line in lines]
     notes = [
         f"{line} branches on the weights too; only one way was tried." for line in lines[_MOST_BRANCHES:]
@@ -47,7 +59,7 @@ def record_all(step: Step) -> Captures:
     routing = [("", dataclasses.replace(usual, skewed=True))] if guesser.routed else []
     for line, scenario in others[:_MOST_BRANCHES] + routing:
         try:
-            other = _record(step, Guesser(scenario, step.options.real_values))
+            other = _record(step, Guesser(scenario, guesser.real_values))
         except EndlessStepError:
             notes.append(
                 f"{line or 'The routing'} may keep a loop going; the upper bound does not cover that."
@@ -55,14 +67,42 @@ def record_all(step: Step) -> Captures:
         except CaptureError:
             continue  # that way is a check which raises
         else:
-            (captures.worse if scenario.skewed else captures.branches).append(other)
+            (captures.worse if scenario.skewed else captures.branches).extend(other.branches)
+            captures.worse += other.worse
     for each in captures.branches:
         each.warnings += notes
     return captures
 
 
-def _first_way(step: Step) -> tuple[Recording, Guesser]:
-    def attempt(guesser: Guesser) -> tuple[Recording, Guesser]:
+def _allocations(recording: Recording) -> list[tuple[Any, list[int]]]:
+    operations = map(operation, recording.graph.nodes)
+    return [(each.target, [storage.nbytes for storage in each.allocates]) for each in operations]
+
+
+def _has_real_values(step: Step) -> bool:
+    tensors = *step.model.parameters(), *named_tensors(step.example_input).values()
+    return not any(tensor.is_meta for tensor in tensors)
+
+
+def _with_real_sizes(step: Step, lines: str) -> Captures:
+    if step.options.real_values or not _has_real_values(step):
+        raise CaptureError(
+            f"A size in the step depends on a value that is read at {lines}, and that fxmem cannot compute. "
+            "No figure would be a bound. Give a model and a batch that are not on the meta device, or fix "
+            "that size, as by passing the lengths in the batch."
+        )
+    captures = record_all(step.replace(real_values=True))
+    for each in captures.branches:
+        each.has_real_sizes = True
+        each.warnings.append(
+            f"{lines} sets a size from the weights. It was computed for these weights and this batch; "
+            "analyse again when training has changed it."
+        )
+    return captures
+
+
+def _first_way(step: Step) -> tuple[Captures, Guesser]:
+    def attempt(guesser: Guesser) -> tuple[Captures, Guesser]:
         return _record(step, guesser), guesser
 
     return past_checks(attempt, step)
@@ -70,9 +110,9 @@ def _first_way(step: Step) -> tuple[Recording, Guesser]:
 
 def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
     """Run a capture. If it raises after a guessed branch, that was a check: take the other way."""
-    scenario, first_error = Scenario(), None
+    scenario, real_values, first_error = Scenario(), step.options.real_values, None
     while True:
-        guesser = Guesser(scenario, step.options.real_values)
+        guesser = Guesser(scenario, real_values)
         try:
             return attempt(guesser)
         except CaptureError as error:
@@ -85,41 +125,78 @@ def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
             if isinstance(error, EndlessStepError):
                 raise
             last = guesser.branches[-1] if guesser.branches else None
-            if last is None or last in scenario.flipped or len(scenario.flipped) == _MOST_BRANCHES:
+            if last is not None and last not in scenario.flipped and len(scenario.flipped) < _MOST_BRANCHES:
+                scenario = Scenario(flipped=scenario.flipped | {last})
+            elif any(guesser.numbers.values()) and not real_values and _has_real_values(step):
+                scenario, real_values = Scenario(), True  # a length of 1 may be too short for what follows
+            else:
                 raise first_error from first_error.__cause__
-            scenario = Scenario(flipped=scenario.flipped | {last})
 
 
-def _record(step: Step, guesser: Guesser) -> Recording:
-    with capture_context(step, guesser) as run:
+def _record(step: Step, guesser: Guesser) -> Captures:
+    with capture_context(step, guesser) as run, run.course() as course:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
-        for build_graph in (False, True):
-            recorder.start_step(build_graph=build_graph)
-            warmup, returned = list(run.operations), run.returned()
-            loop.step()
-            run.name_optimizer_state()
-            collect_cycles()
-        if loop.assumed_loss.labels is not None:
-            labels = run.storage_of(loop.assumed_loss.labels)
-            labels.category, labels.name, labels.site = Category.INPUTS, "target", Site()
-        recorder.tracker.settle()
-        if recorder.autograd_info is not None:
-            recorder.autograd_info.finish(recorder.handle_of)
-        assert recorder.builder is not None
+        course.step()
+        run.name_optimizer_state()
+        steady: dict[Hashable, Recording] = {}  # the last of each kind
+        while course.advance():
+            recording = _next_step(step, run, course)
+            if course.is_steady:
+                steady[tuple((op, *sizes) for op, sizes in _allocations(recording))] = recording
+        captures = Captures([*reversed(steady.values())] or [recording], [])
+        if step.options.parallel is None:  # DDP and FSDP need every gradient
+            with contextlib.suppress(Exception):  # the optimizer needs a closure, or a step of the user's own
+                captures.worse += _with_every_gradient(step, run, course)
         notes, logged = (step.trainer.notes, step.trainer.metrics_from) if step.trainer else ((), ())
         guesses = [text for text in guesser.guesses if not text.startswith(logged)]
-        return Recording(
-            graph=recorder.builder.finish(recorder.tracker.alive),
-            warmup=warmup,
-            modules={path: type(module).__name__ for path, module in step.model.named_modules()},
-            loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
-            optimizer=loop.optimizer_text,
-            warnings=list(dict.fromkeys([*notes, *loop.warnings, *recorder.warnings, *guesses])),
-            paged_bytes=paged_bytes(run.optimizers),
-            optimized=run.optimized(),
-            returned=returned,
-            checkpointing=own_checkpointing(step.model),
-        )
+        warnings = [*notes, *loop.warnings, *guesser.draws.warnings, *recorder.warnings, *guesses]
+        for each in (*captures.branches, *captures.worse):
+            each.warnings = list(dict.fromkeys(warnings))
+        return captures
+
+
+def _with_every_gradient(step: Step, run: CaptureContext, course: Course) -> list[Recording]:
+    if not (rest := course.reach_the_rest(run.recorder.loader.with_gradient)):
+        return []
+    names = run.loop.sandbox.roles[id(rest[0])].name + f" and {len(rest) - 1} more" * (len(rest) > 1)
+    recording = _next_step(step, run, course)
+    run.loop.warnings.append(
+        f"{names} got no gradient from this batch. Another batch may reach them, so the upper bound and "
+        "budgets count their gradients and optimizer state. Freeze those that no batch reaches."
+    )
+    return [recording]
+
+
+def _next_step(step: Step, run: CaptureContext, course: Course) -> Recording:
+    recorder, loop = run.recorder, run.loop
+    recorder.tracker.settle()
+    warmup = list(run.operations)
+    recorder.start_step(build_graph=True)
+    returned, builder = run.returned(), recorder.builder
+    assert builder is not None
+    course.step()
+    run.name_optimizer_state()
+    if loop.assumed_loss.labels is not None:
+        labels = run.storage_of(loop.assumed_loss.labels)
+        labels.category, labels.name, labels.site = Category.INPUTS, "target", Site()
+    recorder.tracker.settle()
+    if recorder.autograd_info is not None:
+        recorder.autograd_info.finish(recorder.handle_of)
+    run.operations.insert(len(warmup), builder.start)  # its releases lead up to any further step
+    graph, recorder.builder = builder.finish(recorder.tracker.alive), None
+    # What is released from now on is no longer this step's.
+    recorder.tracker.append(Operation(None, Phase.OPTIMIZER, Site()))
+    return Recording(
+        graph=graph,
+        warmup=warmup,
+        modules={path: type(module).__name__ for path, module in step.model.named_modules()},
+        loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
+        optimizer=loop.optimizer_text,
+        paged_bytes=paged_bytes(run.optimizers),
+        optimized=run.optimized(),
+        returned=returned,
+        checkpointing=own_checkpointing(step.model),
+    )

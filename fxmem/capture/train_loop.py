@@ -59,6 +59,7 @@ class Loop:
         model, options = step.model, step.options
         self.model = model
         self.options = options
+        self.is_trainers = step.trainer is not None
         self.warnings: list[str] = []
         self.loss_text = "computed by your step" if options.step else "none"
         self.assumed_loss = AssumedLoss()

@@ -60,7 +60,8 @@ class Planner:
         progress("tracing modules")
         self._legal = legal_regions_for_step(step, config, scaled_loss)
         progress("finding what backward needs")
-        saved = record_saved_tensors(step, self._legal)
+        real_values = step.options.real_values or self._baseline.timeline.recording.has_real_sizes
+        saved = record_saved_tensors(step.replace(real_values=real_values), self._legal)
         progress("weighing regions")
         self._frontier = ParetoFrontier(saved, self._legal, card)
         self._default = self._frontier.estimate(self._legal.default_regions())
@@ -101,10 +102,10 @@ class Planner:
         def passes(proof: Proof) -> bool:
             return proof.safe_bytes <= limit
 
-        if self._start[1].peak_bytes <= limit and not lowest:
+        if _on_any_path(self._start[1]) <= limit and not lowest:
             return self._start
         choice = None if lowest else self._search(limit, passes, lambda proof: proof.safe_bytes)
-        if choice is None and self._lowest[1].peak_bytes > limit:
+        if choice is None and _on_any_path(self._lowest[1]) > limit:
             raise self._refusal(f"The budget, {format_bytes(limit)}, is below", passes)
         return choice or self._lowest
 
@@ -220,6 +221,10 @@ class Planner:
         reason = "recomputes matmuls to reach the peak" if flops else "nearly free: recomputes no matmul"
         reason = "offloads what it saves to the host" if region.offload else reason
         return PlannedRegion(region.module, text, saved, flops, reason)
+
+
+def _on_any_path(proof: Proof) -> int:
+    return max(timeline.peak_bytes for timeline in (proof.timeline, *proof.alternatives))
 
 
 _GUIDED_TRIALS = 3

@@ -17,7 +17,6 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
-from fxmem.capture.sandbox.process_state import collect_cycles
 from fxmem.capture.tensors.standin import StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
 from fxmem.rewrite import LegalRegions
@@ -56,7 +55,7 @@ class ModuleCall:
 
 @dataclass(slots=True)
 class SavedTensorTrace:
-    """A steady step, with what autograd saves and where each module call and graph node lies."""
+    """A steady step of each kind, with what autograd saves and where each module call and graph node lies."""
 
     operations: list[Operation]
     costs: list[Cost]
@@ -135,12 +134,10 @@ def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
 def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTrace:
     listener = _Listener()
     model: nn.Module = legal.marked(listener.mark)
-    with capture_context(step.replace(model=model), guesser) as run:
+    with capture_context(step.replace(model=model), guesser) as run, run.course() as course:
         recorder = run.recorder
         run.loop.build_optimizer()
-        recorder.start_step(build_graph=False)
-        run.loop.step()
-        collect_cycles()
+        course.step()
 
         recorder.start_step(build_graph=True)
         assert recorder.builder is not None
@@ -150,7 +147,8 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
             attributes = vars(model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):
-            run.loop.step()
+            while course.advance():
+                course.step()
         recorder.tracker.settle()
         operations = run.operations[listener.first :]
         gone = set(recorder.builder.start.releases)

@@ -206,15 +206,6 @@ def _gru_cell(
     return aten._thnn_fused_gru_cell.default(input @ w_ih.t(), state @ w_hh.t(), state, *biases)[0]
 
 
-def _unscale(resume: Resume, grads: list[Tensor], found_inf: Any, inverse_scale: Tensor) -> None:
-    """Gradients are taken to be finite, so a GradScaler goes on to the optimizer's step."""
-    allocation = found_inf._fxmem.allocation if on_gpu(found_inf) else None
-    before = allocation and allocation.value
-    resume(grads, found_inf, inverse_scale)
-    if allocation is not None:
-        allocation.value = before
-
-
 def _benchmarked(recorder: Recorder, resume: Resume, *args: Any) -> Tensor:
     if _BENCHMARKED not in recorder.warnings:
         recorder.warnings.append(_BENCHMARKED)
@@ -242,7 +233,6 @@ def cuda_routes(recorder: Recorder, card: Card) -> dict[Any, Kernel]:
         ),  # transformers/attention.cpp
         aten.lstm_cell.default: _lstm_cell,  # RNN.cpp
         aten.gru_cell.default: _gru_cell,
-        aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
     }
     if torch.backends.cudnn.benchmark:
         kernels[aten.convolution.default] = functools.partial(_benchmarked, recorder)

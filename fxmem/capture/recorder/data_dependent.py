@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from fxmem._torch.dispatch import schema, untraced
+from fxmem.capture.paths.draws import Draws
 from fxmem.capture.recorder import nonzero_bounds
 from fxmem.capture.sandbox.watchdog import Endless
 from fxmem.capture.stack_trace import user_line
@@ -22,6 +23,7 @@ from fxmem.capture.tensors.standin import Handle
 aten = torch.ops.aten
 LARGEST_COMPUTED_VALUE = 2**28  # bytes; a larger one counts as unknown unless real values were asked for
 MOST_BRANCHES_AT_A_LINE = 2000
+_LARGER_SCALAR, _LARGER_ENTRY = 127, 5  # past the usual lower limits; entries may be counts of repeats
 _REAL = "Pass real_values=True to compute it on the CPU instead."
 
 # Operations that pick entries, and the position of the indices among their results.
@@ -45,6 +47,7 @@ class Scenario:
 
     skewed: bool = False  # every row selects the same entries, not its even share
     flipped: frozenset[str] = frozenset()  # lines whose branch goes the other way
+    larger: bool = False  # an unknown number that may set a size is more than 1
 
 
 @dataclass
@@ -56,6 +59,9 @@ class Guesser:
     guesses: list[str] = field(default_factory=list)  # one warning for each assumed read
     branches: list[str] = field(default_factory=list)  # the lines of assumed branches, in order
     routed: bool = False
+    numbers: dict[str, bool] = field(default_factory=dict)  # lines that read one unknown; is it an integer?
+    draws: Draws = field(default_factory=Draws)
+    is_before_backward: Callable[[], bool] = lambda: True
     _branch_counts: Counter[str] = field(default_factory=Counter)
 
     def assumed_value(
@@ -94,8 +100,13 @@ class Guesser:
             self._note(value.doubt)
             return value.read(handle.meta)
         self._guess(f"reads a value that fxmem cannot know without the weights; assumed 1. {_REAL}")
+        meta, number = handle.meta, 1
+        if self.is_before_backward() and meta.dtype is not torch.bool:
+            self.numbers[user_line()] = not meta.is_floating_point()
+            if self.scenario.larger:
+                number = _LARGER_SCALAR if meta.numel() == 1 else _LARGER_ENTRY
         with untraced():
-            return torch.ones((), dtype=handle.meta.dtype, device="cpu").expand(handle.meta.shape)
+            return torch.full((), number, dtype=meta.dtype, device="cpu").expand(meta.shape)
 
     def answer(
         self,
@@ -210,7 +221,7 @@ class Guesser:
                 f"assumed an even spread, and for the upper bound that all rows choose alike. {_REAL}"
             )
         elif doubt & Doubt.RANDOM:
-            self._guess("reads random numbers; took one typical draw, and other steps may need more.")
+            self._guess("reads random numbers; took the costliest outcome, or of a mask a typical one.")
         elif doubt & Doubt.FINITE:
             self._guess("tests for NaN or infinity; assumed there is none.")
 

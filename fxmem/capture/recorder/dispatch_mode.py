@@ -42,7 +42,8 @@ class Recorder(dispatch.Mode):
         self.device = GPU if on_gpu else HOST
         self.guesser = guesser
         self.tracker = StorageTracker()
-        self.call_stack = CallStack()
+        self.call_stack = stack = CallStack()
+        guesser.is_before_backward = lambda: bool(stack.stack) or stack.outside is not Phase.OPTIMIZER
         self.loader = Loader(self)
         self.shapes = Shapes(kernels, self.warn)
         self.builder: GraphBuilder | None = None

@@ -31,6 +31,7 @@ class Loader:
 
     def __init__(self, recorder: Any) -> None:
         self._recorder = recorder
+        self.with_gradient: set[int] = set()  # the ids of the stand-ins that backward has reached
         self._shared: dict[int, tuple[torch.Tensor, Allocation]] = {}  # by real storage
         self._foreign: dict[int, _Foreign] = {}  # by id
         self._shadows: dict[int, tuple[weakref.ref[torch.Tensor], StandIn]] = {}  # by id
@@ -139,6 +140,7 @@ class Loader:
 
     def _name_gradient(self, role: Role, tensor: torch.Tensor) -> None:
         self._recorder.tracker.settle()
+        self.with_gradient.add(id(tensor))
         if isinstance(tensor.grad, StandIn):
             storage = tensor.grad._fxmem.allocation.storage
             storage.category, storage.name = Category.GRADIENTS, f"gradient of {role.name}"

@@ -16,6 +16,7 @@ from fxmem.capture.tensors.strides import META, Layout
 from fxmem.graph import Category
 
 _PACK = torch.ops.aten._pack_padded_sequence.default
+_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
 def follow(
@@ -26,6 +27,8 @@ def follow(
     changed = [recorder.handle_of(tensor).allocation for tensor in written]
     if changed:
         invocation.operation.writes = tuple([allocation.storage for allocation in changed])
+    if operator.op is _UNSCALE:  # gradients are taken to be finite, so a GradScaler goes on to the update
+        return
     bound = nonzero_bounds.bound_after(invocation) if operator.name in nonzero_bounds.NAMES else None
     if changed or bound is not None:
         for allocation in changed or [handle.allocation for _, handle in made]:
@@ -33,7 +36,10 @@ def follow(
     left: Sequence[Value | None] = [None] * len(changed)
     if operator.ignores_values or None not in [handle.allocation.value for handle in invocation.handles]:
         metas = [(position, handle.meta) for position, handle in made]
-        left = lazy_values.derived(operator, args, kwargs, recorder.handle_of, written, metas)
+        steer = None
+        if operator.is_random:
+            steer = recorder.guesser.draws.of_operation(operator.name, (*written, *(m for _, m in metas))[0])
+        left = lazy_values.derived(operator, args, kwargs, recorder.handle_of, written, metas, steer)
         for (_, handle), value in zip(made, left[len(changed) :], strict=True):
             handle.allocation.value = value
     else:

@@ -64,7 +64,8 @@ class Sandbox:
         self._seen: dict[int, Any] = {}
         self._snapshot = Snapshot()
         self._exits = contextlib.ExitStack()
-        self._reachable: Reachable | None = None
+        self.reachable = Reachable(())
+        self.functions: list[types.FunctionType] = []  # that the loss or the step leads to
         self._named: list[tuple[Any, Any]] = []  # the places that the loss or the step names
         self.roles: dict[int, Role] = {}  # by id of the replacement
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -74,7 +75,7 @@ class Sandbox:
 
         This comes before any tensor is swapped.
         """
-        self._reachable = reachable = Reachable(roots)
+        self.reachable = reachable = Reachable(roots)
         for variable in reachable.variables:
             self._snapshot.add_variable(variable)
         for item in reachable.objects:
@@ -169,6 +170,7 @@ class Sandbox:
         """Take the modules, optimizers and running totals that the code of a loss or a step leads to."""
         named = Reachable(functions, by_name=True)
         self._named = named.places
+        self.functions = [item for item in named.objects if type(item) is types.FunctionType]
         for item in named.objects:
             if issubclass(type(item), nn.Module) and _is_eager(item):
                 self.take_module(item)
@@ -187,7 +189,7 @@ class Sandbox:
 
     def take_references(self) -> None:
         """Put the replacements wherever else their tensors are held, as in a list of parameters."""
-        for place, item in self._reachable.places if self._reachable else ():
+        for place, item in self.reachable.places:
             if id(item) in self._tensors:
                 place.set(self._tensors[id(item)][1])
 
@@ -196,7 +198,7 @@ class Sandbox:
         try:
             self._exits.close()
         finally:
-            self._reachable, self._named = None, []
+            self.reachable, self._named, self.functions = Reachable(()), [], []
             for held in (self._tensors, self._generators, self._seen, self.optimizers):
                 held.clear()
             self._snapshot.restore()

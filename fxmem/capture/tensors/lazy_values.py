@@ -18,6 +18,7 @@ from fxmem.capture.tensors.op_schema import Operator, map_arguments, tensors_in
 from fxmem.devices.cuda.cpu_fallbacks import run_on_host
 
 aten = torch.ops.aten
+Steer = Callable[[Sequence[Any], torch.Tensor], None]  # may overwrite a draw's result, given its arguments
 
 
 class Doubt(enum.IntFlag):
@@ -109,6 +110,7 @@ def derived(
     handle_of: Callable[[torch.Tensor], Any],
     written: Sequence[torch.Tensor],
     made: Sequence[tuple[int, torch.Tensor]],
+    steer: Steer | None = None,
 ) -> list[Value]:
     """Return the values that one call leaves: in the `written` arguments, then in its new outputs.
 
@@ -142,6 +144,8 @@ def derived(
         real_args = thaw(frozen_args)
         results = run_on_host(operator.op, real_args, real_kwargs)
         results = results or tensors_in(run_on_cpu(operator, real_args, real_kwargs))
+        if steer is not None:
+            steer(real_args, results[0])
         return [*(copies[id(value)] for value in changed), *(_laid_out(results[i], meta) for i, meta in made)]
 
     doubt = int(Doubt.RANDOM) if operator.draws(args, kwargs) else 0
@@ -182,12 +186,7 @@ def _draw(op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if "generator" in {argument.name for argument in schema(op).arguments} and seeded is not op:
             continue
         position = list(arguments).index("generator")
-        result = seeded(*args[:position], **{**kwargs, "generator": generator})
-        # A single uniform draw decides a branch, such as whether to skip a layer: take the median.
-        if op.overloadpacket in (aten.rand, aten.rand_like, aten.uniform_) and result.numel() == 1:
-            low, high = (*args[1:3], *(0.0, 1.0)[len(args[1:3]) :]) if op is aten.uniform_.default else (0, 1)
-            result.fill_((low + high) / 2)
-        return result
+        return seeded(*args[:position], **{**kwargs, "generator": generator})
     state = torch.default_generator.get_state()  # the operation takes no generator of ours
     try:
         return op(*args, **kwargs)

@@ -153,8 +153,11 @@ class Observer(private.DispatchMode):
         if loop.options.step is not None:  # only the user's step knows how to call the model
             loop.build_optimizer()
         run = self.run.forward if loop.options.step is None else loop.step
-        with self:
-            _Effects(self).run(run) if EffectWatch.is_possible() else run()
+        watched = partial(_Effects(self).run, run) if EffectWatch.is_possible() else run
+        with self.run.course(watched) as course, self:
+            course.step()
+            while course.may_vary and course.advance():
+                course.step()
         for attributes, forward in patched:
             attributes["forward"] = forward
             if forward is None:

@@ -191,3 +191,34 @@ def test_a_tensor_made_from_a_list_of_scalar_tensors_has_their_values(gather, de
     report = fxmem.analyze(Repeated(8, 8), (torch.randn(64, 8), torch.tensor(100)), device=device)
     assert [64 * 200, 8] in [tensor["shape"] for tensor in report.to_dict()["largest_tensors"]]
     assert not any("assumed" in warning for warning in report.warnings)
+
+
+def durations(y):
+    return (y[:, 0].detach() + 6).round().long()
+
+
+SIZED = {
+    "repeats": lambda y: y.repeat_interleave(durations(y), dim=0),
+    "a total": lambda y: y.new_ones(max(int(durations(y).sum()), 16), 1) * y[0],
+    "a float": lambda y: y.new_ones(int(y.abs().sum().item() / 4), 1) * y[0],
+    "a list": lambda y: torch.cat([y.repeat(count, 1) for count in durations(y)[:2].tolist()]),
+    "too short at 1": lambda y: F.avg_pool1d(y.new_ones(1, int(durations(y).sum())) * y[0, 0], 500),
+}
+
+
+@pytest.mark.parametrize("name", SIZED)
+def test_a_size_that_the_weights_set_is_worked_out_or_refused(name):
+    model = Steered(lambda y: SIZED[name](y).exp().mean())
+    step = {"optimizer": lambda parameters: torch.optim.SGD(parameters, lr=0), "device": "cpu"}
+    measured = fxmem.measure(model, X, **step).peak_bytes
+    assert fxmem.analyze(model, X, **step).peak_bytes == pytest.approx(measured, rel=0.01)
+    with pytest.raises(fxmem.CaptureError, match=r"size in the step depends|guess may be the cause"):
+        fxmem.plan(model.to("meta"), X, budget="1GiB", **step)
+
+
+def test_a_number_that_sets_no_size_needs_no_weights():
+    def logged(y):
+        return y.repeat(1, 16).exp() if y.mean().item() > 2 else y * y.abs().max().item()
+
+    report = fxmem.analyze(Steered(logged).to("meta"), X, device="cpu")
+    assert report.peak_bytes > 16 * X.nbytes

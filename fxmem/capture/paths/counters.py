@@ -1,0 +1,278 @@
+"""Move a loop's counters on to the next call that does something else.
+
+A counter is an integer that a call changes. During a call it is a `_Watched` number, which notes how it is
+tested, so `calls % 1000 == 0` tells when the other way is taken without the 999 calls in between.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fxmem._utils.bytecode import Variable
+from fxmem.capture.sandbox.reachable import Reachable
+from fxmem.capture.stack_trace import is_users
+
+_LONGEST_PERIOD, _LATEST_CALL = 2**20, 2**40
+_MOST_TESTS = 32  # of one counter in one call; further ones are a loop's
+_MOST_ENTRIES = 256  # a longer container holds data
+
+Path = tuple[tuple[Any, bool], ...]  # the tests that a call made, by instruction, and how each came out
+
+
+class _Formula(NamedTuple):
+    """A number in terms of a counter's value at the start of a call."""
+
+    of: Callable[[int], Any]
+    period: int = 1  # the product of what it was divided by
+
+
+class _Test(NamedTuple):
+    instruction: Any
+    outcome: bool
+    compare: Callable[[Any, Any], bool]
+    formula: _Formula
+    other: Any
+
+
+@dataclass(eq=False)
+class _Counter:
+    owner: Any
+    key: Any
+    stride: int = 0
+    is_slow: bool = False  # some calls leave it as it is
+    tests: list[_Test] | None = None  # of the running call
+    paths: dict[Path, list[_Test]] = field(default_factory=dict)
+    in_step: set[Path] = field(default_factory=set)
+    taken: set[Path] = field(default_factory=set)
+
+    def skip(self, seen: set[Path], lead: int) -> bool:
+        """Move on to `lead` calls before the next that takes a way which is not in `seen`."""
+        start = _get(self.owner, self.key)
+        if type(start) is not int:
+            return False
+        found = []
+        for path, tests in self.paths.items():
+            for index, (instruction, _) in enumerate(path):
+                for last in (True, False):
+                    goal = (*path[:index], (instruction, last))
+                    if not any(other[: index + 1] == goal for other in seen):
+                        wanted = [*tests[:index], tests[index]._replace(outcome=last)]
+                        found += [(calls, goal) for calls in _calls_until(wanted, start, self.stride)]
+        if not found:
+            return False
+        calls, goal = min(found, key=operator.itemgetter(0))
+        seen.add(goal)  # the call may turn off before it gets there
+        _set(self.owner, self.key, start + max(calls - lead, 0) * self.stride)
+        return True
+
+
+def _calls_until(tests: Sequence[_Test], start: int, stride: int) -> list[int]:
+    """Return after how many calls all tests first come out as they say, if they ever do."""
+
+    def crossing(test: _Test) -> int:
+        side = test.formula.of(start) < test.other
+        return bisect.bisect(
+            range(_LATEST_CALL), 0, key=lambda n: (test.formula.of(start + n * stride) < test.other) != side
+        )
+
+    with contextlib.suppress(ArithmeticError):
+        period = min(math.lcm(*(test.formula.period for test in tests)), _LONGEST_PERIOD)
+        edges = sorted({0, *(max(crossing(test) - 2, 0) for test in tests if test.formula.period == 1)})
+        for calls in itertools.chain(*(range(n, n + period + 4) for n in edges if n < _LATEST_CALL - 2)):
+            value = start + calls * stride
+            if all(test.compare(test.formula.of(value), test.other) == test.outcome for test in tests):
+                return [calls]
+    return []
+
+
+class _Watched:
+    """A number that follows from a counter. After the call in which it was made it is a plain one."""
+
+    counter: _Counter
+    formula: _Formula
+    tests: list[_Test] | None
+
+    def plain(self) -> Any:
+        return int.__int__(self) if isinstance(self, int) else float.__float__(self)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return _compared(operator.ne, self, 0)
+
+    def __divmod__(self, other: Any) -> Any:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __hash__(self) -> int:
+        return hash(self.plain())
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.plain()), (self.plain(),)
+
+
+class _Int(_Watched, int):
+    pass
+
+
+class _Float(_Watched, float):
+    pass
+
+
+def _watched(value: Any, counter: _Counter, formula: _Formula) -> Any:
+    if type(value) not in (int, float):
+        return value
+    number = _Int(value) if type(value) is int else _Float(value)
+    number.counter, number.formula, number.tests = counter, formula, counter.tests
+    return number
+
+
+def _plain(item: Any) -> Any:
+    return item.plain() if isinstance(item, _Watched) else item
+
+
+def _is_followed(number: _Watched, other: Any) -> bool:
+    return number.tests is number.counter.tests is not None and type(other) in (int, float)
+
+
+def _compared(compare: Callable[[Any, Any], bool], number: _Watched, other: Any) -> bool:
+    other, frame = _plain(other), sys._getframe(2)
+    outcome = compare(number.plain(), other)
+    if _is_followed(number, other) and is_users(frame.f_code.co_filename):
+        assert number.tests is not None
+        if len(number.tests) < _MOST_TESTS:
+            number.tests.append(_Test((frame.f_code, frame.f_lasti), outcome, compare, number.formula, other))
+    return outcome
+
+
+def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[_Watched, Any], bool]:
+    return lambda self, other: _compared(compare, self, other)
+
+
+def _arithmetic(name: str, is_reflected: bool) -> Callable[[_Watched, Any], Any]:
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: _Watched, other: Any) -> Any:
+        other, before = _plain(other), self.formula
+
+        def apply(value: Any) -> Any:
+            return function(other, value) if is_reflected else function(value, other)
+
+        if not _is_followed(self, other):
+            return apply(self.plain())
+        divides = name in ("mod", "floordiv", "and") and not is_reflected and 0 < other < math.inf
+        period = before.period * (math.ceil(other) + (name == "and")) if divides else before.period
+        return _watched(apply(self.plain()), self.counter, _Formula(lambda n: apply(before.of(n)), period))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and"):
+    setattr(_Watched, f"__{_name}__", _arithmetic(_name, False))
+    setattr(_Watched, f"__r{_name}__", _arithmetic(_name, True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(_Watched, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+def _get(owner: Any, key: Any) -> Any:
+    if key is None:
+        return owner.get()
+    if isinstance(owner, dict):
+        return dict.get(owner, key)
+    return owner[key] if key < len(owner) else None
+
+
+def _set(owner: Any, key: Any, value: Any) -> None:
+    if key is None:
+        owner.set(value)
+    else:
+        (dict if isinstance(owner, dict) else list).__setitem__(owner, key, value)
+
+
+class Counters:
+    """The counters among all that a step can reach. The sandbox puts them back."""
+
+    def __init__(self, reachable: Reachable) -> None:
+        # A schedule changes no size, and its tests would each cost a call.
+        schedules = {
+            id(vars(item))
+            for item in reachable.objects
+            if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler)
+        }
+        self._containers = [
+            item
+            for item in reachable.objects
+            if (issubclass(type(item), dict) or type(item) is list) and id(item) not in schedules
+        ]
+        self._variables = {
+            (id(each.owner), each.name if isinstance(each, Variable) else each.descriptor): each
+            for each in reachable.variables
+        }
+        self._counters: dict[Any, _Counter] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._counters)
+
+    @property
+    def are_tested(self) -> bool:
+        return any(any(counter.paths) for counter in self._counters.values())
+
+    def _integers(self) -> dict[Any, tuple[Any, Any, Any]]:
+        found = {name: (each, None, each.get()) for name, each in self._variables.items()}
+        for owner in self._containers:
+            is_dict = issubclass(type(owner), dict)
+            if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
+                for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
+                    if type(value) in (int, _Int, _Float) and key is not None:
+                        found[id(owner), key] = owner, key, value
+        return {name: each for name, each in found.items() if type(each[2]) in (int, _Int, _Float)}
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Surround one call."""
+        before = self._integers()
+        for name, counter in self._counters.items():
+            counter.tests = []
+            if name in before:
+                _set(counter.owner, counter.key, _watched(before[name][2], counter, _Formula(int)))
+        try:
+            yield
+        finally:
+            for counter in self._counters.values():
+                tests, counter.tests = counter.tests or [], None
+                path = tuple((test.instruction, test.outcome) for test in tests)
+                counter.paths[path] = tests
+                counter.in_step.add(path)
+                counter.taken.add(path)
+            for name, (owner, key, value) in self._integers().items():
+                if isinstance(value, _Watched):
+                    _set(owner, key, value := value.plain())
+                change = value - before[name][2] if name in before and type(value) is int else 0
+                if change:
+                    counter = self._counters.setdefault(name, _Counter(owner, key, change))
+                    counter.stride = min(counter.stride, change, key=abs)  # a larger one starts it again
+                elif name in self._counters:
+                    self._counters[name].is_slow = True
+
+    def start_step(self) -> None:
+        for counter in self._counters.values():
+            counter.in_step.clear()
+
+    def skip_in_step(self) -> bool:
+        """Move on to a call unlike those of this step. Say whether there is one."""
+        return sum(each.skip(each.in_step, 0) for each in self._counters.values() if not each.is_slow) > 0
+
+    def skip(self, lead: int) -> bool:
+        """Move on to `lead` calls before one unlike all so far. Say whether there is one."""
+        return sum(each.skip(each.taken, 0 if each.is_slow else lead) for each in self._counters.values()) > 0
+
+    def forget(self) -> None:
+        for counter in self._counters.values():
+            counter.taken.clear()
