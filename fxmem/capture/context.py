@@ -153,6 +153,7 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
                 recorder.warnings.append(_COMPILED)
             recorder.warnings += vars(module).get(quantized.NOTES, ())
             vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)
+        vars(model)[dispatch.CALL_OVERRIDE] = loop.twins.around(vars(model)[dispatch.CALL_OVERRIDE])
         stack.enter_context(for_this_thread(*dynamo_switch, stay_eager))
         for counter in dispatch.compiled_frame_counters():
             stack.enter_context(for_this_thread(*counter, lambda *_: 1))

@@ -15,6 +15,7 @@ from fxmem.capture.assumed_loss import AssumedLoss
 from fxmem.capture.parallel import Rank, rank_of
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.swap import Sandbox
+from fxmem.capture.sandbox.twins import Twins
 from fxmem.errors import CaptureError, InputError
 from fxmem.optimizers import make_optimizer
 from fxmem.step import Step
@@ -78,6 +79,7 @@ class Loop:
         self.target = sandbox.take_data(target, "target")
         sandbox.take_functions(self._loss_function, self._step_function)
         sandbox.take_references()
+        self.twins = Twins(model, sandbox.reachable.objects)
         if not options.training:
             model.eval()
         elif not model.training and not step.keeps_mode:
@@ -164,6 +166,7 @@ class Loop:
     def _evaluate(self) -> None:
         with self.autocast():
             self.output = self.forward()
+            self.twins.sync()
             if self.options.training or self.options.loss is not None:
                 self._loss = self._loss_of(self.output)
         if not self.options.keep_output:

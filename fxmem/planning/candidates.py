@@ -60,6 +60,9 @@ class Chain:
     ) -> None:
         """`turn` is the first operation of backward."""
         self._simulator, self._legal, self._turn, self._limits = simulator, legal, turn, limits
+        # What a first backward has saved anew, as for a gradient penalty, weighs on the second.
+        is_twice = any(len(save.uses) > 1 for save in simulator.saved.saves if save.packed <= turn)
+        self._crest = max(range(turn, simulator.end), key=simulator.levels.__getitem__) if is_twice else turn
         self._points = sorted({point for call in calls for point in (call.start, *call.cuts, call.stop)})
         self._position = {point: index for index, point in enumerate(self._points)}
         self._finished = self._backward_times()
@@ -155,7 +158,7 @@ class Chain:
             if (effect.flops and not self._limits.matmuls) or effect.host_bytes > self._limits.host_bytes:
                 continue
             changes = self._simulator.changes([effect])
-            kept = sum(change for time, change in changes.items() if time <= self._turn)
+            kept = sum(change for time, change in changes.items() if time <= self._crest)
             if kept < 0:
                 peak = self._simulator.peak([effect], changes, self._windows(start, stop))
                 regions = (region, *(other for choice in inner for other in choice.regions))

@@ -17,7 +17,7 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
-from fxmem.capture.tensors.standin import StandIn, laid_out
+from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
 from fxmem.rewrite import LegalRegions
 from fxmem.rewrite.state.arg_spec import leaves
@@ -39,6 +39,8 @@ class Save:
     packed: int  # the operation that comes next
     unpacked: int | None = None  # the operation that comes after backward first asks for it
     dropped: int = 0  # the last operation during which autograd holds it
+    # The first and last operation of each use. `create_graph=True` saves it anew, and asks for it again.
+    uses: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -74,6 +76,7 @@ class _Listener:
         self.first = 0
         self.saves: list[Save] = []
         self.tokens: dict[Storage, Save] = {}
+        self.uses: dict[Storage, list[int]] = {}
         self.calls: list[ModuleCall] = []
         self.open: list[ModuleCall] = []
 
@@ -110,19 +113,24 @@ class _Listener:
             return tensor
         save = Save(self.run.storage_of(tensor), self.now().time)
         handle = self.run.recorder.handle_of(tensor)
-        token = Storage(0, Category.ACTIVATIONS, handle.meta, Site(), "saved")
+        held, token = handle.allocation, self._token(handle.allocation)
         self.saves.append(save)
-        self.tokens[token] = save
-        held = handle.allocation
-        return save, self.run.recorder.allocate(token, held.device, held.value), handle.layout
+        self.tokens[token.storage] = save
+        return save, token, handle.layout, held if held.storage in self.uses else None
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, torch.Tensor):
             return packed
-        save, allocation, layout = packed
-        if save.unpacked is None:
-            save.unpacked = self.now().time
-        return laid_out(allocation, layout)
+        save, allocation, layout, _ = packed
+        now, token = self.now().time, self._token(allocation)
+        save.unpacked = now if save.unpacked is None else save.unpacked
+        save.uses.append(self.uses.setdefault(token.storage, [now, now]))
+        return laid_out(token, layout)
+
+    def _token(self, held: Allocation) -> Allocation:
+        assert self.run is not None
+        storage = Storage(0, Category.ACTIVATIONS, held.storage.value, Site(), "saved")
+        return self.run.recorder.allocate(storage, held.device, held.value)
 
 
 def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
@@ -155,6 +163,7 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
         graph = recorder.builder.finish(())
         # The model refers to the listener, so leaving the capture context resets that too.
         saves, tokens, calls = list(listener.saves), dict(listener.tokens), list(listener.calls)
+        uses = dict(listener.uses)
 
     for save in saves:
         save.dropped = len(operations) - 1
@@ -162,5 +171,9 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
         for storage in operation.releases:
             if storage in tokens:
                 tokens[storage].dropped = time
+            elif storage in uses:
+                uses[storage][1] = time
+    for save in saves:
+        save.dropped = max([save.dropped, *(last for _, last in save.uses)])
     residents = [storage for storage in residents if storage not in gone]
     return SavedTensorTrace(operations, costs(graph, step.card), residents, saves, calls)

@@ -7,7 +7,7 @@ the region runs again up to its last save. An inner region's inputs count as sav
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -43,6 +43,14 @@ def _is_out_of_reach(storage: Storage, maker: Operation) -> bool:
     """Gathered weights and their buffers come and go around a module's forward, whatever regions it has."""
     in_forward = maker.phase is Phase.FORWARD and storage.category is Category.TEMPORARIES
     return in_forward or storage.category is Category.PARAMETERS
+
+
+def _recomputations(saves: Sequence[Save], when: int) -> Iterator[tuple[int, list[int]]]:
+    """For each backward through a region, yield when it runs again and until when each save then lives."""
+    count = max(len(save.uses) for save in saves)
+    for index in range(max(count, 1)):
+        now = min(save.uses[index][0] for save in saves if len(save.uses) > index) if index else when
+        yield now, [s.uses[index][1] if index + 1 < len(s.uses) else s.dropped for s in saves]
 
 
 class Simulator:
@@ -94,16 +102,17 @@ class Simulator:
         seconds = REGION_SECONDS + sum(region.seconds for region in inner)
         if when is not None and saves and when < self.end:
             last = saves[-1].packed
-            kept: dict[Storage, int] = {}
-            for save in saves:
-                if save.dropped >= when and self.born.get(save.storage, -1) >= start.time:
-                    kept[save.storage] = max(save.dropped, kept.get(save.storage, 0))
-            later = sum(size for first, _, size in copies if first == when)  # inner ones recompute after this
-            copies += [(when, dropped, storage.nbytes) for storage, dropped in kept.items()]
-            rise = self._recomputation_peak(start.time, last, kept) - sum(s.nbytes for s in kept)
-            spikes.append((when, rise - later))
-            flops += self.flops[last] - self.flops[start.time]
-            seconds += self.seconds[last] - self.seconds[start.time]
+            for now, ends in _recomputations(saves, when):
+                kept: dict[Storage, int] = {}
+                for save, end in zip(saves, ends, strict=True):
+                    if end >= now and self.born.get(save.storage, -1) >= start.time:
+                        kept[save.storage] = max(end, kept.get(save.storage, 0))
+                later = sum(size for first, _, size in copies if first == now)  # inner ones come after this
+                copies += [(now, end, storage.nbytes) for storage, end in kept.items()]
+                rise = self._recomputation_peak(start.time, last, kept) - sum(s.nbytes for s in kept)
+                spikes.append((now, rise - later))
+                flops += self.flops[last] - self.flops[start.time]
+                seconds += self.seconds[last] - self.seconds[start.time]
         return Effect(start, stop, inputs, when, held_until, tuple(copies), tuple(spikes), flops, seconds)
 
     def of(self, region: Region, span: Span, inner: Sequence[Effect]) -> Effect:
