@@ -119,6 +119,7 @@ class Recording:
     loss: str  # which loss was used, in words
     optimizer: str  # which optimizer was used, in words
     warnings: list[str] = field(default_factory=list)
+    premise: str = ""  # of a step that is not the example's: when it would happen
     has_real_sizes: bool = False  # a size depends on the weights, so the step was run with their values
     paged_bytes: int = 0  # optimizer state in managed memory, which no storage counts
     optimized: frozenset[str] = frozenset()  # the names of the parameters that the loop's optimizers hold

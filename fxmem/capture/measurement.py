@@ -104,7 +104,7 @@ def _watch(start: Callable[[], contextlib.AbstractContextManager[Loop]], backup:
 
 
 def _course(loop: Loop) -> contextlib.AbstractContextManager[Course]:
-    return Course(loop, lambda: loop.step() or 0).watching()
+    return Course(loop, loop.step).watching()
 
 
 def _later_steps(course: Course, least: int) -> None:

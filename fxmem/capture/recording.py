@@ -163,9 +163,8 @@ def _with_every_gradient(step: Step, run: CaptureContext, course: Course) -> lis
         return []
     names = run.loop.sandbox.roles[id(rest[0])].name + f" and {len(rest) - 1} more" * (len(rest) > 1)
     recording = _next_step(step, run, course)
-    run.loop.warnings.append(
-        f"{names} got no gradient from this batch. Another batch may reach them, so the upper bound and "
-        "budgets count their gradients and optimizer state. Freeze those that no batch reaches."
+    recording.premise = (
+        f"if another batch reaches {names}, which this one gives no gradient. Freeze what no batch reaches"
     )
     return [recording]
 

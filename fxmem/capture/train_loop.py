@@ -88,7 +88,7 @@ class Loop:
                 "The model is in eval mode; the step is that of training mode. "
                 "Pass training=False for inference."
             )
-            if own_checkpointing(model):
+            if step.trainer is None and own_checkpointing(model):
                 self.warnings.append(
                     "Checkpointing is enabled but does nothing in eval mode. These figures hold only if the "
                     "loop calls model.train(); without that call the peak is higher."

@@ -178,6 +178,11 @@ class Planner:
     def _refusal(self, wanted: str, passes: Callable[[Proof], bool]) -> BudgetError:
         self._progress("looking for a batch that fits")
         hints = [*self._legal.warnings, *logits_hints(self._lowest[1].timeline)]
+        hints += [
+            f"It is {format_bytes(other.peak_bytes)} {other.recording.premise}."
+            for other in self._lowest[1].alternatives
+            if other.recording.premise and other.peak_bytes > self._lowest[1].peak_bytes
+        ][:1]
         if self._mode is OptimizationMode.CONSERVATIVE:
             hints.append("CONSERVATIVE recomputes no matmul; BALANCED may go lower.")
         return refusal(wanted, self._lowest[1], passes, self._step, hints)

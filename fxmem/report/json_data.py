@@ -27,7 +27,8 @@ def guesses(timeline: Timeline, alternatives: Sequence[Timeline]) -> list[str]:
             f"Up to {format_bytes(unknown.extra_bytes)} above the peak{f' ({place})' if place else ''}: "
             f"{unknown.reason.rstrip('.')}."
         )
-    extra = max((other.replayed_bound_bytes for other in alternatives), default=0) - timeline.peak_bytes
+    guessed = (other.replayed_bound_bytes for other in alternatives if not other.recording.premise)
+    extra = max(guessed, default=0) - timeline.peak_bytes
     if extra > timeline.replayed_bound_bytes - timeline.peak_bytes:
         reasons.append(
             f"Up to {format_bytes(extra)} above the peak if the values that had to be assumed turn out badly."
@@ -40,6 +41,10 @@ def bound_reasons(timeline: Timeline, alternatives: Sequence[Timeline]) -> list[
     reasons = guesses(timeline, alternatives)
     worst = max((timeline, *alternatives), key=lambda each: each.upper_bound_bytes)
     guessed = max(each.replayed_bound_bytes for each in (timeline, *alternatives))
+    if worst.recording.premise and guessed > timeline.replayed_bound_bytes:
+        reasons.append(
+            f"Up to {format_bytes(guessed - timeline.peak_bytes)} above the peak {worst.recording.premise}."
+        )
     if extra := worst.upper_bound_bytes - (guessed if reasons else timeline.peak_bytes):
         reasons.append(
             f"Up to {format_bytes(extra)} {'more' if reasons else 'above the peak'} if earlier allocations "

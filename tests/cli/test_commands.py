@@ -92,7 +92,7 @@ def test_a_factory_may_bring_its_batch_and_its_step_and_flags_win(as_json):
     assert (own["loss"], own["optimizer"], own["breakdown"]["inputs"]) == ("mse_loss", "SGD", 2 * 8 * 64 * 4)
     assert as_json("analyze", "mine.py:whole", "--optimizer", "none")["optimizer"] == "none"
     tokens = as_json("analyze", "mine.py:tokens", "--length", "10", "--device", "cpu")
-    assert tokens["breakdown"]["inputs"] == 10 * 8
+    assert tokens["breakdown"]["inputs"] == 2 * 10 * 8  # the ids, and the assumed labels
 
 
 def test_the_status_says_whether_it_fits(as_json):

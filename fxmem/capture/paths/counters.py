@@ -225,7 +225,9 @@ class Counters:
         return any(any(counter.paths) for counter in self._counters.values())
 
     def _integers(self) -> dict[Any, tuple[Any, Any, Any]]:
-        found = {name: (each, None, each.get()) for name, each in self._variables.items()}
+        found: dict[Any, tuple[Any, Any, Any]] = {
+            name: (each, None, each.get()) for name, each in self._variables.items()
+        }
         for owner in self._containers:
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:

@@ -27,9 +27,9 @@ _MOST_CALLS = 34  # in one step; only calls before the first gradient are made o
 
 
 class Course:
-    """`call` makes one call of the loop, and returns its cost. With no `draws` they are left to chance."""
+    """`call` makes one call of the loop, and may return its cost. With no `draws` they are left to chance."""
 
-    def __init__(self, loop: Loop, call: Callable[[], int], draws: Draws | None = None) -> None:
+    def __init__(self, loop: Loop, call: Callable[[], int | None], draws: Draws | None = None) -> None:
         self.is_steady = False  # of the last step: it ended well, and added nothing to an optimizer
         self._loop, self._call, self._draws = loop, call, draws or Draws()
         self._steers = draws is not None
@@ -127,7 +127,7 @@ class Course:
         while True:
             self._draws.start_call()
             with self._counters.watched():
-                cost = max(cost, self._call())
+                cost = max(cost, self._call() or 0)
             calls += 1
             if self._has_updated or not optimizers or calls >= _MOST_CALLS:
                 break

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import nn
@@ -167,7 +168,8 @@ def _set_by_forward(cls: type[nn.Module]) -> frozenset[str]:
 def _may_have_filled_a_cache(module: nn.Module) -> bool:
     """The graph of such a module holds only once it has run, and a plan must apply to a new one."""
     held = {**vars(module), **dict(module.named_buffers(recurse=False))}
-    values = (held.get(name) for name in _set_by_forward(type(module)))
+    cls: Any = type(module)
+    values = (held.get(name) for name in _set_by_forward(cls))
     return any(value is True or tensors_in(value) for value in values)
 
 

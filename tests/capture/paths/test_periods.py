@@ -273,6 +273,9 @@ def test_parameters_that_another_batch_may_reach_are_in_the_bound_and_the_budget
     example = torch.randn(512, WIDTH), 0
     report = fxmem.analyze(Tasks(), example, device="cpu")
     assert report.peak_bytes < true_peak(start) <= report.upper_bound_bytes
-    assert any("heads.1.weight and 3 more" in warning for warning in report.warnings)
+    assert "heads.1.weight and 3 more" in str(report.to_dict()["upper_bound_reasons"])
+    lowest = fxmem.plan(Tasks(), example, budget="min", device="cpu").peak_bytes
+    with pytest.raises(fxmem.BudgetError, match="Freeze"):
+        fxmem.plan(Tasks(), example, budget=lowest, device="cpu")
     plan = fxmem.plan(Tasks(), example, budget=report.peak_bytes, device="cpu")
     assert true_peak(lambda: start(plan)) <= report.peak_bytes
