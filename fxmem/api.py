@@ -6,11 +6,11 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
-from torch import fx, nn
+from torch import nn
 from typing_extensions import Unpack
 
 from fxmem._utils.privacy import Redactor
@@ -20,6 +20,7 @@ from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
 from fxmem.capture import Measurement, measure_step
 from fxmem.capture.stack_trace import naming_the_line
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.capture.train_loop import check_model
 from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import is_present_at, names_a_card
@@ -31,10 +32,20 @@ from fxmem.planning.progress import Progress
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.rewrite import apply
-from fxmem.rewrite.graph_module import rewrite_of
+from fxmem.rewrite.graph_module import RewrittenModel, rewrite_of
 from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
+from fxmem.rewrite.techniques import pinned_pages
 from fxmem.step import Step, StepKeywords
-from fxmem.training.steps import MISSING, step_of
+from fxmem.training.steps import MISSING, recorded_stages, step_of
+
+if TYPE_CHECKING:
+
+    class Transformed(RewrittenModel):
+        """What editors see of `transform`'s result."""
+
+        plan: Plan | None
+else:
+    Transformed = RewrittenModel
 
 
 def analyze(
@@ -43,6 +54,9 @@ def analyze(
     *,
     batches: Any = None,
     loader: Any = None,
+    evaluate: Any = None,
+    generate: Mapping[str, Any] | None = None,
+    resume: bool | str = False,
     **step: Unpack[StepKeywords],
 ) -> Report:
     """Predict the memory of a training step, with no GPU and no real compute.
@@ -50,7 +64,8 @@ def analyze(
     `example_input` is a tensor, a tuple of positional arguments or a mapping of keyword arguments.
     `step` describes the loop: `loss`, `target`, `optimizer`, `device`, `dtype`, `autocast` and more.
     `batches` are further inputs that the loop meets, and the report is then of the worst. `loader` is the
-    loop's DataLoader, for the advice.
+    loop's DataLoader, for the advice. `evaluate` is a batch, `generate` the keywords of `generate()`, and
+    `resume` True or "cpu": each adds a part to the report's `run_peaks`.
 
     A transformers or TRL trainer, or a LightningModule, needs no example input: its own loop is run, on the
     longest batch that its data can give.
@@ -61,10 +76,15 @@ def analyze(
     """
     with naming_the_line():
         given = step_of(model, example_input, step, loader=loader)
-        found, given = (predict(given), given) if batches is None else predict_batches(given, batches)
+        run = RunOptions(evaluate, generate, resume)
+        run.check(given)
+        with pinned_pages.counting() as pinned:
+            found, given = (predict(given), given) if batches is None else predict_batches(given, batches)
         options = given.options
         return Report(
-            found,
+            found.with_run([*recorded_stages(model, given, run), *run.recorded_generation(given)]),
+            accumulation=(given.trainer or options).accumulation,
+            pinned_bytes=pinned.host_bytes,
             advise=Adviser(given, found, loader),
             find_waste=functools.partial(find_waste, found),
             redactor=Redactor(
@@ -124,6 +144,9 @@ def fit(
     batch_dim: int = 0,
     max_size: int | None = None,
     resize: Callable[[int], Any] | None = None,
+    evaluate: Any = None,
+    generate: Mapping[str, Any] | None = None,
+    resume: bool | str = False,
     progress: bool | None = None,
     **step: Unpack[StepKeywords],
 ) -> Fit:
@@ -139,8 +162,12 @@ def fit(
     (512, 4)
     """
     with naming_the_line():
+        given, run = step_of(model, example_input, step), RunOptions(evaluate, generate, resume)
+        run.check(given)
         return largest_batch(
-            step_of(model, example_input, step),
+            given,
+            run=run,
+            stages=recorded_stages(model, given, run),
             budget=budget,
             config=config,
             effective_batch=effective_batch,
@@ -161,7 +188,7 @@ def transform(
     plan: Plan | str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **step: Unpack[StepKeywords],
-) -> fx.GraphModule:
+) -> Transformed:
     """Return a copy of the model, sharing its parameters, with checkpoint regions and casts.
 
     With an example input the regions are planned, and the result's `.plan` says what to expect. Without
@@ -198,7 +225,7 @@ def transform(
         own = rewrite_of(result).warnings
         own.extend(text for text in warnings if text not in own)
         vars(result)["plan"] = plan
-        return result
+        return cast(Transformed, result)
 
 
 def _planned(step: Step, budget: Any, config: Config, show_progress: bool | None) -> Plan:

@@ -1,5 +1,7 @@
 """Compare predictions with real runs."""
 
+import torch
+
 import fxmem
 from tests import host_cuda
 
@@ -20,3 +22,12 @@ def without_absent_workspaces(monkeypatch):
     """Tell fxmem that cuBLAS takes no workspace where it takes none: on the host-backed devices."""
     if host_cuda.is_installed():
         monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")
+
+
+def without_profiling(run):
+    """Call `run` with only its allocations profiled, which is much quicker."""
+    torch.autograd._enable_record_function(False)
+    try:
+        return run()
+    finally:
+        torch.autograd._enable_record_function(True)

@@ -105,7 +105,7 @@ class Turn:
     names: Mapping[Storage, Hashable]  # of its residents: one takes over the block of the same name
 
 
-def _play(
+def play(
     allocator: CachingAllocator, held: dict[Hashable, Block], asked: Requests, emptying: Emptying
 ) -> list[int]:
     """Make the requests, and return the allocated bytes before the first and after each."""
@@ -162,7 +162,7 @@ def replay_turns(
     }
 
     held: dict[Hashable, Block] = {}
-    _play(allocator, held, loading, emptying)
+    play(allocator, held, loading, emptying)
     highest: dict[Turn, list[int]] = {}
     endings: dict[Turn, tuple[int, int]] = {}
     starts: set[Hashable] = set()
@@ -188,7 +188,7 @@ def replay_turns(
             for storage, block in [(s, allocator.allocate(s.nbytes, s.stream)) for s in batch]:
                 allocator.free(held[storage])
                 held[storage] = block
-        levels = _play(allocator, held, asked[turn], emptying)
+        levels = play(allocator, held, asked[turn], emptying)
         if turn not in highest or max(levels) > max(highest[turn]):
             highest[turn] = levels
         endings[turn] = allocator.reserved, allocator.driver_calls - calls

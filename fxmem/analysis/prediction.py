@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 from fxmem._utils.units import GIB, format_bytes
+from fxmem.analysis.run_peaks import ORDER, Part, Run, simulate_run
 from fxmem.analysis.timeline import Timeline, simulate
 from fxmem.capture import record_all
+from fxmem.capture.stages import StageRecording
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
 from fxmem.parallel import Parallel
@@ -19,6 +21,9 @@ _UNSEEN_CPU_BYTES = 512
 # A guess at what one communicator holds outside the allocator. Users report 0.5 to 1.6 GB, by GPU and
 # topology (github.com/NVIDIA/nccl, issues 864 and 964).
 _NCCL_BYTES = GIB
+_NOTABLE = 1.01  # times the step's peak: the first step often differs from it by the allocator's rounding
+
+_P = TypeVar("_P", bound="Prediction")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,28 @@ class Prediction:
     timeline: Timeline
     alternatives: Sequence[Timeline] = ()  # under other guesses about values
     parallel: Parallel | None = None  # if given, the figures are those of one rank
+    run: Run = field(default_factory=Run)  # empty, unless `with_run` has added it
+
+    def with_run(self: _P, stages: Sequence[StageRecording]) -> _P:
+        """Return the prediction of the whole run: the first step and these stages too."""
+        return replace(self, run=simulate_run(stages, self.timeline))
+
+    @property
+    def run_peaks(self) -> dict[str, int]:
+        peaks = [("step", self.peak_bytes), *((part.name, part.peak_bytes) for part in self.run.parts)]
+        return dict(sorted(peaks, key=lambda pair: (ORDER.index(pair[0]), pair[1])))
+
+    @property
+    def binding(self) -> Part | None:
+        """The part that runs out of memory first as memory shrinks, or None for the steady step."""
+        step, room = self.timeline, self.timeline.room_bytes
+        parts = [
+            part
+            for part in self.run.parts
+            if part.peak_bytes > _NOTABLE * step.peak_bytes
+            or (part.reserved_upper_bound_bytes > room and step.fits)
+        ]
+        return max(parts, key=lambda part: part.peak_bytes, default=None)
 
     @property
     def peak_bytes(self) -> int:
@@ -39,13 +66,17 @@ class Prediction:
 
     @property
     def reserved_upper_bound_bytes(self) -> int:
-        return max(timeline.reserved_upper_bound_bytes for timeline in (self.timeline, *self.alternatives))
+        ways: tuple[Timeline | Part, ...] = (self.timeline, *self.alternatives, *self.run.parts)
+        return max(each.reserved_upper_bound_bytes for each in ways)
 
     @property
     def verdict(self) -> Literal["fits", "may not fit", "does not fit"]:
-        if not self.timeline.estimate_fits:
+        room = self.timeline.room_bytes
+        if not self.timeline.estimate_fits or any(part.reserved_bytes > room for part in self.run.parts):
             return "does not fit"
-        return "fits" if all(each.fits for each in (self.timeline, *self.alternatives)) else "may not fit"
+        return (
+            "fits" if self.reserved_upper_bound_bytes <= room and not self.run.unfollowed else "may not fit"
+        )
 
     @property
     def fits(self) -> bool:
@@ -64,7 +95,9 @@ class Prediction:
     def fits_with_expandable_segments(self) -> bool:
         return all(
             simulate(timeline.recording, timeline.card, expandable_segments=True).fits
-            for timeline in (self.timeline, *self.alternatives)
+            for timeline in dict.fromkeys(
+                (self.timeline, *self.alternatives, *(p.run for p in self.run.parts))
+            )
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from fxmem.devices.catalogue import Card
-from fxmem.graph import operation
+from fxmem.graph import Phase, operation
 
 # Plans must agree between machines, so these are fixed. Only their ratios matter. They are round figures
 # for one desktop core pair; docs/reference/benchmarks.md compares the estimates with measured steps.
@@ -66,6 +67,15 @@ _FLOPS: dict[str, Callable[..., int]] = {
 def costs(graph: fx.Graph, card: Card | None) -> list[Cost]:
     """Return the cost of each ATen call in a step graph, in order."""
     return [_cost(node, card) for node in graph.nodes if operation(node).target is not None]
+
+
+def step_seconds(graph: fx.Graph, card: Card | None, accumulation: int) -> float:
+    """Return the time from one update to the next. A graph holds only the micro-batches that differ."""
+    phases = [op.phase for op in map(operation, graph.nodes) if op.target is not None]
+    seconds = [cost.seconds for cost in costs(graph, card)]
+    passes = sum(phase is Phase.BACKWARD for phase, _ in itertools.groupby(phases))
+    update = sum(each for each, phase in zip(seconds, phases, strict=True) if phase is Phase.OPTIMIZER)
+    return update + (sum(seconds) - update) * max(accumulation / max(passes, 1), 1)
 
 
 def _cost(node: fx.Node, card: Card | None) -> Cost:

@@ -45,6 +45,10 @@ _ADDED: dict[str, tuple[Any, Callable[[Data], Any]]] = {
         lambda data: "fits" if data["fits"] else "may not fit" if data["estimate_fits"] else "does not fit",
     ),
     "would_settle": ([str], lambda data: []),
+    "run_peaks": ({str: int}, lambda data: {"step": data["peak_bytes"]}),
+    "binding_part": (str, lambda data: "step"),
+    "host_bytes": (int, lambda data: None),
+    "step_seconds": (float, lambda data: None),
 }
 
 
@@ -55,7 +59,7 @@ def read_report(file: Path) -> Data:
     if found != FORMAT:
         other = f" but {found!r}" if isinstance(found, str) and found.startswith("fxmem.") else ""
         raise InputError(f"{name} is no fxmem report{other}. Write one with `fxmem analyze -o report.json`.")
-    if type(version := data.get("version")) is not int or version < 1:
+    if type(version := data.get("version")) not in (int, float) or not version >= 1:
         raise InputError(f"{name} is a damaged report: its version is no whole number.")
     if version > FORMAT_VERSION:
         raise InputError(f"{name} is a report of version {version}. Upgrade fxmem to read it.")
@@ -72,12 +76,12 @@ def completed(data: Data) -> Data:
 
 
 def _checked(value: Any, form: Any, where: str) -> Any:
-    kind = form if isinstance(form, type) else type(form)
+    kind: Any = form if isinstance(form, type) else type(form)
     if kind in (int, float) and type(value) in (int, float):
         if not abs(value) < 2**63 or kind(value) != value:
             raise ValueError(f"{where} is no possible size")
         return kind(value)  # some tools write 1024 as 1024.0
-    if type(value) is not kind:
+    if kind is not type(value):
         words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", list: "a list"}
         raise ValueError(f"{where} must be {words.get(kind, 'an object')}")
     if isinstance(form, list):

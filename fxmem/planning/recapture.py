@@ -56,5 +56,5 @@ def prove(step: Step, recipe: Recipe) -> Proof:
         found.parallel,
         recipe=recipe,
         warnings=warnings,
-        host_bytes=pinned.peak + pinned_pages.SMALL_COPIES_BYTES if pinned.peak else 0,
+        host_bytes=pinned.host_bytes,
     )

@@ -59,6 +59,8 @@ def would_settle(prediction: Prediction) -> list[str]:
     if prediction.verdict != "may not fit":
         return []
     timeline = prediction.timeline
+    if prediction.run.unfollowed:
+        return [f"Measure the {prediction.run.unfollowed[0]} on the device: it has no figure here."]
     over = format_bytes(prediction.reserved_upper_bound_bytes - timeline.room_bytes)
     ways = [
         f"Use less memory: the bound is {over} over. fxmem.fit and fxmem.transform keep to the bound.",
@@ -77,7 +79,7 @@ def operation_name(op: Operation) -> str:
     return str(getattr(op.target, "overloadpacket", None) or getattr(op.target, "__name__", op.target))
 
 
-def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any]) -> dict[str, Any]:
+def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any], remedy: str) -> dict[str, Any]:
     """Return the report's data; `figures` are those that its alternatives have a say in."""
     recording, op = timeline.recording, timeline.operations[timeline.peak_index]
     return {
@@ -94,9 +96,8 @@ def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any]) -> 
         "reserved_bytes": timeline.reserved_bytes,
         "device_bytes": timeline.device_bytes,
         "paged_bytes": recording.paged_bytes,
-        "estimate_fits": timeline.estimate_fits,
         **figures,
-        "hints": logits_hints(timeline),
+        "hints": [*filter(None, [remedy]), *logits_hints(timeline)],
         "breakdown": dict(timeline.breakdown),
         "phase_peaks": dict(timeline.phase_peaks),
         "peak_operation": {

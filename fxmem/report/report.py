@@ -17,6 +17,8 @@ from torch import fx
 from fxmem._utils import display
 from fxmem._utils.privacy import Redactor, data_without_folders
 from fxmem.analysis import Prediction
+from fxmem.analysis.roofline import step_seconds
+from fxmem.analysis.run_peaks import offloaded_bytes
 from fxmem.analysis.waste import Waste
 from fxmem.diagnose.saved_report import completed, read_report
 from fxmem.errors import FxmemError, InputError
@@ -74,7 +76,11 @@ class Report:
         advise: Callable[[], Advice] | None = None,
         find_waste: Callable[[], Waste] | None = None,
         redactor: Redactor | None = None,
+        accumulation: int = 1,
+        pinned_bytes: int = 0,
     ) -> None:
+        prediction = prediction if prediction.run.parts else prediction.with_run(())
+        self._accumulation, self._pinned_bytes = accumulation, pinned_bytes
         self._prediction, self._advise, self._find_waste = prediction, advise, find_waste
         self._timeline, self._alternatives = prediction.timeline, list(prediction.alternatives)
         self._redactor = redactor or Redactor()
@@ -130,7 +136,7 @@ class Report:
 
     @_saved
     def reserved_upper_bound_bytes(self) -> int:
-        """The reserve if every unknown turns out badly; on the CPU the upper bound."""
+        """The whole run's reserve if every unknown turns out badly; on the CPU the upper bound."""
         return self._prediction.reserved_upper_bound_bytes
 
     @_saved
@@ -142,6 +148,31 @@ class Report:
     def paged_bytes(self) -> int:
         """A paged optimizer's state. It is in no other figure: the driver moves it to the host at need."""
         return self._timeline.recording.paged_bytes
+
+    @_saved
+    def run_peaks(self) -> dict[str, int]:
+        """Part of the run to its peak: "first step", "step", and others where they take place."""
+        return self._prediction.run_peaks
+
+    @_saved
+    def binding_part(self) -> str:
+        """The key of `run_peaks` that decides whether the run fits."""
+        part = self._prediction.binding
+        return part.name if part else "step"
+
+    @_saved
+    def host_bytes(self) -> int:
+        """The host memory that one rank offloads or pages to."""
+        return max(self._pinned_bytes, offloaded_bytes(self._timeline)) + self.paged_bytes
+
+    @_saved
+    def step_seconds(self) -> float:
+        """A roofline estimate of the time from one update to the next, without data and communication."""
+        return self._seconds
+
+    @cached_property
+    def _seconds(self) -> float:
+        return step_seconds(self.graph, self._timeline.card, self._accumulation)
 
     @_saved
     def fits(self) -> bool:
@@ -167,7 +198,8 @@ class Report:
     @_saved
     def warnings(self) -> list[str]:
         """Every guess that could move the figures, with its source line."""
-        return list(dict.fromkeys([*self._timeline.warnings, *guesses(self._timeline, self._alternatives)]))
+        own = *self._timeline.warnings, *self._prediction.run.notes
+        return list(dict.fromkeys([*own, *guesses(self._timeline, self._alternatives)]))
 
     @cached_property
     def advice(self) -> Advice:
@@ -198,12 +230,20 @@ class Report:
             "upper_bound_reasons": bound_reasons(self._timeline, self._alternatives),
             "reserved_upper_bound_bytes": self.reserved_upper_bound_bytes,
             "fits": self.fits,
+            "estimate_fits": self.verdict != "does not fit",
             "verdict": self.verdict,
+            "run_peaks": self.run_peaks,
+            "binding_part": self.binding_part,
+            "host_bytes": self.host_bytes,
+            "step_seconds": self.step_seconds,
             "would_settle": would_settle(self._prediction),
             "parallel": parallel and {"kind": type(parallel).__name__, "world_size": parallel.world_size},
             "warnings": self._redactor.each(self.warnings),
         }
-        return data_without_folders(summarize(self._timeline, self._tree, figures))
+        part = self._prediction.binding
+        return data_without_folders(
+            summarize(self._timeline, self._tree, figures, part.remedy if part else "")
+        )
 
     def heatmap(
         self, *, depth: int | None = None, module: str | None = None, before: Report | None = None

@@ -30,9 +30,11 @@ def share(nbytes: int, whole: int) -> str:
 
 
 def verdict(data: Data) -> str:
-    """Return whether the step fits, in words."""
+    """Return whether the run fits in words, with the part that binds unless that is the step."""
     device = "this machine" if data["device"]["type"] == "cpu" else f"the {data['device']['name']}"
-    return f"{data['verdict']} {device}"
+    part = data["binding_part"]
+    why = "" if part == "step" else f" ({part} takes {format_bytes(data['run_peaks'][part])})"
+    return f"{data['verdict']} {device}{why}"
 
 
 def title(data: Data) -> str:
@@ -68,7 +70,7 @@ def sections(data: Data) -> list[Section]:
         "To save memory": data["hints"],
         "Warnings": [warning for warning in data["warnings"] if warning not in reasons],
     }
-    tables = [_headline(data), _breakdown(data), _phases(data), _tensors(data), _modules(data)]
+    tables = [_headline(data), _run(data), _breakdown(data), _phases(data), _tensors(data), _modules(data)]
     return [
         *(table for table in tables if table.rows),
         *(Notes(title, items) for title, items in notes.items() if items),
@@ -101,6 +103,10 @@ def _headline(data: Data) -> Table:
         ]
     if paged := data.get("paged_bytes"):
         rows.append(("Paged", f"{format_bytes(paged)} more of optimizer state, which can move to the host"))
+    if (data["host_bytes"] or 0) > (paged or 0):
+        rows.append(
+            ("On the host", f"{format_bytes(data['host_bytes'])} offloaded{' or paged' * bool(paged)}")
+        )
     rows += [("" if at else "To settle it", way) for at, way in enumerate(data["would_settle"])]
     phase = f"{op['phase']}, recomputing" if op["recomputed"] else op["phase"]
     place = ", ".join(filter(None, (phase, op["module"], op["source"])))
@@ -112,6 +118,11 @@ def _headline(data: Data) -> Table:
     rows += [
         ("Peak at", f"{op['name']} ({place})"),
         ("Activations", f"{format_bytes(data['peak_activation_bytes'])} at their most"),
+        *(
+            [("Time", f"{_time(data['step_seconds'])} a step (a roofline estimate)")]
+            if data["step_seconds"]
+            else []
+        ),
         ("Device", name),
         ("Loss", data["loss"]),
         ("Optimizer", data["optimizer"]),
@@ -125,6 +136,17 @@ def _shares(title: str, sizes: dict[str, int], peak: int) -> Table:
         for name, size in sizes.items()
     ]
     return Table(title, (), rows, "lrrl")
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def _run(data: Data) -> Table:
+    peaks, binding = data["run_peaks"], data["binding_part"]
+    is_news = binding != "step" or peaks.keys() - {"first step", "step"}
+    rows = [(name, _size(size), "binds" * (name == binding)) for name, size in peaks.items() if is_news]
+    return Table("Peak of each part of the run", (), rows, "lrl")
 
 
 def _breakdown(data: Data) -> Table:

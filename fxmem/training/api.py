@@ -183,6 +183,8 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
         nonlocal scope
         if scope.is_open:  # or the model was detached, or wrapped anew, by itself
             scope = start(trainer)
+            if trainer.args.eval_on_start:
+                scope.plan_ahead()
 
     adapter.link(trainer, on_train_begin, run.watch)
 

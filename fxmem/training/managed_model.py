@@ -149,12 +149,21 @@ class Scope:
             if scope.is_lasting and self.is_lasting:
                 scope.stop(quietly=True)
 
+    def plan_ahead(self) -> None:
+        """Plan a trainer's run before its first batch."""
+        run = self._run
+        if run is not None and run.is_followed and self.arrangement is None and (longest := run.longest()):
+            with contextlib.suppress(CaptureError):  # the first batch meets it again
+                self._plan(longest)
+
     def stop(self, quietly: bool) -> None:
         patch, self._patch = self._patch, None
         if patch is None:
             return
         was_in_force = patch.scopes[-1] is self
         patch.scopes.remove(self)
+        if self._run is not None and not any(scope._run is self._run for scope in patch.scopes):
+            self._run.restore_arguments()
         try:
             self._suspend(quietly)
         finally:
@@ -321,6 +330,11 @@ class Scope:
         with contextlib.nullcontext() if self._run is None else self._run.noting_masks():
             found = self._arrange(subject, budget, before if self._has_limit() else None)
             found, roomy = self._with_room(subject, budget, found)
+        if self._run is not None and subject.trainer is not None and before is None and self._has_limit():
+            card = self._card(subject.example)
+            with planning_copy.unnoticed(subject):
+                step = Step(subject.model, subject.example, subject.options, card, subject.trainer)
+                self.notes += self._run.keep_the_rest_within(step, found.plan)
         if self._run is not None and not (self._has_limit() and found.plan.recipe.traces):
             self._run.kept_masks.clear()
         same = before and (before.plan.recipe, before.in_pieces) == (found.plan.recipe, found.in_pieces)

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from fxmem.capture.stages import StageRecording, record_stage
+from fxmem.capture.stages.loading import load_stages
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.errors import InputError
 from fxmem.rewrite import apply
 from fxmem.rewrite.structural_copy import STATE
@@ -42,3 +45,9 @@ def step_of(
     if (patch := patch_of(model)) is not None:
         return step.replace(model=apply(step.model, patch.scopes[-1].recipe_for(step)))
     return step.replace(model=apply(step.model, vars(model)[STATE].recipe)) if STATE in vars(model) else step
+
+
+def recorded_stages(target: Any, step: Step, options: RunOptions) -> list[StageRecording]:
+    """Record the parts of the run that are the same for any training batch: all but `generate=`."""
+    stages = *load_stages(step), *adapter_for(target).stages(target, step, options)
+    return [record_stage(stage) for stage in stages]

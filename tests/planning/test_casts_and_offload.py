@@ -41,7 +41,8 @@ def test_offloading_goes_below_recomputation_within_the_hosts_limit():
     assert all(plan.host_bytes <= limit for plan, limit in zip(plans, limits, strict=True))
     lean = fxmem.transform(model, plan=plans[2])
     assert "offload" in lean.code
-    assert fxmem.analyze(lean, x, device="A100-40GB").peak_bytes == plans[2].peak_bytes
+    report = fxmem.analyze(lean, x, device="A100-40GB")
+    assert (report.peak_bytes, report.host_bytes) == (plans[2].peak_bytes, plans[2].host_bytes)
 
 
 def test_the_link_decides_between_offloading_and_recomputing():

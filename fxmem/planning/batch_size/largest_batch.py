@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,9 +14,12 @@ from fxmem._utils import display
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
+from fxmem.analysis.run_peaks import Run
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
 from fxmem.capture.batch import Batch
+from fxmem.capture.stages import StageRecording
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import Card, names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
@@ -42,6 +45,8 @@ _RESIZE_HINT = (
 def largest_batch(
     given: Step,
     *,
+    run: RunOptions,
+    stages: Sequence[StageRecording],
     budget: int | float | str | None,
     config: Config | None,
     effective_batch: int | None,
@@ -60,7 +65,9 @@ def largest_batch(
     baseline = predict(given)
     limit = parsed.limit(baseline.peak_bytes) if parsed else None
     goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
-    question = _Question(goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress)
+    question = _Question(
+        goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress, run, stages
+    )
     search = _Search(question, given)
     search.notes += baseline.timeline.warnings
     plain = search.plain()
@@ -137,6 +144,8 @@ class _Question:
     max_size: int | None
     resize: Callable[[int], Any] | None
     progress: bool | None
+    run: RunOptions
+    stages: Sequence[StageRecording]  # those that are the same for any size
 
 
 class Fit:
@@ -294,7 +303,7 @@ class _Search:
                 planner = self._planner(size := reached or self._start)
             for attempt in itertools.count():
                 lowest = planner.plan(Budget(), fit_card=False)
-                proof = planner.proof_of(lowest)
+                proof = self._whole_run(planner.proof_of(lowest), size)
                 if attempt >= _MOST_PLANS:
                     if self._question.goal.passes(proof):
                         break
@@ -305,14 +314,14 @@ class _Search:
                 if found[0] == size:
                     break
                 planner = self._planner(size := found[0])
-            plan = self._cheapest(planner, lowest)
+            plan = self._cheapest(planner, lowest, size)
         return self._answer(size, planner.proof_of(plan), plan)
 
-    def _cheapest(self, planner: Planner, lowest: Plan) -> Plan:
+    def _cheapest(self, planner: Planner, lowest: Plan, size: int) -> Plan:
         goal = self._question.goal
         with contextlib.suppress(BudgetError):
             plan = planner.plan(goal.budget(self._question.card), fit_card=True)
-            if goal.passes(planner.proof_of(plan)):
+            if goal.passes(self._whole_run(planner.proof_of(plan), size)):
                 return plan
         return lowest
 
@@ -325,7 +334,7 @@ class _Search:
         def analyse(size: int) -> Prediction:
             self._progress(f"trying {question.vary} {size}")
             step = self._step(size)
-            return predict(step) if recipe is None else prove(step, recipe)
+            return self._whole_run(predict(step) if recipe is None else prove(step, recipe), size)
 
         search = SizeSearch(analyse, question.goal, self._most, _GROWTH[question.vary])
         start = min(start, self._most)
@@ -347,8 +356,21 @@ class _Search:
             size = even if search.passes(even) else size
         return size, search.predictions[size]
 
+    def _whole_run(self, prediction: Prediction, size: int) -> Prediction:
+        """A part that has no figure would fail every size, so it only leaves its warning."""
+        question = self._question
+        generation = (
+            question.run.recorded_generation(self._step(size)) if question.run.generate is not None else []
+        )
+        stages = [*question.stages, *generation]
+        self.notes += [note for stage in stages for note in stage.notes]
+        return prediction.with_run([stage for stage in stages if not stage.is_missed])
+
     def _note_ceiling(self, size: int, search: SizeSearch) -> None:
         vary = self._question.vary
+        larger = min((each for each in search.predictions if each > size), default=None)
+        if larger is not None and (part := search.predictions[larger].binding):
+            self.notes.append(f"The limit is the run's {part.name}, not the step. {part.remedy}".strip())
         if size + 1 in search.errors:
             self.notes.append(f"Memory is not the limit. At {vary} {size + 1}: {search.errors[size + 1]}")
         elif size == self._positions:
@@ -414,6 +436,14 @@ class _Search:
         """Return the error for a question that not even the smallest size answers."""
         assert self._smallest is not None
         size, prediction = self._smallest
+        part, alone = prediction.binding, dataclasses.replace(prediction, run=Run())
+        if part is not None and self._question.goal.passes(alone):
+            return BudgetError(
+                f"{self.title()}: there is none.\n  At {self._question.vary} {size} the step takes "
+                f"{format_bytes(prediction.peak_bytes)}, but the run's {part.name} takes "
+                f"{format_bytes(part.peak_bytes)}.\n  {part.remedy}".strip(),
+                part.peak_bytes,
+            )
         parts = sorted(prediction.timeline.breakdown.items(), key=lambda part: -part[1])
         held = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts[:3])
         vary = self._question.vary

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fxmem.analysis import Prediction
+from fxmem.analysis.run_peaks import Run
 from fxmem.budgets import Budget
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu.machine import host_memory_bytes
@@ -38,7 +39,7 @@ class Goal:
         """Return the highest `peak_bytes` that should pass, judging by one prediction."""
         timeline, shares = prediction.timeline, []
         if self.limit is not None:
-            shares.append(self.limit / max(highest_peak(prediction), 1))
+            shares.append(self.limit / max(highest_peak(replace(prediction, run=Run())), 1))
         if self.fit_device:
             free = timeline.capacity_bytes - (timeline.card.context_bytes if timeline.card else 0)
             shares.append(free / max(prediction.upper_bound_bytes, 1))
@@ -46,8 +47,8 @@ class Goal:
 
 
 def highest_peak(prediction: Prediction) -> int:
-    """The peak under the worst routing and branches."""
-    return max(timeline.peak_bytes for timeline in (prediction.timeline, *prediction.alternatives))
+    """The peak of the whole run, under the worst routing and branches."""
+    return max(*prediction.run_peaks.values(), 0, *(each.peak_bytes for each in prediction.alternatives))
 
 
 class SizeSearch:

@@ -32,6 +32,10 @@ class Usage:
     now: int = 0
     peak: int = 0
 
+    @property
+    def host_bytes(self) -> int:
+        return self.peak + SMALL_COPIES_BYTES if self.peak else 0
+
 
 _USAGE: contextvars.ContextVar[Usage | None] = contextvars.ContextVar("pinned usage", default=None)
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from fxmem.capture.stages import Stage
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.errors import InputError
 from fxmem.step import Step, StepOptions
 
@@ -29,6 +31,10 @@ class TrainerAdapter:
     ) -> Step:
         """Return the target's training step on a batch or, for None, on its data's longest."""
         return Step.parse(target, batch, keywords, default_device)
+
+    def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
+        """Return what the run does besides `step`, loading and `generate=`, given other `arguments`."""
+        return [*options.evaluation(step), *options.checkpoints(step)]
 
     def optimizer(self, target: Any) -> Any:
         """Return the optimizer that the trainer has made, if it has."""

@@ -14,10 +14,15 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fxmem._utils.pytree import map_tensors
 from fxmem.capture.batch import Batch
 from fxmem.capture.sandbox.process_state import explained, isolated
-from fxmem.errors import InputError
+from fxmem.capture.stages import Stage, apart_from_training
+from fxmem.capture.stages.checkpoints import resume_stage, save_stage
+from fxmem.capture.stages.plain import RunOptions, autocast_for
+from fxmem.errors import CaptureError, InputError
 from fxmem.optimizers import seeing_the_model
+from fxmem.parallel import FSDP
 from fxmem.rewrite.structural_copy import structural_copy
 from fxmem.step import Step, StepOptions, TrainerSetup
 from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
@@ -57,15 +62,25 @@ class LightningAdapter(TrainerAdapter):
             if isinstance(module, sys.modules[_package_of(target)].LightningModule):
                 self.silence(module)
         if batch is None:
-            rows, collate = rows_of(_loader_of(target) if loader is None else loader)
-            size = min(rows.batch_size, rows.seen) if rows.is_complete else rows.batch_size
-            batch, notes = rows.longest_batch(collate or only_row, size), notes + rows.note()
+            batch, about_data = _longest(_loader_of(target) if loader is None else loader)
+            notes += about_data
         optimizer = step.options.optimizer
         if "optimizer" not in keywords and _overrides(target, "configure_optimizers"):
             optimizer = self.optimizer(target) or seeing_the_model(functools.partial(_configure_optimizers))
         parallel = step.options.parallel and dataclasses.replace(step.options.parallel, no_sync=False)
         step = step.replace(model=model, example_input=batch, optimizer=optimizer, parallel=parallel)
         return _described(step, step.options.autocast, step.options.accumulation, (*notes, *warnings))
+
+    def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
+        if step.trainer is None:
+            return super().stages(target, step, options)
+        trainer, stages = vars(target)[_TRAINER], []
+        if _overrides(target, "validation_step") and (trainer is None or trainer.limit_val_batches):
+            stages += _validation(target, step, options.evaluate)
+        is_sharded = isinstance(step.options.parallel, FSDP)
+        if (options.resume or (trainer is not None and trainer.checkpoint_callbacks)) and not is_sharded:
+            stages += [save_stage(step), resume_stage(step, weights="cpu", state="cpu")]
+        return stages
 
     def entry(self, target: Any) -> str | None:
         return _STEP if _overrides(target, _STEP) and _STEP not in vars(target) else None
@@ -165,6 +180,49 @@ def _optimizer_step(
     return optimizer.step(functools.partial(closure, accumulation == 1, True))
 
 
+def _validation(module: Any, step: Step, given: Any) -> list[Stage]:
+    assert step.trainer is not None
+    function = functools.partial(_validate, _precision(step.trainer.arguments["precision"]).get("autocast"))
+    try:
+        found = _loader_of(module, "val") if given is None else given
+        is_several = given is None and isinstance(found, list | tuple | Mapping)
+        loaders = (found.values() if isinstance(found, Mapping) else found) if is_several else [found]
+        batches = [
+            _longest(each) if isinstance(each, DataLoader) or given is None else (each, [])
+            for each in loaders
+        ]
+    except CaptureError as error:
+        return [Stage("evaluation", None, notes=(f"The run's evaluation is not counted. {error}",))]
+    except InputError:  # Lightning validates only with data, which `Trainer.fit` may yet be given
+        note = "validation_step is not counted, for lack of data. Pass its DataLoader as evaluate=."
+        return [Stage("evaluation", None, notes=(note,), may_bind=False)]
+    return [
+        Stage(
+            "evaluation",
+            apart_from_training(step, function, (batch, *[index] * (len(batches) > 1))),
+            frees_gradients=True,
+            notes=tuple(
+                f"In evaluation: {note.replace('the second argument', 'evaluate=')}" for note in notes
+            ),
+            remedy="Validate in smaller batches.",
+        )
+        for index, (batch, notes) in enumerate(batches)
+    ]
+
+
+def _validate(autocast: torch.dtype | None, module: Any, call: Any, _: Any) -> None:
+    batch = module.on_after_batch_transfer(map_tensors(torch.clone, call[0]), 0)
+    count = len(inspect.signature(module.validation_step).parameters)
+    with autocast_for(module, autocast):
+        module.validation_step(*(batch, 0, *call[1:])[:count])
+
+
+def _longest(loader: Any) -> tuple[Any, list[str]]:
+    rows, collate = rows_of(loader)
+    size = min(rows.batch_size, rows.seen) if rows.is_complete else rows.batch_size
+    return rows.longest_batch(collate or only_row, size), rows.note()
+
+
 def _call_root(root: Any, call: Any) -> Any:
     return root(*call[0], **call[1])
 
@@ -189,17 +247,18 @@ def _precision(precision: Any) -> dict[str, Any]:
     return {"dtype" if way == "true" else "autocast": {**_HALVES, "64": torch.float64}.get(bits)}
 
 
-def _loader_of(module: Any) -> Any:
-    trainer = vars(module)[_TRAINER]
-    if trainer is not None and trainer.train_dataloader is not None:
-        return trainer.train_dataloader
-    source = module if _overrides(module, "train_dataloader") else getattr(trainer, "datamodule", None)
-    if source is None:
+def _loader_of(module: Any, kind: str = "train") -> Any:
+    trainer, hook = vars(module)[_TRAINER], f"{kind}_dataloader"
+    if (loaded := getattr(trainer, hook + "s" * (kind == "val"), None)) is not None:
+        return loaded
+    source = module if _overrides(module, hook) else getattr(trainer, "datamodule", None)
+    stock = getattr(sys.modules[_package_of(module)].LightningModule, hook)
+    if getattr(type(source), hook, stock) is stock:
         raise InputError(
-            f"{type(module).__name__} has no train_dataloader. Pass its DataLoader as the second argument."
+            f"{type(module).__name__} has no {hook}. Pass its DataLoader as the second argument."
         )
     with isolated(), torch.random.fork_rng(devices=[]), explained():
-        return source.train_dataloader()
+        return getattr(source, hook)()
 
 
 def _optimizers_of(module: Any) -> list[Any]:
@@ -218,6 +277,10 @@ class _Several:
 
     def __init__(self, optimizers: list[Any]) -> None:
         self._optimizers, self.step, self.zero_grad = optimizers, _nothing, _nothing
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._optimizers
 
     @property
     def state(self) -> dict[Any, Any]:

@@ -17,6 +17,9 @@ from torch import nn
 from fxmem._utils.pytree import map_tensors
 from fxmem.capture.batch import Batch
 from fxmem.capture.sandbox.process_state import explained, isolated
+from fxmem.capture.stages import Stage
+from fxmem.capture.stages.checkpoints import resume_stage, save_stage
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.optimizers import seeing_the_model
@@ -26,6 +29,7 @@ from fxmem.rewrite.structural_copy import STATE
 from fxmem.step import Step, TrainerSetup
 from fxmem.training.adapters import trainer_copy
 from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
+from fxmem.training.adapters.evaluation import evaluation_stages
 from fxmem.training.adapters.longest_batch import Collate, Rows, only_row, rows_of
 
 _OWN_LOSS = (
@@ -81,6 +85,21 @@ class TransformersAdapter(TrainerAdapter):
             self.set_arguments(trainer, _precision(options.autocast))
         return self._described(step, trainer, [*notes, *self.notes(target)], rebatch=batch is None)
 
+    def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
+        loop: Any = step.options.step
+        trainer = trainer_copy.rebound(loop.args[1])
+        trainer.data_collator = target.data_collator
+        stages = evaluation_stages(self, step, trainer, options.evaluate, arguments)
+        parallel = step.options.parallel
+        if (target.args.save_strategy != "no" or options.resume) and not isinstance(parallel, FSDP):
+            is_adapted = hasattr(step.model, "peft_config")
+            weights, state = "adapters" if is_adapted else "mapped", None if parallel else "cpu"
+            stages += [
+                save_stage(step, pretrained=not is_adapted),
+                resume_stage(step, weights=weights, state=state),
+            ]
+        return stages
+
     def notes(self, target: Any) -> list[str]:
         """Say what the step leaves out."""
         notes = []
@@ -91,15 +110,13 @@ class TransformersAdapter(TrainerAdapter):
             )
         if target.args.torch_compile:
             notes.append("torch_compile=True was analysed as eager code; compiling changes its memory.")
-        if target.eval_dataset is not None:
-            notes.append("Evaluation is not counted. Its batch size is per_device_eval_batch_size.")
         return notes
 
     def metrics_from(self) -> tuple[str, ...]:
         """Return the folders whose code reads values only to log them, or to sample tokens."""
         return ()
 
-    def read_data(self, trainer: Any, model: nn.Module, loader: Any) -> None:
+    def read_data(self, trainer: Any, model: nn.Module, loader: Any, kind: str = "train") -> None:
         """Give the copy its longest rows, and the collator that its loader has for them."""
         if loader is None:
             if trainer._fxmem.datasets["train_dataset"] is None:
@@ -109,8 +126,9 @@ class TransformersAdapter(TrainerAdapter):
             own.accelerator.prepare = lambda loader: loader
             if getattr(own.args, "train_sampling_strategy", None) != "batch_rebalance":
                 own._get_train_sampler = lambda *_: None  # one that groups by length reads all rows
+            own._get_eval_sampler, own._eval_dataloaders = lambda *_: None, {}
             with isolated(), torch.random.fork_rng(devices=[]), explained():
-                loader = own.get_train_dataloader()
+                loader = getattr(own, f"get_{kind}_dataloader")()
         rows, trainer.data_collator = rows_of(loader)
         trainer._fxmem.rows = rows
         if trainer.data_collator is not None:
@@ -168,6 +186,11 @@ class TransformersAdapter(TrainerAdapter):
         """Yield an optimizer step's batches. The Trainer has all of them on the device from the start."""
         count = trainer.args.gradient_accumulation_steps
         yield (map_tensors(torch.clone, batch) if index else batch for index in range(count))
+
+    @contextlib.contextmanager
+    def evaluation_inputs(self, trainer: Any, batch: Any) -> Iterator[Callable[[Any], Any]]:
+        """Yield a function from such a batch to what the evaluation's loader gives for it."""
+        yield functools.partial(map_tensors, torch.clone)
 
     def before_micro_batch(self, trainer: Any, index: int) -> None:
         """Make a micro-batch stand for those that are skipped."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,9 +17,13 @@ from torch import nn
 
 from fxmem.capture.models.build import base_of
 from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.stages import Stage, apart_from_training
+from fxmem.capture.stages.generation import shortened_generation
+from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.rewrite.structural_copy import Copier
+from fxmem.step import Step
 from fxmem.training.adapters import trainer_copy
 from fxmem.training.adapters.longest_batch import Rows
 from fxmem.training.adapters.transformers import TransformersAdapter
@@ -97,7 +101,32 @@ class GRPOAdapter(TRLAdapter):
             notes.append("Reward functions are not called. A model that one of them runs is not counted.")
         return [*super().notes(target), *notes]
 
-    def read_data(self, trainer: Any, model: nn.Module, loader: Any) -> None:
+    def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
+        loop: Any = step.options.step
+        rollouts = apart_from_training(
+            step, functools.partial(self._rollouts, loop.args[1]), step.example_input
+        )
+        generation = (
+            [] if target.use_vllm else [Stage("generation", rollouts, may_bind=False)]
+        )  # the step has it too
+        return [*super().stages(target, step, options, **arguments), *generation]
+
+    def _rollouts(self, copied: Any, model: Any, batch: Any, _: Any) -> None:
+        with (
+            trainer_copy.running(copied, model.train(), None) as trainer,
+            self.micro_batches(trainer, batch) as batches,
+        ):
+            trainer._generate([row["prompt"] for row in next(batches)])
+
+    @contextlib.contextmanager
+    def evaluation_inputs(self, trainer: Any, batch: Any) -> Iterator[Callable[[Any], Any]]:
+        size = trainer.args.per_device_eval_batch_size
+        if size % getattr(trainer, "num_generations_eval", 1):  # a group is spread over several ranks
+            trainer.num_generations_eval = 1
+        with self.micro_batches(trainer, batch):
+            yield lambda _: [dict(batch["row"]) for _ in range(size)]
+
+    def read_data(self, trainer: Any, model: nn.Module, loader: Any, kind: str = "train") -> None:
         dataset = trainer._fxmem.datasets["train_dataset"]
         if dataset is None or trainer.max_completion_length is None:
             raise InputError(
@@ -152,13 +181,8 @@ class GRPOAdapter(TRLAdapter):
 
         special = {*trainer._tokenizer.all_special_ids, *getattr(trainer, "eos_token_ids", ())}
         word = next((token for token in reversed(tokens) if token not in special), tokens[-1])
-        engine = _vllm_engine(trainer)
         generate = functools.partial(
-            _generate,
-            None if trainer.use_vllm else model.generate,
-            trainer.max_completion_length,
-            word,
-            engine,
+            _generate, not trainer.use_vllm, trainer.max_completion_length, word, _vllm_engine(trainer)
         )
         vars(trainer).update(
             dict.fromkeys(("rollout_func", "environment_factories", "environments", "_buffered_inputs")),
@@ -173,13 +197,13 @@ class GRPOAdapter(TRLAdapter):
         )
         trainer._dist.fsdp_version, trainer.state, trainer._step = None, copy.copy(trainer.state), 0
         trainer.state.global_step = 0
-        vars(model)["generate"] = generate
-        try:
+        with (
+            shortened_generation(model),
+            for_this_thread(model, "generate", generate),
             # The samples are alike, and a random order would make all that follows a guess.
-            with for_this_thread(sys.modules[_GRPO], "shuffle_sequence_dict", lambda _, samples: samples):
-                yield ([dict(batch["row"]) for _ in range(count)] for _ in itertools.count())
-        finally:
-            del vars(model)["generate"]
+            for_this_thread(sys.modules[_GRPO], "shuffle_sequence_dict", lambda _, samples: samples),
+        ):
+            yield ([dict(batch["row"]) for _ in range(count)] for _ in itertools.count())
 
     def before_micro_batch(self, trainer: Any, index: int) -> None:
         arguments = trainer.args
@@ -203,31 +227,14 @@ def _vllm_engine(trainer: Any) -> Any:
     return take if arguments.vllm_enable_sleep_mode else take()
 
 
-def _generate(generate: Any, length: int, word: int, engine: Any, **inputs: Any) -> torch.Tensor:
-    """Run `generate` for the first token and for the last, which meets the full cache."""
-    prompts, config = inputs["input_ids"], copy.copy(inputs["generation_config"])
-    tokens = torch.cat([prompts, prompts.new_full((len(prompts), length), word)], 1)
+def _generate(is_local: bool, length: int, word: int, engine: Any, generate: Any, /, **inputs: Any) -> Any:
+    """Return completions of full length, whose tokens are known."""
     if callable(engine):
         engine()
-    if generate is None:
-        return tokens
-    vars(config).update(max_new_tokens=1, min_new_tokens=None, return_dict_in_generate=True)
-    config.cache_implementation = None  # a static cache is as large as a full one
-    first = generate(**{**inputs, "generation_config": config})
-    name = "cache" if "cache" in first else "past_key_values"
-    cache = first.get(name)
-    if length > 1:
-        for layer in getattr(cache, "layers", ()) if length > 2 else ():
-            if isinstance(getattr(layer, "keys", None), torch.Tensor):
-                layer.update(*(_longer(states, length - 2) for states in (layer.keys, layer.values)))
-        mask = inputs["attention_mask"]
-        mask = torch.cat([mask, mask.new_ones(len(mask), length - 1)], 1)
-        generate(input_ids=tokens[:, :-1], attention_mask=mask, generation_config=config, **{name: cache})
-    return tokens
-
-
-def _longer(states: torch.Tensor, count: int) -> torch.Tensor:
-    return states[..., :1, :].expand(*states.shape[:-2], count, -1)
+    if is_local:
+        generate(**inputs)
+    prompts = inputs["input_ids"]
+    return torch.cat([prompts, prompts.new_full((len(prompts), length), word)], 1)
 
 
 def _no_reward(prompts: list[Any], **_: Any) -> list[float]:
