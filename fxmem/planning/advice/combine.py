@@ -113,7 +113,7 @@ class Combiner:
         return best
 
     def _trial(self, kinds: Collection[str]) -> tuple[tuple[str, ...], Suggestion] | None:
-        self._progress(f"advice on {len(kinds)} remedies together")
+        self._progress("advice on remedies together")
         variant, parts = self._applied(kinds, least=True)
         if not parts:
             return None

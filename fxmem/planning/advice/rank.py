@@ -55,7 +55,9 @@ class Adviser:
             trials = _Trials(base, progress)
             items = trials.ranked()
             if base.step.trainer is None:
-                items += trials.last_resort("more_cards", "more GPUs", more_cards)
+                is_solved = any(item.fits for item in items)
+                if not (is_solved and base.script and base.script.adapters):  # the search is long
+                    items += trials.last_resort("more_cards", "more GPUs", more_cards)
                 items += trials.last_resort("smaller_batch", "the batch size", remedies.smaller_batch)
                 is_last = base.script is None or not any(item.fits for item in items)
                 if is_last and not self._is_pretrained:

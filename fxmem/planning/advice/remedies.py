@@ -104,8 +104,11 @@ def drop_output(base: Variant) -> Variant | None:
 
 
 def fused_optimizer(base: Variant) -> Variant | None:
-    name = base.facts.optimizer
-    if name not in _FUSED:
+    name, given = base.facts.optimizer, base.facts.step.options.optimizer
+    settings = getattr(given, "defaults", None) or getattr(
+        given, "keywords", {}
+    )  # an instance's, or a name's
+    if name not in _FUSED or settings.get("fused"):
         return None
 
     def build(groups: list[dict[str, Any]]) -> Any:
