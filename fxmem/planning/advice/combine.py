@@ -65,7 +65,7 @@ class Combiner:
             return None
         if kind == "checkpointing" and base.step.trainer is None and not remedies.has_own_switch(base):
             planned = remedies.checkpointing(base)
-            return planned and planned.suggestion(kind, GIVES_UP[kind])
+            return planned.suggestion(kind, GIVES_UP[kind]) if planned else None
         if len(kinds) > 1 and self._edited(kinds)[1].keys() != set(kinds):
             return None
         variant, parts = self._applied(kinds, least=False)

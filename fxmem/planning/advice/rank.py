@@ -92,7 +92,7 @@ class _Trials:
             variant = remedy(self._base)
             if variant is not None and kind == "more_cards":
                 self.cards = cards_of(variant)
-            return variant and variant.suggestion(kind, gives_up)
+            return variant.suggestion(kind, gives_up) if variant else None
 
         return self._tried(kind, suggest)
 
@@ -115,9 +115,10 @@ class _Trials:
 
 
 def _verdict(base: Variant, items: list[Suggestion]) -> list[str]:
-    card, notes = base.step.card, []
+    card = base.step.card
     if card is None:
-        return notes
+        return []
+    notes = []
     if base.facts.fits:
         notes.append(f"The step fits {cards_of(base)} x {card.name} as it is.")
     elif first := next((rank for rank, item in enumerate(items, 1) if item.fits), None):

@@ -13,6 +13,7 @@ from torch import nn
 
 from fxmem._utils.privacy import without_folders
 from fxmem.capture.models.build import SOURCE, base_of, build_model, checkpointing_switch, with_adapters
+from fxmem.capture.models.example import library
 from fxmem.capture.models.liger import GlobalPatches
 from fxmem.capture.tensors.quantized import is_quantized
 from fxmem.planning.advice.source import call, literal
@@ -38,8 +39,8 @@ class Script:
 
 
 def is_from_transformers(module: nn.Module) -> bool:
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
+    loaded = sys.modules.get("transformers.modeling_utils")
+    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
 
 
 def script_of(step: Step, is_pretrained: bool) -> Script | None:
@@ -75,8 +76,9 @@ def made(copy: Step, old: Script, new: Script) -> tuple[nn.Module, GlobalPatches
         vars(config).pop("quantization_config", None)
         config.architectures = [type(base).__name__]
         settings = new.quantization and sys.modules["transformers"].BitsAndBytesConfig(**new.quantization)
-        keywords = {"dtype": new.dtype, "quantization": settings or None, "attention": new.attention}
-        model = build_model(config, lora=new.adapters, **keywords)
+        model = build_model(
+            config, dtype=new.dtype, quantization=settings or None, lora=new.adapters, attention=new.attention
+        )
     else:
         for parameter in model.parameters() if copy.options.dtype else ():  # and not the new adapters
             if parameter.is_floating_point() and not is_quantized(parameter):
@@ -88,10 +90,9 @@ def made(copy: Step, old: Script, new: Script) -> tuple[nn.Module, GlobalPatches
     if new.recomputes and (new.reloads or not old.recomputes):
         getattr(model, checkpointing_switch(model))()
     if new.liger:
-        from liger_kernel.transformers import _apply_liger_kernel_to_instance
-
+        liger = library("liger_kernel.transformers")
         with patches.collecting():
-            _apply_liger_kernel_to_instance(base_of(model))
+            liger._apply_liger_kernel_to_instance(base_of(model))
     return model, patches
 
 
