@@ -162,7 +162,7 @@ def test_quantizing_on_load(bits, tmp_path, monkeypatch):
 
     def load():
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path, quantization_config=settings, device_map="cuda"
+            tmp_path, quantization_config=settings, device_map="cuda", use_kernels=False
         )
         return peft.prepare_model_for_kbit_training(model)
 
