@@ -55,6 +55,11 @@ def simulate_run(stages: Sequence[StageRecording], timeline: Timeline) -> Run:
                 f"compute_metrics is given {format_bytes(stage.gathered_bytes)} of predictions in the "
                 "host's memory, which host_bytes leaves out."
             )
+        if stage.name == "resume" and not stage.kept and (paged := timeline.recording.paged_bytes):
+            notes.append(
+                f"After resuming, the paged state's {format_bytes(paged)} stay on the GPU. Pass resume=True "
+                "to count that."
+            )
     return Run(parts, [stage.name for stage in stages if stage.is_missed], notes)
 
 

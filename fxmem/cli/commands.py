@@ -137,7 +137,7 @@ def _shortfall(report: Report, budget: str | None, device_named: bool) -> str | 
     if limit is not None and report.peak_bytes > limit:
         return f"The peak, {format_bytes(report.peak_bytes)}, is over the budget, {format_bytes(limit)}."
     if not report.fits and (device_named or limit is None):
-        return f"The step {report.verdict} the {report.to_dict()['device']['name']}."
+        return f"The {report.binding_part} {report.verdict} the {report.to_dict()['device']['name']}."
     return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import json
 import os
@@ -146,7 +147,7 @@ class Report:
 
     @_saved
     def paged_bytes(self) -> int:
-        """A paged optimizer's state. It is in no other figure: the driver moves it to the host at need."""
+        """A paged optimizer's state. The driver moves it to the host at need, so no GPU figure has it."""
         return self._timeline.recording.paged_bytes
 
     @_saved
@@ -204,7 +205,15 @@ class Report:
     @cached_property
     def advice(self) -> Advice:
         """What would lower the peak, best first. Each is simulated when this is first read."""
-        return self._advise().redacted(self._redactor) if self._advise else Advice()
+        advice = self._advise().redacted(self._redactor) if self._advise else Advice()
+        part = self._prediction.binding
+        if part is None or part.name == "first step" or self.fits:
+            return advice
+        note = (
+            f"This advice is for the step, and none is shown to make the run's {part.name} fit. {part.remedy}"
+        )
+        items = tuple(dataclasses.replace(item, fits=False) for item in advice)
+        return dataclasses.replace(advice, items=items, notes=(note.strip(), *advice.notes))
 
     @cached_property
     def waste(self) -> Waste:

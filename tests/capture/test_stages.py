@@ -78,6 +78,7 @@ def test_the_part_that_binds_decides_and_is_named(tmp_path):
     for text in (str(report), report._repr_html_(), str(loaded)):
         assert "does not fit the T4 (evaluation takes 1" in text and "Evaluate in smaller batches" in text
     assert (loaded.run_peaks, loaded.binding_part) == (report.run_peaks, "evaluation")
+    assert not any(item.fits for item in report.advice) and "evaluation" in report.advice.notes[0]
     assert loaded.step_seconds == report.step_seconds
     with pytest.raises(fxmem.BudgetError, match="the run's evaluation takes"):
         fxmem.fit(*given, device="T4", evaluate=torch.empty(2**22, 64, device="meta"))
@@ -107,6 +108,25 @@ def test_saving_and_resuming(device, resume, tmp_path):
     assert peaks["save"] == close(peak_of(device, make, save))
     assert peaks["resume"] == close(peak_of(device, make, load, steps=0))
     assert (peaks["resume"] > 1.1 * peaks["step"]) == (resume is True or device == "cpu")
+
+
+def test_a_paged_optimizer_resumes_onto_the_gpu():
+    pytest.importorskip("bitsandbytes")
+    report = fxmem.analyze(
+        mlp(), torch.randn(8, 64), optimizer="paged_adamw_32bit", device="T4", resume="cpu"
+    )
+    assert report.run_peaks["resume"] == report.peak_bytes + report.paged_bytes
+    assert report.host_bytes == report.paged_bytes == 2 * 4 * 512 * 512
+
+
+def test_an_optimizer_that_has_stepped_resumes_like_a_new_one():
+    model, batch = mlp(), torch.randn(8, 64)
+    optimizer, peaks = torch.optim.AdamW(model.parameters()), []
+    for _ in range(2):
+        report = fxmem.analyze(model, batch, optimizer=optimizer, device="T4", resume=True)
+        peaks.append(report.run_peaks["resume"])
+        train(model, batch, optimizer)
+    assert peaks[0] == peaks[1]
 
 
 def language_model(kind):
@@ -155,7 +175,7 @@ def test_fit_leaves_room_to_generate_from_each_batch():
         "generation"
     ]
     found = fxmem.fit(model, batch, budget=budget, **settings)
-    assert found.batch_size == 3 and "The limit is the run's generation" in " ".join(found._notes)
+    assert found.batch_size == 3 and "The limit is the run's generation" in " ".join(found.warnings)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from torch import nn
 from fxmem._utils.pytree import map_leaves
 from fxmem.capture.context import CaptureContext
 from fxmem.capture.stages.stage import Stage, apart_from_training
+from fxmem.capture.tensors.standin import GPU
 from fxmem.step import Step
 
 
@@ -37,19 +38,27 @@ def _save(pretrained: bool, model: nn.Module, *_: Any) -> None:
         weights = {name: weights.pop(name).contiguous() for name in list(weights)}
 
 
-def resume_stage(step: Step, *, weights: str | None, state: str | None, kept: bool = False) -> Stage:
+def resume_stage(
+    step: Step, *, weights: str | None, state: str | None, kept: bool = False, asked: bool = True
+) -> Stage:
     """`weights` and `state` are the `map_location`s, or None for where each tensor was when it was saved.
 
     `weights` may also be "mapped", for a file that is copied straight into the model, or "adapters".
+    With `kept` the checkpoint outlives its loading. Only if resuming was `asked` for does training follow it.
     """
     remedy = 'Load the checkpoint with map_location="cpu", and delete it before training.' if kept else ""
     return Stage(
-        "resume", step, functools.partial(_resume, weights, state, kept), remedy=remedy, may_bind=kept
+        "resume", step, functools.partial(_resume, weights, state, kept, asked), remedy=remedy, may_bind=asked
     )
 
 
 def _resume(
-    weights: str | None, state: str | None, kept: bool, run: CaptureContext, begin: Callable[[bool], None]
+    weights: str | None,
+    state: str | None,
+    kept: bool,
+    asked: bool,
+    run: CaptureContext,
+    begin: Callable[[bool], None],
 ) -> Any:
     model = run.loop.model
     found = (inner for each in run.optimizers for inner in getattr(each, "optimizers", [each]))
@@ -65,6 +74,13 @@ def _resume(
     names = {"mapped": (), "adapters": trained}.get(str(weights))
     saved = {} if names == () else model.state_dict()
     saved = {name: stored(each, name) for name, each in saved.items() if names is None or name in names}
+    paged = [
+        (optimizer, parameter, key)
+        for optimizer in (optimizers if asked and run.recorder.device is GPU else ())
+        for parameter, entry in optimizer.state.items()
+        for key in entry
+        if getattr(entry[key], "is_paged", False)
+    ]
     for optimizer in optimizers:
         optimizer.state.clear()
     begin(True)
@@ -76,7 +92,8 @@ def _resume(
     checkpoint += [_read(file, state) for file in files]
     for optimizer, each in zip(optimizers, checkpoint[kept:], strict=True):
         optimizer.load_state_dict(each)
-    return checkpoint if kept else None
+    # bitsandbytes has moved its paged state to the GPU, where the step's figures do not have it.
+    return checkpoint * kept, [optimizer.state[parameter].pop(key) for optimizer, parameter, key in paged]
 
 
 def _state_after_a_step(optimizer: torch.optim.Optimizer) -> dict[str, Any]:

@@ -12,8 +12,10 @@ from fxmem.capture.recording import past_checks
 from fxmem.capture.sandbox.process_state import collect_cycles
 from fxmem.capture.stages.generation import shortened_generation
 from fxmem.errors import CaptureError
-from fxmem.graph import Operation, Phase, Site, Storage
+from fxmem.graph import Category, Operation, Phase, Site, Storage
 from fxmem.step import Step
+
+_OF_TRAINING = (Category.GRADIENTS, Category.OPTIMIZER)
 
 FXMEM_RUNS_THE_STEP = True  # marks the frames of this file: see `stack_trace.runs_the_step`
 
@@ -22,8 +24,8 @@ FXMEM_RUNS_THE_STEP = True  # marks the frames of this file: see `stack_trace.ru
 class Stage:
     """One call of `step` between two training steps or, with a `script`, the start of a process.
 
-    A script is given the capture, and a function that starts the process. With True, all that is alive then
-    is on the device already. What the script returns stays alive through training.
+    A script is given the capture, and a function that starts the process. With True, the model and the batch
+    are on the device already. What the script returns stays alive through training.
     """
 
     name: str
@@ -76,7 +78,7 @@ def _record(stage: Stage, step: Step, guesser: Guesser) -> StageRecording:
             collect_cycles()
             run.recorder.start_step(build_graph=False)
             start = len(tracker.operations)
-            residents = tuple(tracker.alive) if with_residents else ()
+            residents = tuple(s for s in tracker.alive if with_residents and s.category not in _OF_TRAINING)
             tracker.append(Operation(None, Phase.FORWARD, Site(), allocates=residents))
 
         run.loop.build_optimizer()

@@ -79,7 +79,10 @@ class LightningAdapter(TrainerAdapter):
             stages += _validation(target, step, options.evaluate)
         is_sharded = isinstance(step.options.parallel, FSDP)
         if (options.resume or (trainer is not None and trainer.checkpoint_callbacks)) and not is_sharded:
-            stages += [save_stage(step), resume_stage(step, weights="cpu", state="cpu")]
+            stages += [
+                save_stage(step),
+                resume_stage(step, weights="cpu", state="cpu", asked=bool(options.resume)),
+            ]
         return stages
 
     def entry(self, target: Any) -> str | None:

@@ -96,7 +96,7 @@ class TransformersAdapter(TrainerAdapter):
             weights, state = "adapters" if is_adapted else "mapped", None if parallel else "cpu"
             stages += [
                 save_stage(step, pretrained=not is_adapted),
-                resume_stage(step, weights=weights, state=state),
+                resume_stage(step, weights=weights, state=state, asked=bool(options.resume)),
             ]
         return stages
 
