@@ -390,6 +390,8 @@ def vit(fp16: bool = False) -> Case:
 _FINE_TUNED = {
     "Qwen2.5-1.5B": ("qwen2", 28, 1536, 8960, 12, 2, 151936, True),
     "SmolLM2-1.7B": ("llama", 24, 2048, 8192, 32, 32, 49152, True),
+    "SmolLM2-360M": ("llama", 32, 960, 2560, 15, 5, 49152, True),
+    "SmolLM2-135M": ("llama", 30, 576, 1536, 9, 3, 49152, True),
     "TinyLlama-1.1B": ("llama", 22, 2048, 5632, 32, 4, 32000, False),
 }
 
@@ -404,7 +406,7 @@ def _repeated_sdpa(
     return output.transpose(1, 2).contiguous(), None
 
 
-def qlora(model: str, batch: int, length: int, sdpa: bool = False) -> Case:
+def lora(model: str, batch: int, length: int, sdpa: bool = False, quantization: str | None = None) -> Case:
     import peft
     from transformers import AttentionInterface, AutoConfig
 
@@ -423,11 +425,12 @@ def qlora(model: str, batch: int, length: int, sdpa: bool = False) -> Case:
     AttentionInterface.register("repeated_heads", _repeated_sdpa)
     with torch.device("cpu"):
         attention = "repeated_heads" if sdpa else "eager"
-        base = fxmem.build_model(config, dtype="float16", quantization="nf4", attention=attention)
-        base = peft.prepare_model_for_kbit_training(base)
+        base = fxmem.build_model(config, dtype="float16", quantization=quantization, attention=attention)
+        base = peft.prepare_model_for_kbit_training(base) if quantization else base
+        base.activation_checkpointing_enable()
         base.enable_input_require_grads()
-        lora = peft.LoraConfig(r=32, lora_alpha=64, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
-        adapted = peft.get_peft_model(base, lora, low_cpu_mem_usage=True)
+        ranks = peft.LoraConfig(r=32, lora_alpha=64, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"])
+        adapted = peft.get_peft_model(base, ranks, low_cpu_mem_usage=True)
 
     def step(model: nn.Module, ids: Tensor, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()
@@ -436,3 +439,59 @@ def qlora(model: str, batch: int, length: int, sdpa: bool = False) -> Case:
         optimizer.step()
 
     return adapted, _ids(batch, length), {"step": step}
+
+
+# Family, layers, inner width, heads, key-value heads, head size and vocabulary. Both are 2048 wide, and tied.
+_PRETRAINED = {
+    "Llama-3.2-1B": ("llama", 16, 8192, 32, 8, 64, 128256),
+    "Gemma-2B": ("gemma", 18, 16384, 8, 1, 256, 256000),
+}
+
+
+def _loss_of_2024(logits: Tensor, labels: Tensor, **_: Any) -> Tensor:
+    """transformers 4.46 shifted the logits, with a copy. Later releases shift the labels."""
+    logits = logits.float()
+    return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), labels[:, 1:].flatten())
+
+
+def pretraining(
+    model: str, batch: int, length: int, precision: str = "fp32", recomputed: bool = False
+) -> Case:
+    """`precision` is "fp32", "fp16" or "autocast". `recomputed` checkpoints each MLP and each norm."""
+    from torch.distributed._composable import checkpoint as checkpoint_in_place
+    from transformers import AttentionInterface, AutoConfig
+
+    family, layers, inner, heads, key_value_heads, head_size, vocabulary = _PRETRAINED[model]
+    config = AutoConfig.for_model(
+        family,
+        num_hidden_layers=layers,
+        hidden_size=2048,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=key_value_heads,
+        head_dim=head_size,
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+    )
+    AttentionInterface.register("repeated_heads", _repeated_sdpa)
+    with torch.device("cpu"):
+        dtype = "float16" if precision == "fp16" else "float32"
+        built = fxmem.build_model(config, dtype=dtype, attention="repeated_heads")
+    built.loss_function = _loss_of_2024
+    for module in built.modules() if recomputed else ():
+        if type(module).__name__.endswith(("MLP", "RMSNorm")):
+            checkpoint_in_place(module, preserve_rng_state=False)
+
+    def step(model: nn.Module, _: tuple[()], optimizer: torch.optim.Optimizer) -> None:
+        ids, labels = (torch.randint(vocabulary, (batch, length), device="cuda") for _ in range(2))
+        with torch.autocast("cuda", enabled=precision == "autocast"):
+            loss = model(input_ids=ids, labels=labels).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return (
+        built,
+        (),
+        {"step": step, "optimizer": lambda weights: torch.optim.Adam(weights, weight_decay=1e-4)},
+    )
