@@ -145,7 +145,9 @@ class Timeline:
             return self.replayed(history).reserved_bytes + stranded
 
         most = max(self.reserved_bytes, self.upper_bound_bytes, *map(reserve, self._histories))
-        return max(most, min(most + left_by_quantizing(self.recording.warmup), room))
+        # Segments that no request may fit. A full GPU releases them, so they do not decide whether it fits.
+        workspace = max((op.scratch.unknown for op in self.operations), default=0)
+        return max(most, min(most + workspace + left_by_quantizing(self.recording.warmup), room))
 
     @property
     def estimate_fits(self) -> bool:

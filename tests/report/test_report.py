@@ -124,17 +124,23 @@ def test_worse_guesses_raise_the_bound_and_decide_whether_it_fits():
 
 @pytest.mark.parametrize(
     ("room", "verdict", "expandable_settles"),
-    [(59, "does not fit", False), (60, "may not fit", False), (80, "may not fit", True), (90, "fits", False)],
+    [
+        (59, "does not fit", False),
+        (60, "may not fit", False),
+        (80, "may not fit", True),
+        (200, "fits", False),
+    ],
 )
 def test_the_verdict_sets_the_reserve_and_its_bound_against_the_room(
     room, verdict, expandable_settles, tmp_path
 ):
     card = Card(name="tiny", memory_bytes=(room + 8) * MIB, context_bytes=8 * MIB, capability=(8, 0))
     report = report_of(step_of(59 * MIB, scratch=Scratch(unknown=21 * MIB, reason="a workspace")), card)
-    assert (report.reserved_bytes, report.reserved_upper_bound_bytes) == (60 * MIB, (82 + 2) * MIB)
+    bound = (82 + 2 + 21 * (verdict == "fits")) * MIB  # a workspace's segment may stay, if there is room
+    assert (report.reserved_bytes, report.reserved_upper_bound_bytes) == (60 * MIB, bound)
     for each in (report, Report.load(report.save(tmp_path / "report.json"))):
         assert (each.verdict, each.fits) == (verdict, verdict == "fits")
-        assert f"{verdict} the tiny" in str(each) and "at most 84.0 MiB" in str(each)
+        assert f"{verdict} the tiny" in str(each) and f"at most {format_bytes(bound)}" in str(each)
         assert ("To settle it" in str(each)) == (verdict == "may not fit")
         assert ("expandable_segments:True" in str(each)) == expandable_settles
 
