@@ -16,6 +16,7 @@ from fxmem.graph import NO_SCRATCH, Category, Operation, Phase, Storage
 # The replay ends when a step starts exactly as an earlier one did, since nothing new can follow. Blocks
 # that are handed from step to step can wander for long, so it also ends after so many steps with no growth.
 _QUIET_STEPS = 4
+_CHEAP_REQUESTS = 20_000  # some milliseconds: a step this short is given more of them
 _MOST_STEPS = 24
 _MOST_ROUNDS = 3  # of a sequence that is too long for that
 
@@ -168,7 +169,9 @@ def replay_turns(
     starts: set[Hashable] = set()
     names: Mapping[Any, Hashable] = turns[0].names
     quiet = steps = 0
-    while quiet < max(_QUIET_STEPS, len(turns)) and steps < max(_MOST_STEPS, _MOST_ROUNDS * len(turns)):
+    longest = max(len(each.sizes) for each in asked.values())
+    patience = max(_QUIET_STEPS, len(turns), _CHEAP_REQUESTS // (longest + 1))
+    while quiet < patience and steps < max(_MOST_STEPS, _MOST_ROUNDS * len(turns)):
         position = steps % len(turns)
         turn = turns[position]
         held = _take_over(
@@ -181,13 +184,8 @@ def replay_turns(
                 break
             starts.add(start)
         reserve, calls = allocator.peak_reserved, allocator.driver_calls
-        if history.new_batches:  # a small one would cost replays, and can only move a 2 MiB segment
-            batch = [
-                s for s in turn.names if s.category is Category.INPUTS and s.nbytes > LARGEST_SMALL_BLOCK
-            ]
-            for storage, block in [(s, allocator.allocate(s.nbytes, s.stream)) for s in batch]:
-                allocator.free(held[storage])
-                held[storage] = block
+        if history.new_batches:
+            _next_batch(allocator, held, turn)
         levels = play(allocator, held, asked[turn], emptying)
         if turn not in highest or max(levels) > max(highest[turn]):
             highest[turn] = levels
@@ -201,6 +199,18 @@ def replay_turns(
         turn: Replay([levels[mark] for mark in asked[turn].marks], *counters, *endings[turn])
         for turn, levels in highest.items()
     }
+
+
+def _next_batch(allocator: CachingAllocator, held: dict[Hashable, Block], turn: Turn) -> None:
+    """Allocate the batch anew before the last one is freed, unless two would outgrow the step itself.
+
+    Small tensors stay: moving them costs replays, and shifts no more than a small segment.
+    """
+    batch = [s for s in turn.names if s.category is Category.INPUTS and s.nbytes > LARGEST_SMALL_BLOCK]
+    if allocator.allocated + sum(s.nbytes for s in batch) <= allocator.peak_reserved:
+        for storage, block in [(s, allocator.allocate(s.nbytes, s.stream)) for s in batch]:
+            allocator.free(held[storage])
+            held[storage] = block
 
 
 def _take_over(

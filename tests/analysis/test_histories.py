@@ -89,6 +89,10 @@ def test_the_bound_covers_a_new_batch_beside_the_last():
     assert (timeline.reserved_bytes, timeline.reserved_upper_bound_bytes) == (80 * MIB, (130 + 2) * MIB)
 
 
+def test_a_batch_that_fills_the_gpu_is_not_counted_twice():
+    assert simulate(recording([storage(60 * MIB, Category.INPUTS)], []), with_room_for(64 * MIB)).fits
+
+
 def test_what_quantizing_leaves_raises_the_bound_but_is_released_on_a_full_gpu():
     def step(dtype):
         embedding, layer = storage(40 * MIB, Category.PARAMETERS), storage(12 * MIB, Category.PARAMETERS)
