@@ -1,7 +1,7 @@
 """Install fxmem in a virtual environment inside this checkout, then run one job there.
 
 python scripts/run.py quickstart          analyse, draw, transform and train a MobileNetV2
-python scripts/run.py tests [ARGUMENT]    run the tests, then the CUDA lane; arguments go to pytest
+python scripts/run.py tests [ARGUMENT]    run the tests and the CUDA lane; arguments go to pytest
 python scripts/run.py torch-2.13          run those that need no optional library, on an older torch
 python scripts/run.py torch-2.11
 """
@@ -10,6 +10,7 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -61,26 +62,32 @@ def install(job):
     stamp.write_text(wanted.hexdigest())
 
 
-def run(job, arguments):
+def start(job, arguments, **options):
     environment, _, command = JOBS[job]
-    return subprocess.run([python_of(ROOT / environment), *command, *arguments], cwd=ROOT).returncode
+    # The tests start many processes, and each would compile the package anew.
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    command = [python_of(ROOT / environment), *command, *arguments]
+    return subprocess.Popen(command, cwd=ROOT, env=variables, **options)
 
 
 def run_both_lanes(arguments):
-    """Run the tests as this machine is, then those of CUDA on devices backed by host memory."""
-    statuses = [run("tests", arguments)]
+    """Run the tests as this machine is, and beside them those of CUDA on devices backed by host memory."""
     ask = [
         python_of(ROOT / JOBS["tests"][0]),
         "-c",
         "from tests import host_cuda; print(host_cuda.obstacle() or '')",
     ]
-    obstacle = subprocess.check_output(ask, cwd=ROOT, text=True).strip()
-    if not obstacle:
-        statuses.append(run("tests", ["--host-cuda", *arguments]))
-    elif os.environ.get("CI") == "true":
-        return obstacle
-    else:
+    if obstacle := subprocess.check_output(ask, cwd=ROOT, text=True).strip():
+        if os.environ.get("CI") == "true":
+            return obstacle
         print(f"Skipped: {obstacle}")
+        return start("tests", arguments).wait()
+    with tempfile.TemporaryFile() as output:
+        alone = ["--host-cuda", "--numprocesses", "0", "-p", "no:cacheprovider", *arguments]
+        with start("tests", alone, stdout=output, stderr=subprocess.STDOUT) as lane:
+            statuses = [start("tests", arguments).wait(), lane.wait()]
+        output.seek(0)
+        sys.stdout.buffer.write(output.read())
     # The arguments may select tests of one lane alone.
     ran = [status for status in statuses if status != NO_TESTS]
     return max(ran, key=abs, default=NO_TESTS)
@@ -97,7 +104,7 @@ def main(arguments):
     job, *rest = arguments
     try:
         install(job)
-        return run_both_lanes(rest) if job == "tests" else run(job, rest)
+        return run_both_lanes(rest) if job == "tests" else start(job, rest).wait()
     except (subprocess.CalledProcessError, OSError) as error:
         return f"The set-up failed: {error}"
     except KeyboardInterrupt:

@@ -19,10 +19,23 @@ def pytest_configure(config):
         if obstacle := host_cuda.obstacle():
             raise pytest.UsageError(obstacle)
         host_cuda.install()
-    if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has one core, so more threads would only wait
+    # Each process has one core at most, so more threads would only wait. That holds for those it starts, too.
+    if "PYTEST_XDIST_WORKER" in os.environ or config.getoption("--host-cuda"):
         import torch
 
+        os.environ.update(OMP_NUM_THREADS="1")
         torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing the libraries makes millions of objects, and no garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

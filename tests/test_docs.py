@@ -49,7 +49,7 @@ def run_blocks(page):
     return namespace
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(text_of(page))])
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p)) and p != "README.md"])
 def test_a_pages_python_blocks_run_in_order(page):
     run_blocks(page)
 

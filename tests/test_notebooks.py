@@ -19,18 +19,26 @@ def outputs(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_tables_and_a_picture(path, tmp_path, monkeypatch):
-    from jupyter_client import KernelManager
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel for all notebooks, which then import the libraries once."""
+    from jupyter_client import AsyncKernelManager
     from jupyter_client.kernelspec import KernelSpecManager
 
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # on a busy machine, threads mostly wait for each other
     # With no folders to search, "python3" is this interpreter and not a kernel that the user installed.
-    manager = KernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
-    notebook = nbformat.read(path, as_version=4)
-    client = nbclient.NotebookClient(notebook, km=manager, timeout=600)
-    client.execute(cwd=str(tmp_path), cleanup_kc=True)
+    manager = AsyncKernelManager(kernel_name="python3", kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    client = nbclient.NotebookClient(nbformat.v4.new_notebook(), km=manager, timeout=600)
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    with client.setup_kernel(cwd=str(tmp_path_factory.mktemp("notebooks")), env=environment, cleanup_kc=True):
+        yield client
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_shows_tables_and_a_picture(path, client):
+    notebook = client.nb = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell("%reset -f"))
+    for index, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, index)
     assert {"text/html", "image/svg+xml"} <= {
         kind for out in outputs(notebook) for kind in out.get("data", ())
     }

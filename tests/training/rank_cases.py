@@ -23,6 +23,7 @@ from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
 from tests.rewrite.engine_models import Model, Steady, gradients, logged, rewritten, saved_bytes, tokens
 from tests.rewrite.rewriting import Block
+from tests.training import test_accumulation
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_ranks.py"
 SECONDS = 240  # for one case, after which a rank prints where it hangs and exits
@@ -336,6 +337,11 @@ def a_compiled_model_keeps_its_chunked_loss_on_two_ranks(engine):
     backward(plain, batch)
     torch.testing.assert_close(gradients(model), gradients(plain))
     assert not warnings
+
+
+@case
+def accumulation_gives_the_gradient_of_all_ranks_tokens_with_one_reduction():
+    test_accumulation.on_one_rank(dist.get_rank())
 
 
 def main(folder, names):

@@ -1,12 +1,8 @@
 import copy
-import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -46,7 +42,6 @@ def each(output, labels):
     return F.cross_entropy(output.mT, labels, reduction="none")
 
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 WEIGHTS = torch.linspace(0.1, 3, 11).double()
 LOSSES = {
     "flat": lambda out, y: F.cross_entropy(out.flatten(0, 1), y.flatten()),
@@ -215,12 +210,11 @@ class Tagger(nn.Module):
         return {"logits": (logits := self.net(ids)), "loss": LOSSES["shifted"](logits, labels)}
 
 
-def on_one_rank(rank, store):
+def on_one_rank(rank):
+    """One of `rank_cases`."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
     from torch.distributed.fsdp import fully_shard
 
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2)
-    torch.manual_seed(0)
     model, ids = Tagger(), torch.randint(11, (8, 6))
     labels = ids.masked_fill(torch.rand(8, 6) < 0.4, -100)
     model(ids, labels)["loss"].backward()
@@ -247,22 +241,6 @@ def on_one_rank(rank, store):
         fxmem.accumulate(model, own, micro_batch=2)
     fxmem.accumulate(model, own, micro_batch=2 if rank else 3)
     torch.testing.assert_close([gradient.full_tensor() for gradient in gradients(model)], expected)
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    on_one_rank(int(sys.argv[1]), sys.argv[2])
-
-
-def test_two_ranks_get_the_gradient_of_all_their_tokens_with_one_reduction(tmp_path):
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": LOOPBACK}
-    store = (tmp_path / "store").as_uri()
-    ranks = [subprocess.Popen([sys.executable, __file__, rank, store], env=environment) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_a_refused_tuple_is_judged_anew_as_a_list():

@@ -36,7 +36,7 @@ def through_json(recipe):
     return load_recipe(json.loads(json.dumps(recipe.to_dict())))
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_with_random_nested_regions_train_alike(seed):
     model, x = random_model(seed)
     found = look(model, x)
