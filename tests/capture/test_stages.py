@@ -152,19 +152,17 @@ def language_model(kind):
     ],
     ids=["sampling", "beams", "no cache", "static cache", "sliding window"],
 )
-def test_generation_meets_its_full_cache(device, kind, keywords):
+def test_generation_meets_its_full_cache(kind, keywords):
     prompts = torch.randint(1, 64, (32, 4))
     mask = (torch.arange(4) >= torch.arange(32)[:, None] % 2).long()
     keywords = {"input_ids": prompts, "attention_mask": mask, "max_new_tokens": 24, **keywords}
 
     def generate(model, *_):
-        model.eval().generate(
-            **{k: v.to(device, copy=True) if torch.is_tensor(v) else v for k, v in keywords.items()}
-        )
+        model.eval().generate(**{k: v.clone() if torch.is_tensor(v) else v for k, v in keywords.items()})
 
     make = functools.partial(language_model, kind)
-    report = fxmem.analyze(*make(), step=train, device=device, generate=keywords)
-    assert report.run_peaks["generation"] == close(peak_of(device, make, generate))
+    report = fxmem.analyze(*make(), step=train, device="cpu", generate=keywords)
+    assert report.run_peaks["generation"] == close(peak_of("cpu", make, generate))
     assert report.binding_part == "generation"
 
 

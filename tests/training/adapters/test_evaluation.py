@@ -76,7 +76,10 @@ def test_evaluation_in_trl(kind, tmp_path):
     assert peaks["evaluation"] == close(after_training(make, lambda trainer: trainer.evaluate()))
     if kind == "grpo":
         prompts = list(make().train_dataset["prompt"]) * 2
-        assert peaks["generation"] >= after_training(make, lambda trainer: trainer._generate(prompts))
+        trainer = make()
+        trainer.eval_dataset = None  # it generates too
+        true = after_training(make, lambda trainer: trainer._generate(prompts))
+        assert peaks["generation"] > fxmem.analyze(trainer).run_peaks["generation"] == close(true)
 
 
 def test_predict_with_generate(device, tmp_path):
