@@ -151,7 +151,8 @@ def _fit(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespa
     transforms = options.transform or options.mode or config != Config()
     keywords = {"budget": options.budget, "config": config if transforms else None, **step}
     wanted = {"effective_batch": options.effective_batch, "vary": options.vary}
-    return _Answer(api.fit(*given, **wanted, **keywords))
+    model, batch = given
+    return _Answer(api.fit(model, batch, **wanted, **keywords))
 
 
 def _config(options: argparse.Namespace) -> Config:
