@@ -142,7 +142,7 @@ def test_step_keywords(device, step, batch):
     ids=["mlp", "attention", "convolution", "rms norm"],
 )
 def test_cudas_own_kernels_and_autocast(build, shape, step):
-    assert_exact_on("cuda", build(), torch.randn(shape), **step)
+    assert_exact_on("cuda", build(), torch.randn(shape), loss=torch.sum, **step)
 
 
 @pytest.mark.cuda
@@ -152,10 +152,8 @@ def test_what_a_batch_on_the_gpu_keeps_on_the_host_stays_there():
             return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths).data)
 
     x = torch.randn(12, 3, 32, device="cuda")
-    assert (
-        assert_predicted(Packing(32, 32).cuda(), (x, torch.tensor([12, 7, 2]))).breakdown["inputs"]
-        == x.nbytes
-    )
+    report = assert_predicted(Packing(32, 32).cuda(), (x, torch.tensor([12, 7, 2])), loss=torch.sum)
+    assert report.breakdown["inputs"] == x.nbytes
 
 
 def test_measure_agrees_with_an_independent_meter():

@@ -11,6 +11,7 @@ from torch import nn
 import fxmem
 from benchmarks.meter import true_peak
 from tests.spy import Spy
+from tests.truth import without_absent_workspaces
 
 WIDTH = 64
 
@@ -279,3 +280,29 @@ def test_parameters_that_another_batch_may_reach_are_in_the_bound_and_the_budget
         fxmem.plan(Tasks(), example, budget=lowest, device="cpu")
     plan = fxmem.plan(Tasks(), example, budget=report.peak_bytes, device="cpu")
     assert true_peak(lambda: start(plan)) <= report.peak_bytes
+
+
+@pytest.mark.cuda
+def test_a_scaled_loop_that_accumulates_is_counted_as_it_runs_on_a_gpu(monkeypatch):
+    without_absent_workspaces(monkeypatch)
+
+    def build(every):
+        scaler, is_due = torch.amp.GradScaler("cuda"), by_remainder(every)
+
+        def step(model, batch, optimizer):
+            scaler.scale(model(batch).square().mean()).backward()
+            if is_due():
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+
+        return network().cuda(), torch.randn(4, WIDTH, device="cuda"), step
+
+    def start():
+        model, batch, step = build(3)
+        optimizer = torch.optim.AdamW(model.parameters())
+        return lambda: [step(model, batch, optimizer) for _ in range(3)]
+
+    truth = true_peak(start, "cuda")
+    model, batch, step = build(1000)
+    assert fxmem.analyze(model, batch, step=step).peak_bytes == pytest.approx(truth, rel=0.01)

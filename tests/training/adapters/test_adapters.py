@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import torch
 from torch import nn
 
 import fxmem
@@ -28,7 +29,10 @@ def test_the_adapter_of_the_nearest_class_wins_in_any_order(monkeypatch):
     vars(sys.modules["looplib"]).update(Loop=Loop, Special=Special)
     for order in ([General(), Specific()], [Specific(), General()]):
         monkeypatch.setattr(adapters, "ADAPTERS", order)
-        reports = [fxmem.analyze(kind(), device="cpu") for kind in (Loop, type("Own", (Special,), {}))]
+        reports = [
+            fxmem.analyze(kind(), loss=torch.sum, device="cpu")
+            for kind in (Loop, type("Own", (Special,), {}))
+        ]
         assert [report.breakdown["inputs"] for report in reports] == [32, 3200]
 
 
