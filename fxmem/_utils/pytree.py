@@ -118,7 +118,17 @@ class _Object:
         return [name for name in slots if hasattr(value, name)] + list(getattr(value, "__dict__", ()))
 
 
-CONTAINERS: tuple[Container, ...] = (_Packed(), _Sequence(), _Mapping(), _Registered(), _Object())
+class _Graph(_Object):
+    """The stores of a PyTorch Geometric graph point back at it, which its own `__copy__` sees to."""
+
+    def children(self, value: Any) -> Iterable[tuple[str, Any]] | None:
+        return [(f".{name}", item) for name, item in vars(value).items()] if is_graph(value) else None
+
+    def rebuild(self, value: Any, children: list[Any]) -> Any:
+        return copy.copy(super().rebuild(value, children))
+
+
+CONTAINERS: tuple[Container, ...] = (_Packed(), _Sequence(), _Mapping(), _Registered(), _Graph(), _Object())
 
 
 def opened(value: Any) -> tuple[Container, list[tuple[str, Any]]] | None:
@@ -192,6 +202,12 @@ def is_kv_cache(value: Any) -> bool:
     """transformers returns its key-value cache beside the results, but it is the model's state."""
     library = sys.modules.get("transformers.cache_utils")
     return library is not None and isinstance(value, library.Cache)
+
+
+def is_graph(value: Any) -> bool:
+    """Is this a graph of PyTorch Geometric's, or a batch of them?"""
+    library = sys.modules.get("torch_geometric.data.data")
+    return library is not None and isinstance(value, library.BaseData)
 
 
 def taking_gradients(output: Any) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""A batch in other sizes: some of its samples, more of them, or longer ones."""
+"""A batch in other sizes: some of its samples, more of them, longer or larger ones."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxmem._utils.pytree import map_leaves, map_tensors, named_tensors
 from fxmem._utils.units import MIB
+from fxmem.capture.graph_batch import Graphs
 from fxmem.errors import InputError
 
 _LARGEST_REAL = 64 * MIB  # a resized tensor above this has a shape and no data
@@ -40,6 +41,12 @@ class Batch:
             raise InputError(f"batch_dim={dim!r} must be a whole number, 0 or more.")
         self._inputs, self._target, self.dim = inputs, target, dim
         self._map(_refuse_uncuttable, lambda item: isinstance(item, PackedSequence))
+        self.graphs = Graphs.among(inputs, target)
+        self.shape: tuple[int, ...] = ()  # of the first tensor
+        self.length: int | None = None
+        if self.graphs is not None:
+            self.size, self._is_listed = self.graphs.count, False
+            return
         tensors = named_tensors(inputs, "inputs")
         shaped = [tensor for tensor in tensors.values() if tensor.dim() > dim]
         if not shaped:
@@ -52,13 +59,16 @@ class Batch:
         count = self._listed_samples(first)
         self._is_listed = count is not None
         self.size = lead.shape[dim] if count is None else count
-        self.length = None if self._is_listed else next(iter(_without(lead.shape, dim)), None)
+        self.shape = () if self._is_listed else tuple(lead.shape)
+        self.length = next(iter(_without(self.shape, dim)), None)
         if not self.size:
             raise InputError("The batch is empty.")
 
     @property
     def unchanged(self) -> list[str]:
         """The names of the tensors that all samples share."""
+        if self.graphs is not None:
+            return self.graphs.unchanged
         names: list[str] = []
 
         def note(item: Any, name: str) -> Any:
@@ -72,12 +82,16 @@ class Batch:
     @property
     def has_lists(self) -> bool:
         """Does it hold a list with an entry for each sample?"""
+        if self.graphs is not None:
+            return False
         leaves: list[Any] = []
         self._map(lambda item, _: leaves.append(item) or item, self._is_samples)  # type: ignore[func-returns-value]
         return any(map(self._is_samples, leaves))
 
     def owners(self) -> dict[str, tuple[int | None, int]]:
         """For each tensor that is cut: the dimension and a sample's run along it, or None and its sample."""
+        if self.graphs is not None:
+            return dict(self.graphs.owners())
         found: dict[str, tuple[int | None, int]] = {}
 
         def note(item: Any, name: str) -> Any:
@@ -92,6 +106,8 @@ class Batch:
 
     def part(self, start: int, stop: int) -> tuple[Any, Any]:
         """Return some samples' input and target, as views where that can be."""
+        if self.graphs is not None:
+            return self.graphs.picked(range(start, stop))
         return self._mapped(
             lambda samples: samples[start:stop],
             lambda tensor, axis: self._along(tensor, axis, lambda t, dim: t.narrow(dim, start, stop - start)),
@@ -100,8 +116,10 @@ class Batch:
     def resized(self, size: int, in_order: bool = False) -> tuple[Any, Any]:
         """Return an input and a target of `size` samples, which repeat the example's, to analyse.
 
-        With `in_order`, a batch that is sorted stays so.
+        With `in_order`, a batch that is sorted stays so, and graphs are all of one size.
         """
+        if self.graphs is not None:
+            return self.graphs.alike(size) if in_order else self.graphs.repeated(size, _LARGEST_REAL)
 
         def source(index: Any) -> Any:
             return index * self.size // size if in_order else index % self.size
@@ -124,7 +142,7 @@ class Batch:
             raise InputError("The batch's first tensor has no dimension beside the batch's to be its length.")
 
         def stretched(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-            result = _picked(tensor, dim, length, lambda: torch.linspace(0, old - 1, length).round().long())
+            result = _stretched(tensor, dim, length)
             if not result.is_meta and _counts_up(tensor, dim):
                 positions = torch.arange(length, device=result.device)
                 result.movedim(dim, -1).copy_(tensor.movedim(dim, -1)[..., :1] + positions)
@@ -139,6 +157,49 @@ class Batch:
                 is_mask = axis is None or tensor.dtype is torch.bool or "mask" in name or tensor.dim() > 3
                 for dim in dims if is_mask else dims[:1]:
                     result = stretched(result, dim)
+            return _like(result, tensor)
+
+        return self._each_tensor(lambda samples: samples, change)
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The first tensor's dimensions after the channels."""
+        return self.shape[2:] if self.dim < 2 else ()
+
+    def scaled(self, sides: tuple[int, ...]) -> tuple[Any, Any]:
+        """Return images or volumes with other `sides`, to analyse. Whatever has their proportions follows.
+
+        >>> images, masks = Batch(torch.ones(2, 3, 8, 4), torch.ones(2, 4, 2)).scaled((12, 6))
+        >>> tuple(images.shape), tuple(masks.shape)
+        ((2, 3, 12, 6), (2, 6, 3))
+        """
+        old, count = self.sides, len(sides)
+
+        def follows(shape: torch.Size, start: int) -> bool:
+            own = shape[start : start + count]
+            if own == old:
+                return True
+            # Deep supervision and super-resolution: a multiple or a part of the sides.
+            is_map = (
+                start + count == len(shape) and start > 0 and (count > 1 or len(shape) == len(self.shape))
+            )
+            in_proportion = all(side * old[0] == usual * own[0] for side, usual in zip(own, old, strict=True))
+            return is_map and in_proportion and min(own) > 1 and not (own[0] % old[0] and old[0] % own[0])
+
+        def change(tensor: torch.Tensor, axis: _Axis | None, _: str) -> torch.Tensor:
+            result, shape = tensor.detach(), tensor.shape
+            if axis is not None and axis.inner == math.prod(old) > 1:  # a flattened target
+                result = self._along(
+                    result, axis, lambda t, dim: _stretched(t, dim, math.prod(sides)), side=1
+                )
+                return _like(result, tensor)
+            starts = range(len(shape) - count, -1 if axis is None else axis.dim, -1)
+            exact_first = sorted(starts, key=lambda start: shape[start : start + count] != old)
+            start = next((start for start in exact_first if follows(shape, start)), None)
+            for dim, (before, after) in (
+                () if start is None else enumerate(zip(old, sides, strict=True), start)
+            ):
+                result = _stretched(result, dim, max(1, shape[dim] * after // before))
             return _like(result, tensor)
 
         return self._each_tensor(lambda samples: samples, change)
@@ -212,7 +273,7 @@ def _refuse_uncuttable(item: Any, name: str) -> Any:
     return item
 
 
-def _without(shape: torch.Size, dim: int) -> tuple[int, ...]:
+def _without(shape: tuple[int, ...], dim: int) -> tuple[int, ...]:
     return (*shape[:dim], *shape[dim + 1 :])
 
 
@@ -221,6 +282,11 @@ def _picked(tensor: torch.Tensor, dim: int, count: int, indices: Callable[[], to
     if tensor.is_meta or math.prod(shape) * tensor.element_size() > _LARGEST_REAL:
         return torch.empty(shape, dtype=tensor.dtype, device="meta")
     return tensor.index_select(dim, indices().to(tensor.device))
+
+
+def _stretched(tensor: torch.Tensor, dim: int, count: int) -> torch.Tensor:
+    last = tensor.shape[dim] - 1
+    return _picked(tensor, dim, count, lambda: torch.linspace(0, last, count).round().long())
 
 
 def _counts_up(tensor: torch.Tensor, dim: int) -> bool:

@@ -69,7 +69,9 @@ def parser() -> argparse.ArgumentParser:
     _add_config(fit)
     fit.add_argument("--effective-batch", type=_count, metavar="N", help="samples for each optimizer step")
     fit.add_argument("--transform", action="store_true", help="answer for the transformed model")
-    fit.add_argument("--vary", choices=("batch", "length"), default="batch", help="what to make largest")
+    fit.add_argument(
+        "--vary", choices=("batch", "length", "size"), default="batch", help="what to make largest"
+    )
 
     diagnose.add_commands(commands)
 

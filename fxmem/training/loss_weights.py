@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch import nn
 
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.batch_counts import Formula
+from fxmem.capture.graph_batch import graphs_in
 from fxmem.capture.loss_reduction import LossWatcher, Term
 from fxmem.errors import InputError
 
@@ -126,6 +128,7 @@ class Observed:
     def __init__(self, parts: list[Part], sizes: list[int], ranks: Ranks) -> None:
         self._sizes, self._ranks = sizes, ranks
         self._tensors = [tensors_by_name(part) for part in parts]
+        self._has_graphs = bool(graphs_in(parts[0]))
         self._labels = [_labels_in(tensors) for tensors in self._tensors]
         # Labels that are all ignored do not show whether the model shifts them, so such a part does not lead.
         lead = next((index for index, labels in enumerate(self._labels) if _vary(labels)), 0)
@@ -163,7 +166,7 @@ class Observed:
         if term.divisor is not None:
             return [float(count) for count in self._each(term.formula)]
         if term.labels is None or term.is_sum:
-            return [float(size) for size in self._sizes]
+            return [float(count) for count in self._rows(term, index)]
         seen = term.labels.flatten()
         for name, tensor in self._labels[index].items():
             for way, candidate in enumerate(_as_read(tensor, term.ignore_index)):
@@ -176,6 +179,14 @@ class Observed:
             if term.formula is not None:
                 return [term.count(labels) for labels in self._each(term.formula)]
         return [size * len(seen) / self._sizes[index] for size in self._sizes]
+
+    def _rows(self, term: Term, index: int) -> list[int]:
+        """Return each micro-batch's samples, or for a mean over the nodes or edges of graphs, those."""
+        if self._has_graphs and term.elements and term.shape and term.shape[0] != self._sizes[index]:
+            for dim, (name, tensor) in itertools.product((0, -1), self._tensors[index].items()):
+                if tensor.dim() and tensor.shape[dim] == term.shape[0]:
+                    return [each[name].shape[dim] for each in self._tensors]
+        return self._sizes
 
     def _each(self, formula: Any) -> list[torch.Tensor]:
         try:
@@ -192,10 +203,10 @@ class Observed:
             return math.isclose(float(term.divisor), self._counts[position][index], rel_tol=1e-5)
         if term.labels is not None:
             return math.isclose(term.count(term.labels), self._counts[position][index], rel_tol=1e-9)
-        first, lead = self._elements[position], self._sizes[self.order[0]]
+        first, rows = self._elements[position], self._counts[position]
         # A mean over weights has the same elements each time, and any shares that add up to one suit it.
         count = term.elements
-        return count is None or count == first or count * lead == first * self._sizes[index]
+        return count is None or count == first or count * rows[self.order[0]] == first * rows[index]
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(f"{cause}. {SAY_HOW}" + (f" {_INCOMPLETE}" if self._turns else ""))

@@ -30,7 +30,8 @@ _FILLS = {"zero", "uniform", "random", "exponential"}
 _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "copy", "sum", "mean", "stack", "cat", "repeat"}
 _GUARDS = {"clamp", "clamp_min", "maximum"}  # keep a count above zero
 _READS = {"index", "index_select", "gather", "masked_select"}
-_WRITES = {"index_put", "_index_put_impl", "index_add", "index_copy", "index_fill", "scatter", "scatter_add"}
+_SCATTERS = {"scatter", "scatter_add", "scatter_reduce"}
+_WRITES = {"index_put", "_index_put_impl", "index_add", "index_copy", "index_fill", *_SCATTERS}
 
 
 class _Operand(NamedTuple):
@@ -307,9 +308,9 @@ class SampleTracker(SampleStates, dispatch.Mode):
             return [self._bags(given), *[self._mixed(MIXES)] * (len(results) - 1)]
         if name == "masked_scatter":
             return [self._scattered(given, results[0])]
-        if name in _READS | _WRITES and (
-            source.dim() == 1 or name not in ("gather", "scatter", "scatter_add")
-        ):
+        if name in _SCATTERS and source.dim() > 1 and (rows := self._whole_rows(given)) is not None:
+            return [self._indexed({**given, "index": rows}, results[0])]
+        if name in _READS | _WRITES and (source.dim() == 1 or name not in ("gather", *_SCATTERS)):
             return [self._indexed(given, results[0])]
         if not isinstance(state, Owned) or state.dim is None:
             return None
@@ -321,10 +322,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
         if name == "repeat":
             return [replace(state, dim=state.dim + results[0].dim() - source.dim())]
         if name == "nonzero":
-            rows = self._read(results[0], (..., state.dim))
-            return [
-                replace(owned(0, [state.at(row) for row in rows]), is_selected=True) if rows else Shared()
-            ]
+            ids = [state.at(row) for row in self._read(results[0], (..., state.dim))]
+            return [replace(owned(0, ids), is_selected=True) if ids else Shared()]
         if name == "sort" and source.dim() == 1 and not source.is_floating_point():  # lengths, or experts
             order = moved(state, owned(0, [state.at(row) for row in self._read(results[1])]))
             return [order, replace(order, is_position=True)]
@@ -339,6 +338,17 @@ class SampleTracker(SampleStates, dispatch.Mode):
             if all(isinstance(start, Owned) and moved(start, last) == start for start in starts):
                 return [state, last, last]
         return None
+
+    def _whole_rows(self, given: Mapping[str, Any]) -> torch.Tensor | None:
+        """Return the one index of a scatter that moves whole rows, as graph networks add up messages."""
+        source, index = given["self"], given["index"]
+        dim, state = given["dim"] % source.dim(), self.state_of(index)
+        others = [other for other in range(source.dim()) if other != dim]
+        if not (isinstance(state, Owned) and state.dim == dim and index.numel()):
+            return None
+        if any(index.shape[d] != source.shape[d] or (index.shape[d] > 1 and index.stride(d)) for d in others):
+            return None
+        return index.as_strided((index.shape[dim],), (index.stride(dim),))
 
     def _bags(self, given: Mapping[str, Any]) -> State:
         """Follow `embedding_bag`, whose offsets must cut the ids where one sample's end."""
@@ -372,6 +382,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
 
     def _joined(self, tensors: list[torch.Tensor], dim: int, is_new: bool) -> list[State] | None:
         parts = [(self.state_of(tensor), tensor) for tensor in tensors if tensor.numel()]
+        if not is_new and any(isinstance(state, Owned) and state.dim == dim for state, _ in parts):
+            parts = [(self._spread(state, tensor, dim), tensor) for state, tensor in parts]
         ids: list[int] = []
         for state, tensor in parts:
             if not isinstance(state, Owned) or state.dim not in (None, None if is_new else dim):
@@ -381,6 +393,13 @@ class SampleTracker(SampleStates, dispatch.Mode):
             flag: any(getattr(state, flag) for state, _ in parts) for flag in ("is_selected", "is_position")
         }
         return [replace(owned(dim, ids), **flags)]  # type: ignore[arg-type]
+
+    def _spread(self, state: State, tensor: torch.Tensor, dim: int) -> State:
+        """Share out a constant that was made for the whole batch, as the self-loops of graphs are."""
+        run, rest = divmod(tensor.shape[dim], self._size)
+        if not isinstance(state, Shared) or rest or not (state.is_uniform or tensor.dtype is torch.int64):
+            return state
+        return Owned(dim, run, self.everyone, is_position=not state.is_uniform)
 
     def _indexed(self, given: dict[str, Any], result: torch.Tensor) -> State:
         """Follow `source[indices]`, or a write to it."""

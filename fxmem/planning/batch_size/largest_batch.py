@@ -1,29 +1,29 @@
-"""`fit`: the largest batch, or length, for a budget or a device."""
+"""`fit`: the largest batch, length or image for a budget or a device."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from fxmem._utils import display
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.run_peaks import Run
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
-from fxmem.capture.batch import Batch
 from fxmem.capture.stages import StageRecording
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config, checked_config
-from fxmem.devices.catalogue import Card, names_a_card
+from fxmem.devices.catalogue import names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
+from fxmem.planning.batch_size.answers import Fit, Question, Size
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
+from fxmem.planning.batch_size.sizes import SIZES
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import prove
@@ -33,8 +33,6 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite.techniques.mixed_precision import cast_dtype_of
 from fxmem.step import Step, StepOptions
 
-_MOST = 2**30
-_GROWTH = {"batch": 256, "length": 8}  # from one trial to the next; attention makes a length's cost square
 _MOST_PLANS = 2  # after these, a plan that passes is not searched with again
 _REGIONS_GIVE = 4  # times the plain size, roughly: where the first plan is made
 _RESIZE_HINT = (
@@ -65,7 +63,7 @@ def largest_batch(
     baseline = predict(given)
     limit = parsed.limit(baseline.peak_bytes) if parsed else None
     goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
-    question = _Question(
+    question = Question(
         goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress, run, stages
     )
     search = _Search(question, given)
@@ -84,7 +82,7 @@ def largest_batch(
 
 
 def _transformed_later(
-    question: _Question, kept: Kept, peak_bytes: int, plain: Size
+    question: Question, kept: Kept, peak_bytes: int, plain: Size
 ) -> tuple[Size | None, list[str]]:
     try:
         subject = kept.again(peak_bytes)
@@ -96,8 +94,8 @@ def _transformed_later(
 
 def _check(step: Step, budget: Budget | None, effective: Any, vary: Any, most: Any, resize: Any) -> None:
     options = step.options
-    if vary not in tuple(_GROWTH):
-        raise InputError(f'vary={vary!r} must be "batch" or "length".')
+    if vary not in tuple(SIZES):
+        raise InputError(f'vary={vary!r} must be "batch", "length" or "size".')
     for name, count in (("effective_batch", effective), ("max_size", most)):
         if count is not None and (type(count) is not int or count < 1):
             raise InputError(f"{name}={count!r} must be a whole number, 1 or more.")
@@ -122,165 +120,28 @@ def _ranks(options: StepOptions) -> int:
     return options.parallel.world_size if options.parallel else 1
 
 
-@dataclass(frozen=True)
-class Size:
-    """A batch that fits. With several ranks it is each rank's."""
-
-    batch_size: int
-    accumulation: int
-    length: int | None  # only where it was what varied
-    peak_bytes: int
-    plan: Plan | None = dataclasses.field(repr=False)  # the cheapest that makes it fit
-
-
-@dataclass(frozen=True)
-class _Question:
-    goal: Goal
-    card: Card | None
-    config: Config
-    effective_batch: int | None
-    vary: str
-    batch_dim: int
-    max_size: int | None
-    resize: Callable[[int], Any] | None
-    progress: bool | None
-    run: RunOptions
-    stages: Sequence[StageRecording]  # those that are the same for any size
-
-
-class Fit:
-    """What `fit` returns. Its own figures are those of `transformed` if it got a config, else of `plain`."""
-
-    def __init__(
-        self,
-        title: str,
-        question: _Question,
-        plain: Size | None,
-        transformed: Size | Callable[[], tuple[Size | None, list[str]]] | None,
-        notes: list[str],
-        redactor: Redactor,
-    ) -> None:
-        self._redactor = redactor
-        self._title, self._question, self._notes, self._transformed = title, question, notes, transformed
-        answer = transformed if isinstance(transformed, Size) else plain
-        assert answer is not None
-        self.plain = plain
-        self.batch_size, self.accumulation, self.length = (
-            answer.batch_size,
-            answer.accumulation,
-            answer.length,
-        )
-        self.peak_bytes, self.plan = answer.peak_bytes, answer.plan
-
-    @cached_property
-    def transformed(self) -> Size | None:
-        """The answer with the transform. With no config it is searched when this is first read."""
-        if callable(self._transformed):
-            self._transformed, notes = self._transformed()
-            self._notes = self._notes + notes
-        return self._transformed
-
-    @property
-    def warnings(self) -> list[str]:
-        """What was assumed, and what other than memory limits the answer."""
-        return self._redactor.each(dict.fromkeys(self._notes), quotes_errors=True)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return both answers as JSON-ready data. Later releases only ever add keys."""
-        question = self._question
-        sizes = {"plain": self.plain, "transformed": self.transformed}
-        return {
-            "device": question.card.name if question.card else "cpu",
-            "budget_bytes": question.goal.limit,
-            "effective_batch": question.effective_batch,
-            **_figures(self),
-            **{name: size and _figures(size) for name, size in sizes.items()},
-            "warnings": self.warnings,
-        }
-
-    def _sections(self) -> list[display.Section]:
-        columns: dict[str, Callable[[Size], str]] = {
-            "Batch": lambda size: str(size.batch_size),
-            "Length": lambda size: str(size.length),
-            "Accumulation": lambda size: str(size.accumulation),
-            "Predicted peak": lambda size: format_bytes(size.peak_bytes),
-            "Extra FLOPs": lambda size: f"{size.plan.extra_flops:.0%}" if size.plan else "-",
-        }
-        if self.length is None:
-            del columns["Length"]
-        rows = [
-            (name, *(cell(size) if size else "-" for cell in columns.values()))
-            for name, size in (("As it is", self.plain), ("Transformed", self.transformed))
-        ]
-        table = display.Table(self._title, ("", *columns), rows, "l" + "r" * len(columns))
-        return [table, *([display.Notes("Warnings", self.warnings)] if self.warnings else [])]
-
-    def __repr__(self) -> str:
-        return display.as_text(self._sections())
-
-    def _repr_html_(self) -> str:
-        return display.as_html(self._sections())
-
-
-def _figures(size: Size | Fit) -> dict[str, Any]:
-    names = ("batch_size", "accumulation", "length", "peak_bytes")
-    extra_flops = size.plan.extra_flops if size.plan else 0.0
-    return {**{name: getattr(size, name) for name in names}, "extra_flops": extra_flops}
-
-
 class _Search:
-    """The analyses behind one question. A size is a number of samples, or a length."""
+    """The analyses behind one question. A size is a whole number, which `Sizes` gives its meaning."""
 
-    def __init__(self, question: _Question, step: Step) -> None:
+    def __init__(self, question: Question, step: Step) -> None:
         model, options = step.model, step.options
         self._question, self._given, self._model, self._options = question, step, model, options
-        self._by_length = question.vary == "length"
+        self._by_batch = question.vary == "batch"
         self.notes: list[str] = []
         self._progress = Progress(question.progress)
         self._smallest: tuple[int, Prediction] | None = None  # of the last search, if nothing passed
-        self._samples, length = (
-            (step.trainer.batch_size, step.trainer.length) if step.trainer else self._sizes()
-        )
-        self._start = (length or 0) if self._by_length else self._samples
+        self._sizes = sizes = SIZES[question.vary](question, step)
+        self.notes += sizes.notes
         self._per_rank = (question.effective_batch or 0) // _ranks(options)
-        if self._by_length and not self._start:
-            raise InputError('vary="length" needs a first tensor with a batch and a length dimension.')
-        self._positions = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-        if not self._by_length or type(self._positions) is not int or question.max_size:
-            self._positions = None
-        self._most = question.max_size or self._positions or _MOST
-        if self._per_rank and not self._by_length:
+        self._start, self._most = sizes.start, sizes.most
+        if self._per_rank and self._by_batch:
             self._most = min(self._most, self._per_rank)
-
-    def _sizes(self) -> tuple[int, int | None]:
-        """Return the example's samples and length, and find out how to change them."""
-        question = self._question
-        try:
-            batch = Batch(self._given.example_input, self._options.target, question.batch_dim)
-        except InputError as error:
-            if question.resize is None or self._by_length:
-                raise InputError(f"{error} Pass resize=, which makes a batch of a given size.") from None
-            return 2, None
-        self._resize = batch.lengthened if self._by_length else batch.resized
-        if question.resize is None:
-            self._note_guesses(batch)
-        return batch.size, batch.length
-
-    def _note_guesses(self, batch: Batch) -> None:
-        if batch.unchanged and not self._by_length:
-            self.notes.append(f"Taken to be the same for any batch: {', '.join(batch.unchanged)}.")
-        modules = self._model.modules()
-        if not self._question.batch_dim and any(getattr(m, "batch_first", None) is False for m in modules):
-            self.notes.append(
-                "The model has layers with batch_first=False. The batch was taken to be the example's first "
-                "dimension; if that is the sequence, pass batch_dim=1."
-            )
 
     def title(self) -> str:
         question, goal = self._question, self._question.goal
-        what = "longest sequence" if self._by_length else "largest batch"
+        what = self._sizes.sought
         if question.effective_batch:
-            what = what if self._by_length else "micro-batch"
+            what = "micro-batch" if self._by_batch else what
             what += f" for an effective batch of {question.effective_batch}"
         device = f"the {question.card.name}" if question.card else "this machine's CPU"
         within = "" if goal.limit is None else f" within {format_bytes(goal.limit)}"
@@ -294,8 +155,9 @@ class _Search:
 
     def transformed(self, plain: Size | None) -> Size | None:
         """Search with the lowest plan, then plan again at the size found, until the two agree."""
-        reached = (plain.length or plain.batch_size) if plain else 0
-        size = min(reached * _REGIONS_GIVE if reached else self._start, self._most)
+        reached = plain.rank if plain else 0
+        guess = math.ceil(reached * _REGIONS_GIVE ** (1 / self._sizes.power))
+        size = min(guess or self._start, self._most)
         with contextlib.closing(self._progress):
             try:
                 planner = self._planner(size)
@@ -332,26 +194,26 @@ class _Search:
         question = self._question
 
         def analyse(size: int) -> Prediction:
-            self._progress(f"trying {question.vary} {size}")
+            self._progress(f"trying {self._sizes.name(size)}")
             step = self._step(size)
             return self._whole_run(predict(step) if recipe is None else prove(step, recipe), size)
 
-        search = SizeSearch(analyse, question.goal, self._most, _GROWTH[question.vary])
+        search = SizeSearch(analyse, question.goal, self._most, self._sizes.growth, self._sizes.power)
         start = min(start, self._most)
         if known is not None:
             search.predictions[start] = known
         # The whole batch needs no accumulation, so it may pass where one sample less does not.
-        is_whole = self._most == self._per_rank and not self._by_length and search.passes(self._most)
+        is_whole = self._most == self._per_rank and self._by_batch and search.passes(self._most)
         size = self._most if is_whole else search.largest(start)
         only_the_example = len(search.predictions) == 1 and len(search.errors) > 1
-        if not search.predictions or (only_the_example and recipe is None and not self._by_length):
+        if not search.predictions or (only_the_example and recipe is None and self._by_batch):
             failed, error = next(iter(search.errors.items()))
-            raise CaptureError(f"At {question.vary} {failed}: {error}\n{_RESIZE_HINT}") from error
+            raise CaptureError(f"At {self._sizes.name(failed)}: {error}\n{_RESIZE_HINT}") from error
         if size is None:
             self._smallest = min(search.predictions.items(), key=lambda item: item[0])
             return None
         self._note_ceiling(size, search)
-        if self._per_rank and not self._by_length:
+        if self._per_rank and self._by_batch:
             even = split(self._per_rank, size)
             size = even if search.passes(even) else size
         return size, search.predictions[size]
@@ -367,13 +229,13 @@ class _Search:
         return prediction.with_run([stage for stage in stages if not stage.is_missed])
 
     def _note_ceiling(self, size: int, search: SizeSearch) -> None:
-        vary = self._question.vary
         larger = min((each for each in search.predictions if each > size), default=None)
         if larger is not None and (part := search.predictions[larger].binding):
             self.notes.append(f"The limit is the run's {part.name}, not the step. {part.remedy}".strip())
         if size + 1 in search.errors:
-            self.notes.append(f"Memory is not the limit. At {vary} {size + 1}: {search.errors[size + 1]}")
-        elif size == self._positions:
+            name = self._sizes.name(size + 1)
+            self.notes.append(f"Memory is not the limit. At {name}: {search.errors[size + 1]}")
+        elif size == self._sizes.positions:
             self.notes.append(
                 f"Memory is not the limit: the config has {size} positions. Pass max_size= to go further."
             )
@@ -381,25 +243,10 @@ class _Search:
     def _accumulation(self, size: int) -> int:
         if not self._per_rank:
             return (self._given.trainer or self._options).accumulation
-        return steps_of(self._per_rank, self._samples if self._by_length else size)
+        return steps_of(self._per_rank, self._sizes.samples_at(size))
 
     def _step(self, size: int) -> Step:
-        options, resize = self._options, self._question.resize
-        if (trainer := self._given.trainer) is not None:
-            samples, length = (self._samples, size) if self._by_length else (size, None)
-            if resize is None:
-                return trainer.resized(self._given, samples, self._accumulation(size), length)
-            step = trainer.resized(self._given, trainer.batch_size, self._accumulation(size))
-            return step.replace(example_input=resize(size))
-        if resize is None:
-            made = self._resize(size)
-        elif options.target is None:
-            made = resize(size), None
-        elif not (isinstance(made := resize(size), (tuple, list)) and len(made) == 2):
-            raise InputError("With a target=, resize= must return a pair: the input and its target.")
-        return self._given.replace(
-            example_input=made[0], target=made[1], accumulation=self._accumulation(size)
-        )
+        return self._sizes.step(size, self._accumulation(size))
 
     def _planner(self, size: int) -> Planner:
         return Planner(self._step(size), self._question.config, self._progress)
@@ -409,7 +256,7 @@ class _Search:
         return check_step(self._step(self._start), self._question.batch_dim)
 
     def _answer(self, size: int, prediction: Prediction, plan: Plan | None) -> Size:
-        samples, limit = self._samples if self._by_length else size, self._question.goal.limit
+        samples, limit = self._sizes.samples_at(size), self._question.goal.limit
         if self._given.trainer is not None:
             if self._per_rank % samples:
                 effective = samples * self._accumulation(size) * _ranks(self._options)
@@ -426,11 +273,11 @@ class _Search:
             )
         if limit is not None and prediction.upper_bound_bytes > limit:
             self.notes.append(
-                f"If every unknown size turns out badly, the peak at {self._question.vary} {size} is over "
+                f"If every unknown size turns out badly, the peak at {self._sizes.name(size)} is over "
                 f"the budget: {format_bytes(prediction.upper_bound_bytes)}."
             )
-        length = size if self._by_length else None
-        return Size(samples, self._accumulation(size), length, prediction.peak_bytes, plan)
+        length, shape = self._sizes.length_at(size), self._sizes.shape_at(size)
+        return Size(samples, self._accumulation(size), length, prediction.peak_bytes, plan, shape, size)
 
     def refusal(self, try_transform: bool = False) -> BudgetError:
         """Return the error for a question that not even the smallest size answers."""
@@ -439,14 +286,13 @@ class _Search:
         part, alone = prediction.binding, dataclasses.replace(prediction, run=Run())
         if part is not None and self._question.goal.passes(alone):
             return BudgetError(
-                f"{self.title()}: there is none.\n  At {self._question.vary} {size} the step takes "
+                f"{self.title()}: there is none.\n  At {self._sizes.name(size)} the step takes "
                 f"{format_bytes(prediction.peak_bytes)}, but the run's {part.name} takes "
                 f"{format_bytes(part.peak_bytes)}.\n  {part.remedy}".strip(),
                 part.peak_bytes,
             )
         parts = sorted(prediction.timeline.breakdown.items(), key=lambda part: -part[1])
         held = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts[:3])
-        vary = self._question.vary
         way = (
             "Try 16-bit weights, an optimizer with less state, fewer trainable parameters or "
             "parallel=fxmem.FSDP(n); analyze(...).advice simulates such steps."
@@ -456,11 +302,10 @@ class _Search:
             transformed = self.transformed(None) if try_transform else None
         if transformed is not None:
             way = (
-                f"With the transform, {vary} {transformed.length or transformed.batch_size} fits: "
-                "pass config=fxmem.Config()."
+                f"With the transform, {self._sizes.name(transformed.rank)} fits: pass config=fxmem.Config()."
             )
         return BudgetError(
-            f"{self.title()}: there is none.\n  At {vary} {size} the peak is "
+            f"{self.title()}: there is none.\n  At {self._sizes.name(size)} the peak is "
             f"{format_bytes(prediction.peak_bytes)}: {held}.\n  {way}",
             highest_peak(prediction),
         )

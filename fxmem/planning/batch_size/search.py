@@ -55,8 +55,9 @@ class SizeSearch:
     """Analyses one step at several sizes, each at most once."""
 
     def __init__(
-        self, analyse: Callable[[int], Prediction], goal: Goal, most: int, growth: int = 256
+        self, analyse: Callable[[int], Prediction], goal: Goal, most: int, growth: int = 256, power: int = 1
     ) -> None:
+        self._power = power  # memory grows about as this power of the size
         self._analyse, self._goal, self._most, self._growth = analyse, goal, most, growth
         self.predictions: dict[int, Prediction] = {}
         self.errors: dict[int, CaptureError] = {}  # sizes at which the step itself fails
@@ -101,21 +102,22 @@ class SizeSearch:
         """Extend each operation's bytes through two sizes to where the first of them leaves the room."""
         if size not in self.predictions:
             return None
-        near = self.predictions[size]
+        near, power = self.predictions[size], self._power
         others = [other for other in self.predictions if other != size]
         if not others:
-            return size * _BLIND_FACTOR if self._goal.passes(near) else max(size // _BLIND_FACTOR, 1)
+            factor = _BLIND_FACTOR if power == 1 else 2
+            return size * factor if self._goal.passes(near) else max(size // factor, 1)
         ratios = {other: max(other / size, size / other) for other in others}
         other = min(others, key=lambda other: (ratios[other] < _APART, abs(ratios[other] - _APART)))
         here, there = _levels(near, self.predictions[other])
-        room, reach = self._goal.room(near), float(size * self._growth)
+        room, reach = self._goal.room(near), float(size * self._growth) ** power
         for level, far in zip(here, there, strict=True):
-            slope = (far - level) / (other - size)
+            slope = (far - level) / (other**power - size**power)
             if slope > 0:
-                reach = min(reach, size + (room - level) / slope)
+                reach = min(reach, size**power + (room - level) / slope)
             elif level > room:
                 return 0
-        return int(reach)
+        return int(max(reach, 0) ** (1 / power))
 
 
 def _levels(first: Prediction, second: Prediction) -> tuple[Sequence[int], Sequence[int]]:

@@ -65,6 +65,7 @@ def test_without_a_config_the_transform_is_searched_later_and_no_weight_is_held(
     del model
     gc.collect()
     assert weight() is None
+    assert "Transformed" not in repr(found) + found._repr_html_() and "config=" in repr(found)
     assert found.transformed.batch_size > 1.5 * found.batch_size
     shown = json.loads(json.dumps(found.to_dict()))
     assert shown["batch_size"] == shown["plain"]["batch_size"] == found.batch_size
