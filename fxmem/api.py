@@ -154,7 +154,7 @@ def fit(
 
     The answer is for the model as it is, or with a `config` for the transformed one; the result shows both.
     With `effective_batch` it is a micro-batch and its accumulation steps. `vary="length"` finds the longest
-    sequence for the example's batch. A trainer needs no example input.
+    sequence for the example's batch, and `vary="size"` the largest image. A trainer needs no example input.
 
     >>> model = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 8))
     >>> found = fit(model, torch.randn(4, 64), budget="8MiB", effective_batch=2048, device="cpu")
