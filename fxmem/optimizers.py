@@ -16,8 +16,35 @@ from torch import nn
 from fxmem.errors import InputError
 
 
+class Optimizers(tuple[torch.optim.Optimizer, ...]):
+    """Several optimizers, which a `step` unpacks and the built-in loop steps one after another."""
+
+    def step(self) -> None:
+        for optimizer in self:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self:
+            optimizer.zero_grad()
+
+
+def instances_in(optimizer: Any) -> tuple[torch.optim.Optimizer, ...]:
+    """Return the optimizers that exist already: none for a class or a function."""
+    if isinstance(optimizer, Optimizers):
+        return optimizer
+    return (optimizer,) if isinstance(optimizer, torch.optim.Optimizer) else ()
+
+
 def parse_optimizer(optimizer: Any) -> Any:
     """Return what a name stands for. Anything else that may be an optimizer is returned as it is."""
+    if isinstance(optimizer, list | tuple):
+        kinds = [type(each).__name__ for each in optimizer if not isinstance(each, torch.optim.Optimizer)]
+        if kinds or not optimizer:
+            raise InputError(
+                "A list for optimizer= must hold instances, as torch.optim.Adam(critic.parameters()), not "
+                f"{kinds[0] if kinds else 'nothing'}."
+            )
+        return Optimizers(optimizer)
     if isinstance(optimizer, str):
         return _named(optimizer)
     if isinstance(optimizer, nn.Module) or not (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict, get_args
 
@@ -41,7 +41,7 @@ class LoopKeywords(TypedDict, total=False):
 class StepKeywords(LoopKeywords, total=False):
     """The `**step` keywords as users write them. docs/reference.md says what each means."""
 
-    optimizer: str | torch.optim.Optimizer | Callable[..., Any] | None
+    optimizer: str | torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | Callable[..., Any] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +135,26 @@ class TrainerSetup:
     resized: Callable[..., Step]  # (step, batch_size, accumulation, length=None)
 
 
+class Networks(nn.ModuleList):
+    """The modules of one loop, as one model whose paths start with their positions."""
+
+    @classmethod
+    def of(cls, modules: Sequence[Any]) -> Networks:
+        kinds = [type(each).__name__ for each in modules if not isinstance(each, nn.Module)]
+        if kinds or not modules:
+            raise InputError(f"A list of models must hold torch.nn.Modules, not {(kinds or ['nothing'])[0]}.")
+        if len(set(map(id, modules))) < len(modules):
+            raise InputError("The list holds one model twice.")
+        return cls(modules)
+
+    def require_step(self, options: StepOptions) -> None:
+        if options.step is None:
+            raise InputError(
+                "With a list of models, an example needs step=, a function of (models, batch, optimizers) "
+                "that runs one turn of the loop."
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """What is captured, planned or measured."""
@@ -155,7 +175,11 @@ class Step:
         >>> Step.parse(nn.Linear(4, 4), torch.randn(2, 4), {"device": "T4"}).card.name
         'T4'
         """
-        step = cls(model, example_input, StepOptions.parse(**keywords), None)
+        options = StepOptions.parse(**keywords)
+        if isinstance(model, list | tuple):
+            model = Networks.of(model)
+            model.require_step(options)
+        step = cls(model, example_input, options, None)
         device = step.device()
         return step.replace(device=device, card=resolve_device(default_device if device is None else device))
 

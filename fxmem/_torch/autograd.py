@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -78,6 +80,31 @@ def outside_autocast_blocks() -> Iterator[None]:
     finally:
         for _ in range(depth - 1):
             torch.autocast_increment_nesting()
+
+
+@functools.cache
+def _saved_names(kind: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """Return the tensors that a node holds for backward, without unpacking any that a hook has packed."""
+    found = []
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # a backward has freed them
+            raw = getattr(node, name)
+            found += [each.data for each in (raw if isinstance(raw, tuple) else [raw])]
+    return [tensor for tensor in found if type(tensor) is torch.Tensor and tensor.layout is torch.strided]
+
+
+def gradient_bytes(node: Any) -> int:
+    """Return the size of the gradients that a node takes, which is that of its forward's results."""
+    dense = (each for each in node._input_metadata if not each.is_nested_tensor)
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in dense)
+
+
+def call_without_override(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
 
 
 def is_plain_lookup(node: Any) -> bool:

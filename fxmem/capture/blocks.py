@@ -6,6 +6,8 @@ from collections import Counter
 
 from torch import nn
 
+from fxmem.step import Networks
+
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _NEVER_CALLED = (nn.Module.forward, nn.ParameterList.forward)
 # The parts of torch.nn that are made of other layers.
@@ -24,6 +26,10 @@ def is_layer(module: nn.Module) -> bool:
 
 def find_blocks(model: nn.Module) -> list[str]:
     """Return the paths of the outermost modules that repeat and are not just a stack of such modules."""
+    if isinstance(model, Networks):
+        paths = [f"{index}.{path}" for index, network in enumerate(model) for path in find_blocks(network)]
+        first = dict(model.named_modules())  # networks may share a part
+        return [path for path in paths if path in first]
     structure = _Structure(model)
     found: list[str] = []
     seen: set[int] = set()

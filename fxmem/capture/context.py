@@ -149,7 +149,7 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
         stack.callback(loader.close)
         loop = Loop(sandbox, step)
         for path, module in model.named_modules():
-            if vars(module).get(dispatch.CALL_OVERRIDE) is not None:  # by `module.compile()`
+            if wrapped_models.is_compiled_in_place(module):
                 recorder.warnings.append(_COMPILED)
             recorder.warnings += vars(module).get(quantized.NOTES, ())
             vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)

@@ -17,7 +17,7 @@ from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.swap import Sandbox
 from fxmem.capture.sandbox.twins import Twins
 from fxmem.errors import CaptureError, InputError
-from fxmem.optimizers import make_optimizer
+from fxmem.optimizers import instances_in, make_optimizer
 from fxmem.step import Step
 
 # From the second micro-batch on, each meets what the one before it met. Under `no_sync` the last differs.
@@ -98,7 +98,8 @@ class Loop:
 
     @property
     def optimizer_text(self) -> str:
-        return "none" if self.optimizer is None else type(self.optimizer).__name__
+        names = (type(each).__name__ for each in instances_in(self.optimizer) or [self.optimizer])
+        return "none" if self.optimizer is None else ", ".join(names)
 
     def build_optimizer(self) -> None:
         """Make the model a parallel one, if the step is, and then build its optimizer."""
@@ -113,11 +114,12 @@ class Loop:
                     "The model has nothing trainable: no parameter requires a gradient. "
                     "Pass training=False for inference."
                 )
-            if not isinstance(given, torch.optim.Optimizer):
+            if not instances_in(given):
                 return
-        if isinstance(given, torch.optim.Optimizer):
-            self.sandbox.take_optimizer(given)
-            held = {id(parameter) for group in given.param_groups for parameter in group["params"]}
+        if instances := instances_in(given):
+            for each in instances:
+                self.sandbox.take_optimizer(each)
+            held = {id(p) for each in instances for group in each.param_groups for p in group["params"]}
             if trainable and held.isdisjoint(map(id, trainable)):
                 raise InputError("The optimizer holds none of this model's trainable parameters.")
             self.optimizer = given
@@ -125,7 +127,7 @@ class Loop:
             self.optimizer = make_optimizer(given, self.model, trainable)
             if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
                 raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
-        for optimizer in self.sandbox.optimizers if options.step else [self.optimizer]:
+        for optimizer in self.sandbox.optimizers if options.step else instances or [self.optimizer]:
             if self._rank is not None and optimizer is not None:
                 self._rank.adopt(optimizer)
             wrapped_models.lend(optimizer)

@@ -22,6 +22,7 @@ from fxmem._utils.units import MIB, format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.capture.tensors import subclasses
 from fxmem.errors import CaptureError, FxmemError
+from fxmem.optimizers import Optimizers
 from fxmem.plans import fingerprint_of
 from fxmem.rewrite import apply
 from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
@@ -143,7 +144,7 @@ class _Copier:
             return result
         if isinstance(item, torch.Tensor):
             return self._made(item, self._tensor(item))
-        if kind is tuple or (isinstance(item, tuple) and hasattr(item, "_fields")):
+        if kind in (tuple, Optimizers) or (isinstance(item, tuple) and hasattr(item, "_fields")):
             return tuple.__new__(kind, [self.copy(entry, depth) for entry in item])
         if isinstance(item, nn.Module):
             return self._stateful(item)

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -37,6 +38,15 @@ _DECLINED: Any = object()
 _W = TypeVar("_W", bound=Wrapper)
 
 
+class _Declines(threading.local):
+    """The `listener` hears of each graph that declines a call, and says whether that needs no warning."""
+
+    listener: Callable[[Forward], bool] | None = None
+
+
+DECLINES = _Declines()
+
+
 def call_patch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(module, PATCH)(*args, **kwargs)
 
@@ -52,7 +62,7 @@ class Forward:
         self.own = own  # takes the module first
         self.recipe = recipe  # this module's part alone, with "" for its path
         self.site = Site(path or "of the whole model")
-        self.name = path or "the model"
+        self.path, self.name = path, path or "the model"
         self.whole = False
         self.whole_when_compiled = False  # compiled code cannot offload
         self.whole_fallback = False
@@ -159,9 +169,10 @@ class Forward:
             return result
         if generated.is_optional:
             return self.own(module, *args, **kwargs)
-        if module.training and torch.compiler.is_compiling():
-            ask(_warn_declined_once_compiled, self)
-        elif module.training:
+        if torch.compiler.is_compiling():
+            if module.training:
+                ask(_warn_declined_once_compiled, self)
+        elif not (DECLINES.listener and DECLINES.listener(self)) and module.training:
             self.warn_declined()
         if self.whole_fallback and not self.whole:
             return self._as_region(module, self.own, args, kwargs)

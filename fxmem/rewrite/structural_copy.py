@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
+from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.capture.stack_trace import is_installed
 from fxmem.errors import InputError, RewriteError
 from fxmem.rewrite.forwards import PATCH, Forward
@@ -107,7 +108,7 @@ def structural_copy(
             warnings.append(f"{where} is a TorchScript module, so the original shares its training flag.")
         if STATE in vars(module):
             warnings.append(f"{where} was transformed before. That rewrite is replaced, its casts included.")
-        if vars(module).get(private.COMPILED_CALL) is not None:
+        if is_compiled_in_place(module):
             warnings.append(f"{where} was compiled in place. Its copy is not: compile the result.")
     copier.copy_modules(model, root_class)
     return copier.copy(model), warnings

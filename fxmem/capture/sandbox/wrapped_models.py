@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from fxmem._torch.dispatch import CALL_OVERRIDE
 from fxmem.step import Step
 
 GUEST = "_fxmem_stepper"  # the attribute of such an optimizer
@@ -19,6 +20,12 @@ def announce(step: Step) -> None:
     forward = vars(step.model).get("forward")
     if type(forward).__module__.startswith("fxmem.") and hasattr(forward, "expect"):
         forward.expect(step.example_input, step.options)  # type: ignore[union-attr]
+
+
+def is_compiled_in_place(module: Any) -> bool:
+    """`module.compile()` sets the attribute by which a wrapped model also watches its parts."""
+    call = vars(module).get(CALL_OVERRIDE)
+    return call is not None and not type(call).__module__.startswith("fxmem.")
 
 
 def lend(optimizer: Any) -> None:
