@@ -106,7 +106,8 @@ class _Object:
     def rebuild(self, value: Any, children: list[Any]) -> Any:
         result = copy.copy(value)
         for name, child in zip(self._names(value), children, strict=True):
-            object.__setattr__(result, name, child)  # it may be frozen
+            if child is not getattr(value, name):
+                object.__setattr__(result, name, child)  # it may be frozen
         return result
 
     def _names(self, value: Any) -> list[str]:
