@@ -59,6 +59,9 @@ def parse_optimizer(optimizer: Any) -> Any:
 
 def make_optimizer(make: Callable[..., Any], model: nn.Module, trainable: list[nn.Parameter]) -> Any:
     """Call a class, or a function of the parameters. Those that stand for a name see the model too."""
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    if make is torch.optim.AdamW and any(table.sparse and table.weight.requires_grad for table in tables):
+        return SparseAdamWithAdamW(trainable)
     sees_model = isinstance(make, TrainerOptimizer) or getattr(make, "fxmem_sees_model", False) is True
     return make(trainable, model) if sees_model else make(trainable)
 
@@ -107,6 +110,22 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for part in self._parts:
+            part.step()
+
+
+class SparseAdamWithAdamW(torch.optim.Optimizer):
+    """AdamW, the default, takes no sparse gradient. A table that is also a layer's weight has a dense one."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        self._parts = {True: torch.optim.SparseAdam(parameters), False: torch.optim.AdamW(parameters)}
+        super().__init__(parameters, {})
+        for part in self._parts.values():
+            part.state = self.state
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        reached = [p for p in self.param_groups[0]["params"] if p.grad is not None]
+        for is_sparse, part in self._parts.items():
+            part.param_groups[0]["params"] = [p for p in reached if p.grad.is_sparse == is_sparse]
             part.step()
 
 

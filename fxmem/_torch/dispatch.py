@@ -65,6 +65,11 @@ def make_wrapper(
     )
 
 
+def make_sparse_wrapper(cls: type, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """Return a COO tensor of class `cls` that has no data."""
+    return _make_wrapper(cls, shape, dtype=dtype, layout=torch.sparse_coo, device=device)
+
+
 def add_call(graph: torch.fx.Graph, target: Any, name: str, args: Any, kwargs: Any) -> torch.fx.Node:
     # Given the arguments, `create_node` searches them for proxies, which takes most of its time.
     node = graph.create_node("call_function", target, None, None, name)

@@ -34,7 +34,7 @@ CASES = {
     "got the class MSELoss": lambda: (linear(), X, {"loss": nn.MSELoss}),
     "step= replaces": lambda: (linear(), X, {"step": print, "accumulation": 2}),
     "lazy": lambda: (nn.LazyLinear(8), X, {}),
-    "sparse": lambda: (nn.Embedding(8, 8, sparse=True), torch.tensor([1]), {}),
+    "sparse": lambda: (linear(), X, {"loss": lambda output: output.to_sparse().sum()}),
     "pass a tuple": lambda: (nn.Bilinear(8, 8, 2), [X, X], {}),
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fxmem.capture.tensors.sparse import unpadded
 from fxmem.capture.tensors.standin import HOST
 
 aten = torch.ops.aten
@@ -83,6 +84,15 @@ def _max_pool1d(
     return tensor.contiguous().unfold(-1, size[0], (stride or size)[0]).amax(-1)
 
 
+def _embedding_backward(
+    resume: Callable[..., Any], grad: torch.Tensor, ids: torch.Tensor, count: int, padding: int, *flags: bool
+) -> torch.Tensor:
+    # A sparse gradient has no rows for the padding, of which the next batch may have less.
+    if flags[-1] and padding != -1:
+        return resume(*unpadded(grad, ids), count, -1, *flags)
+    return resume(grad, ids, count, padding, *flags)
+
+
 def _keep_padded(resume: Callable[..., Any], tensor: torch.Tensor, mask: torch.Tensor) -> bool:
     # In inference, `nn.TransformerEncoder` asks this before it turns a padded batch into a nested tensor.
     handle = getattr(tensor, "_fxmem", None)
@@ -97,6 +107,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.tensor_split.tensor_indices_or_sections: _tensor_split,
     aten.max_pool1d.default: _max_pool1d,
     aten._nested_tensor_from_mask_left_aligned.default: _keep_padded,
+    aten.embedding_backward.default: _embedding_backward,
     aten.one_hot.default: _one_hot,
     aten.ctc_loss.Tensor: _ctc_loss,
     aten.ctc_loss.IntList: _ctc_loss_of_lists,

@@ -20,7 +20,7 @@ from fxmem.capture.recorder.to_standins import Loader
 from fxmem.capture.sandbox.interrupts import Interrupts
 from fxmem.capture.sandbox.watchdog import Limits
 from fxmem.capture.stack_trace import CallStack, user_line
-from fxmem.capture.tensors import lazy_values, subclasses
+from fxmem.capture.tensors import lazy_values, sparse, subclasses
 from fxmem.capture.tensors.op_schema import Invocation, Kind, operator_of
 from fxmem.capture.tensors.standin import GPU, HOST, Allocation, Handle, StandIn, alias_of, laid_out
 from fxmem.capture.tensors.strides import META, Layout
@@ -122,6 +122,9 @@ class Recorder(dispatch.Mode):
         ):
             with self:
                 return cls.__torch_dispatch__(op, types, args, kwargs)
+        if make := sparse.made_by(op, args):
+            with self:
+                return make(*args, **kwargs)
         if operator.namespace != "aten" and self.device is HOST and op.name() in subclasses.PYTHON_ON_THE_CPU:
             with self:
                 return dispatch.run_cpu_kernel(op, args, kwargs)

@@ -10,6 +10,7 @@ import torch
 
 from fxmem._torch.dispatch import storage_id, untraced
 from fxmem.capture.recorder.kernel_checks import check_layouts
+from fxmem.capture.tensors import sparse
 from fxmem.capture.tensors.lazy_values import run_on_cpu
 from fxmem.capture.tensors.op_schema import Invocation, Operator, map_arguments, map_tensors, tensors_in
 from fxmem.capture.tensors.strides import META, Layout
@@ -79,7 +80,7 @@ class Shapes:
         if operator.takes_device:
             kwargs["device"] = META
         if kwargs.get("layout") not in (None, torch.strided):
-            raise _sparse(operator)
+            raise sparse.refusal(operator.op)
         with untraced():
             try:
                 check_layouts(operator, args, metas)
@@ -91,7 +92,7 @@ class Shapes:
                 results = self._try_on_zeros(operator, args, kwargs, metas)
             tensors = tensors_in(results)
             if any(tensor.layout is not torch.strided for tensor in tensors):
-                raise _sparse(operator)
+                raise sparse.refusal(operator.op)
             scratch = self.kernels.scratch(operator.op, args, kwargs, results)
         if _SOLVERS.fullmatch(operator.name):
             self._warn(
@@ -128,10 +129,3 @@ def _lacks_meta_kernel(error: Exception) -> bool:
 def _with_tensors(invocation: Invocation, tensors: list[torch.Tensor]) -> tuple[Any, dict[str, Any]]:
     remaining = iter(tensors)
     return map_arguments(invocation.args, invocation.kwargs, lambda _: next(remaining))
-
-
-def _sparse(operator: Operator) -> CaptureError:
-    return CaptureError(
-        f"{operator.op} makes a sparse tensor, whose size fxmem cannot predict. "
-        "For an embedding's gradient, analyse it with sparse=False, or use measure."
-    )

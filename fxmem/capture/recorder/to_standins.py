@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import dispatch
+from fxmem._torch.live import sparse_parts
 from fxmem.capture.sandbox.swap import Role
-from fxmem.capture.tensors import lazy_values
+from fxmem.capture.tensors import lazy_values, subclasses
+from fxmem.capture.tensors.sparse import SparseStandIn
 from fxmem.capture.tensors.standin import HOST, Allocation, Handle, StandIn, laid_out
 from fxmem.capture.tensors.strides import META, Layout
 from fxmem.errors import CaptureError
@@ -38,6 +40,11 @@ class Loader:
 
     def load(self, tensor: torch.Tensor, role: Role, dtype: torch.dtype | None) -> torch.Tensor:
         """Return a stand-in for `tensor`, as if it had been moved to the device and converted to `dtype`."""
+        if tensor.is_sparse and role.category is Category.OPTIMIZER:  # the momentum of a sparse gradient
+            with dispatch.untraced():
+                parts = sparse_parts(tensor)
+            rows, ids = (self.load(part, role, dtype) for part in parts)
+            return SparseStandIn(ids, rows, tensor.shape)
         with dispatch.untraced():
             handle = self._handle(tensor, role, dtype if tensor.is_floating_point() else None, movable=True)
         result = laid_out(handle.allocation, handle.layout)
@@ -141,7 +148,9 @@ class Loader:
     def _name_gradient(self, role: Role, tensor: torch.Tensor) -> None:
         self._recorder.tracker.settle()
         self.with_gradient.add(id(tensor))
-        if isinstance(tensor.grad, StandIn):
-            storage = tensor.grad._fxmem.allocation.storage
+        for part in subclasses.inner_tensors(tensor.grad) if tensor.grad is not None else ():
+            if not isinstance(part, StandIn) or part._fxmem.allocation.storage.category is Category.INPUTS:
+                continue  # a sparse gradient's ids may be the batch's
+            storage = part._fxmem.allocation.storage
             storage.category, storage.name = Category.GRADIENTS, f"gradient of {role.name}"
             storage.site = Site(role.module, storage.site.file, storage.site.line)
