@@ -51,6 +51,8 @@ def run_blocks(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(text_of(p)) and p != "README.md"])
 def test_a_pages_python_blocks_run_in_order(page):
+    for library in re.findall(r"^from (monai|torch_geometric)\b", text_of(page), re.MULTILINE):
+        pytest.importorskip(library)
     run_blocks(page)
 
 
