@@ -85,7 +85,11 @@ class CaptureContext:
             forward = (op for op in self.operations[first:] if op.phase in (Phase.FORWARD, Phase.LOSS))
             return sum(storage.nbytes for op in forward for storage in op.allocates)
 
-        return Course(self.loop, costed_call, self.recorder.guesser.draws).watching()
+        def held() -> int:
+            self.recorder.tracker.settle()
+            return sum(storage.nbytes for storage in self.recorder.tracker.alive)
+
+        return Course(self.loop, costed_call, self.recorder.guesser.draws, held).watching()
 
     def name_optimizer_state(self) -> None:
         """Label what the optimizers hold now with the parameter that it belongs to."""

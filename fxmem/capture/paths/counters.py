@@ -1,24 +1,28 @@
 """Move a loop's counters on to the next call that does something else.
 
-A counter is an integer that a call changes. During a call it is a `_Watched` number, which notes how it is
-tested, so `calls % 1000 == 0` tells when the other way is taken without the 999 calls in between.
+A counter is a whole number that a call changes. During a call it is a `_Watched` number, which notes how it
+is tested, so `calls % 1000 == 0` tells when the other way is taken without the 999 calls in between.
 """
 
 from __future__ import annotations
 
 import bisect
 import contextlib
+import inspect
 import itertools
 import math
+import numbers
 import operator
+import re
 import sys
+import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
-from fxmem._utils.bytecode import Variable
+from fxmem._utils.bytecode import Variable, mentions
 from fxmem.capture.sandbox.reachable import Reachable
 from fxmem.capture.stack_trace import is_users
 
@@ -57,8 +61,8 @@ class _Counter:
 
     def skip(self, seen: set[Path], lead: int) -> bool:
         """Move on to `lead` calls before the next that takes a way which is not in `seen`."""
-        start = _get(self.owner, self.key)
-        if type(start) is not int:
+        kept = _get(self.owner, self.key)
+        if (start := whole(kept)) is None:
             return False
         found = []
         for path, tests in self.paths.items():
@@ -72,7 +76,7 @@ class _Counter:
             return False
         calls, goal = min(found, key=operator.itemgetter(0))
         seen.add(goal)  # the call may turn off before it gets there
-        _set(self.owner, self.key, start + max(calls - lead, 0) * self.stride)
+        _set(self.owner, self.key, kept + max(calls - lead, 0) * self.stride)
         return True
 
 
@@ -105,8 +109,15 @@ class _Watched:
     def plain(self) -> Any:
         return int.__int__(self) if isinstance(self, int) else float.__float__(self)  # type: ignore[arg-type]
 
+    def item(self) -> Any:  # it may stand for one of NumPy's
+        return self
+
+    def __int__(self) -> int:
+        lose_sight_of(self, sys._getframe(1))
+        return int(self.plain())
+
     def __bool__(self) -> bool:
-        return _compared(operator.ne, self, 0)
+        return compared(operator.ne, self, 0, sys._getframe(1))
 
     def __divmod__(self, other: Any) -> Any:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -134,17 +145,30 @@ def _watched(value: Any, counter: _Counter, formula: _Formula) -> Any:
     return number
 
 
-def _plain(item: Any) -> Any:
+def plain(item: Any) -> Any:
     return item.plain() if isinstance(item, _Watched) else item
 
 
-def _is_followed(number: _Watched, other: Any) -> bool:
+def whole(item: Any) -> int | None:
+    """Return a number that may be a count as an int."""
+    kind = type(item)
+    value = item.plain() if kind in (_Int, _Float) else item
+    is_numpys = kind.__module__ == "numpy" and issubclass(kind, numbers.Integral)
+    if is_numpys or kind in (int, _Int) or (kind in (float, _Float) and value.is_integer()):
+        return int(value)
+    return None
+
+
+def _is_followed(number: Any, other: Any) -> bool:
+    if not isinstance(number, _Watched):
+        return False
     return number.tests is number.counter.tests is not None and type(other) in (int, float)
 
 
-def _compared(compare: Callable[[Any, Any], bool], number: _Watched, other: Any) -> bool:
-    other, frame = _plain(other), sys._getframe(2)
-    outcome = compare(number.plain(), other)
+def compared(compare: Callable[[Any, Any], bool], number: Any, other: Any, frame: types.FrameType) -> bool:
+    """Compare, and note that as a test made by the frame's present instruction."""
+    other = plain(other)
+    outcome = compare(plain(number), other)
     if _is_followed(number, other) and is_users(frame.f_code.co_filename):
         assert number.tests is not None
         if len(number.tests) < _MOST_TESTS:
@@ -153,14 +177,44 @@ def _compared(compare: Callable[[Any, Any], bool], number: _Watched, other: Any)
 
 
 def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[_Watched, Any], bool]:
-    return lambda self, other: _compared(compare, self, other)
+    return lambda self, other: compared(compare, self, other, sys._getframe(1))
+
+
+def item_of(cycle: Sequence[Any], position: Any, most_kinds: int, frame: types.FrameType) -> Any:
+    """Return a cycle's item, as if the position were tested for each kind of item."""
+
+    def pick(number: int) -> Any:
+        return cycle[number % len(cycle)]
+
+    if _is_followed(position, 0):
+        kinds, before = [*{id(each): each for each in cycle}.values()], position.formula
+
+        def kind_of(number: int) -> int:
+            return next(index for index, each in enumerate(kinds) if each is pick(number))
+
+        formula = _Formula(lambda n: kind_of(before.of(n)), len(cycle))
+        kind = _watched(kind_of(plain(position)), position.counter, formula)
+        tried = range(len(kinds)) if len(kinds) <= most_kinds else (0, len(kinds) - 1)
+        any(compared(operator.eq, kind, index, frame) for index in tried)
+    return pick(plain(position))
+
+
+def lose_sight_of(number: Any, frame: types.FrameType) -> None:
+    """`int()` makes a plain number. Take it to be tested against each `% period` in the function's source."""
+    if not _is_followed(number, 0):
+        return
+    with contextlib.suppress(OSError):
+        for name in dict.fromkeys(re.findall(r"% *([\w.]+)", inspect.getsource(frame.f_code))):
+            with contextlib.suppress(Exception):
+                if type(period := eval(name, frame.f_globals, frame.f_locals)) is int:
+                    any(compared(operator.eq, number % period, rest, frame) for rest in (0, 1, period - 1))
 
 
 def _arithmetic(name: str, is_reflected: bool) -> Callable[[_Watched, Any], Any]:
     function = getattr(operator, f"__{name}__")
 
     def method(self: _Watched, other: Any) -> Any:
-        other, before = _plain(other), self.formula
+        other, before = plain(other), self.formula
 
         def apply(value: Any) -> Any:
             return function(other, value) if is_reflected else function(value, other)
@@ -179,6 +233,10 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "and"):
     setattr(_Watched, f"__r{_name}__", _arithmetic(_name, True))
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(_Watched, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+def _may_count(value: Any) -> bool:
+    return type(value) is _Float or whole(value) is not None
 
 
 def _get(owner: Any, key: Any) -> Any:
@@ -200,11 +258,17 @@ class Counters:
     """The counters among all that a step can reach. The sandbox puts them back."""
 
     def __init__(self, reachable: Reachable) -> None:
-        # A schedule changes no size, and its tests would each cost a call.
+        # A schedule changes no size, and its tests would each cost a call. But the step may read its count.
+        functions = (each for each in reachable.objects if type(each) is types.FunctionType)
+        is_read = any(
+            "last_epoch" in mentions(each.__code__).attributes
+            for each in functions
+            if is_users(each.__code__.co_filename)
+        )
         schedules = {
             id(vars(item))
             for item in reachable.objects
-            if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler)
+            if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler) and not is_read
         }
         self._containers = [
             item
@@ -216,9 +280,19 @@ class Counters:
             for each in reachable.variables
         }
         self._counters: dict[Any, _Counter] = {}
+        self.may_have_more = False  # during the last call
+
+    def add(self, variable: Variable) -> None:
+        self._variables[id(variable.owner), variable.name] = variable
+        self.may_have_more = True
 
     def __bool__(self) -> bool:
-        return bool(self._counters)
+        return bool(self._counters or self.may_have_more)
+
+    @property
+    def have_new(self) -> bool:
+        """Say whether a counter, or what may be one, has not yet been watched."""
+        return self.may_have_more or any(not counter.paths for counter in self._counters.values())
 
     @property
     def are_tested(self) -> bool:
@@ -232,18 +306,20 @@ class Counters:
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
                 for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
-                    if type(value) in (int, _Int, _Float) and key is not None:
+                    if key is not None and _may_count(value):
                         found[id(owner), key] = owner, key, value
-        return {name: each for name, each in found.items() if type(each[2]) in (int, _Int, _Float)}
+        return {name: each for name, each in found.items() if _may_count(each[2])}
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Surround one call."""
-        before = self._integers()
+        before, self.may_have_more = self._integers(), False
         for name, counter in self._counters.items():
             counter.tests = []
             if name in before:
-                _set(counter.owner, counter.key, _watched(before[name][2], counter, _Formula(int)))
+                start = before[name][2]
+                start = start if isinstance(start, float) else int(start)
+                _set(counter.owner, counter.key, _watched(start, counter, _Formula(int)))
         try:
             yield
         finally:
@@ -256,7 +332,8 @@ class Counters:
             for name, (owner, key, value) in self._integers().items():
                 if isinstance(value, _Watched):
                     _set(owner, key, value := value.plain())
-                change = value - before[name][2] if name in before and type(value) is int else 0
+                old, new = whole(before[name][2]) if name in before else None, whole(value)
+                change = 0 if old is None or new is None else new - old
                 if change:
                     counter = self._counters.setdefault(name, _Counter(owner, key, change))
                     counter.stride = min(counter.stride, change, key=abs)  # a larger one starts it again

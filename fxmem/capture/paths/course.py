@@ -17,25 +17,39 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from fxmem._utils.bytecode import mentions
 from fxmem.capture.paths.counters import Counters
 from fxmem.capture.paths.draws import Draws
+from fxmem.capture.paths.readings import Readings
 from fxmem.capture.sandbox.process_state import collect_cycles, explained
 from fxmem.capture.sandbox.reachable import Reachable
 from fxmem.capture.train_loop import Loop
 from fxmem.errors import CaptureError
 
 _MOST_STEPS = 48
-_MOST_CALLS = 34  # in one step; only calls before the first gradient are made one by one
+_MOST_CALLS = 34  # in one step
+_MOST_PILED = 128  # further calls that each leave more alive, and so cannot be skipped
+_PILES = (
+    f"Each call keeps more until the update, and only {_MOST_PILED} are counted. The true peak is higher."
+)
 
 
 class Course:
     """`call` makes one call of the loop, and may return its cost. With no `draws` they are left to chance."""
 
-    def __init__(self, loop: Loop, call: Callable[[], int | None], draws: Draws | None = None) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        call: Callable[[], int | None],
+        draws: Draws | None = None,
+        held: Callable[[], int] = int,
+    ) -> None:
+        self._held = held  # the bytes that are alive
         self.is_steady = False  # of the last step: it ended well, and added nothing to an optimizer
         self._loop, self._call, self._draws = loop, call, draws or Draws()
         self._steers = draws is not None
         sandbox = loop.sandbox
         # A trainer's adapter has made whole steps of its calls, and its counters say when to log and to save.
-        self._counters = Counters(Reachable(()) if loop.is_trainers else sandbox.reachable)
+        reachable = Reachable(()) if loop.is_trainers else sandbox.reachable
+        self._counters = Counters(reachable)
+        self._readings = Readings(reachable, self._counters)
         self._updates = not loop.is_trainers and loop.options.training and loop.options.step is not None
         self._updates &= any("step" in mentions(each.__code__).attributes for each in sandbox.functions)
         self._stepped: dict[Any, None] = {}
@@ -57,6 +71,8 @@ class Course:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(note))
+            if not loop.is_trainers:
+                stack.enter_context(self._readings.followed())
             if self._steers:
                 forwards = (cls.forward for cls in {type(module) for module in loop.model.modules()})
                 functions = (*loop.sandbox.functions, *forwards)
@@ -111,7 +127,7 @@ class Course:
         again, self._again = self._again, False
         if self._steps >= _MOST_STEPS:
             self._loop.warnings.append(f"The loop has more ways than the {_MOST_STEPS} that were tried.")
-        elif again or self._draws.try_another():
+        elif again or (self._counters.have_new and self._has_ended_well) or self._draws.try_another():
             return True
         elif self._has_ended_well and (self._counters.skip(lead=self._accumulates) or self._force_idle()):
             self._again = True
@@ -124,14 +140,30 @@ class Course:
         optimizers, calls, cost = self._expected(), 0, 0
         self._has_updated = has_gradients = False
         self._counters.start_step()
+        piled = 0
+
+        def gradients() -> list[torch.Tensor]:
+            return [p.grad for each in optimizers for p in _parameters(each) if p.grad is not None]
+
+        def kept() -> int:
+            return self._held() - sum(g.numel() * g.element_size() for g in gradients()) if optimizers else 0
+
         while True:
+            before = kept()
             self._draws.start_call()
             with self._counters.watched():
                 cost = max(cost, self._call() or 0)
+            self._readings.end_call()
             calls += 1
-            if self._has_updated or not optimizers or calls >= _MOST_CALLS:
+            if self._has_updated or not optimizers or calls >= _MOST_CALLS + piled:
                 break
-            has_gradients = any(p.grad is not None for each in optimizers for p in _parameters(each))
+            has_gradients = bool(gradients())
+            if self._counters.have_new:
+                continue
+            if self._counters.are_tested and kept() - before > cost / 100:
+                if (piled := piled + 1) < _MOST_PILED:
+                    continue
+                self._loop.warnings.append(_PILES)
             if not self._counters.skip_in_step() and calls > 1 and has_gradients:
                 break
         if optimizers and not self._has_updated and has_gradients:

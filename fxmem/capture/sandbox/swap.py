@@ -319,10 +319,8 @@ def _is_eager(module: nn.Module) -> bool:
 
 
 def _is_total(item: Any) -> bool:
-    """Say whether `total += loss` could tie this real tensor to the step's graph."""
-    return (
-        type(item) is torch.Tensor and item.dim() == 0 and item.is_floating_point() and not item.requires_grad
-    )
+    """Say whether `total += loss` could tie this real tensor to the step's graph, or it may count calls."""
+    return type(item) is torch.Tensor and item.shape in ((), (1,)) and not item.requires_grad
 
 
 def _is_helper(item: Any) -> bool:

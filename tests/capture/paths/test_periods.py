@@ -4,6 +4,7 @@ import itertools
 import random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -90,6 +91,49 @@ def by_iterator(every):
 def by_tensor(every):
     calls = torch.zeros((), dtype=torch.long)
     return lambda: bool(calls.add_(1) % every == 0)
+
+
+def by_array(every):
+    calls = np.zeros(1, int)
+    return lambda: np.add(calls, 1, out=calls)[0] % every == 0
+
+
+def by_cast(every):
+    calls = torch.zeros(1)
+    return lambda: int(calls.add_(1)) % every == 0
+
+
+def by_item(every):
+    calls = torch.zeros(1)
+    return lambda: calls.add_(1).item() > every
+
+
+def by_enumerate(every):
+    batches = enumerate(itertools.repeat(None), 1)
+    return lambda: next(batches)[0] % every == 0
+
+
+def by_cycle(every):
+    turns = itertools.cycle(["critic"] * (every - 1) + ["generator"])
+    return lambda: next(turns) == "generator"
+
+
+def by_history(every):
+    history = []
+    return lambda: history.append(0.5) or len(history) % every == 0
+
+
+def starting_at(zero):
+    def by_number(every):
+        state = SimpleNamespace(calls=zero)
+
+        def is_due():
+            state.calls += 1
+            return state.calls % every == 0
+
+        return is_due
+
+    return by_number
 
 
 def accumulating(is_due, calls=None):
@@ -210,6 +254,51 @@ def test_a_costlier_call_sets_the_peak_however_late_it_comes(name):
     assert analyze(EXTRAS[name](10_001), 64).peak_bytes == pytest.approx(truth, abs=256)
 
 
+def penalised(is_due):
+    return with_extras(lambda _: is_due())
+
+
+def test_costlier_work_is_found_wherever_the_count_is_kept():
+    truth = real_peak(lambda: penalised(by_remainder(2)), 2, 64)
+    kinds = by_iterator, by_enumerate, by_cycle, by_history, by_tensor, by_cast, by_item
+    for counter in (*kinds, starting_at(0.0), starting_at(np.int64(0))):
+        report = analyze(penalised(counter(701)), 64)
+        assert report.peak_bytes == pytest.approx(truth, abs=256), counter
+    assert "len" not in globals()
+
+
+def test_a_plan_holds_on_the_call_that_the_optimizers_count_picks():
+    def step(model, batch, optimizer):
+        state = optimizer.state.get(model[0][0].bias)
+        model(batch.repeat(4, 1) if state and state["step"] % 7 == 5 else batch).sum().backward()
+        update(optimizer)
+
+    plan = fxmem.plan(network(), torch.randn(256, WIDTH), budget="90%", step=step, device="cpu")
+    peak = real_peak(lambda: step, 7, 256, lambda model: fxmem.transform(model, plan=plan))
+    assert plan.regions and peak <= plan.budget_bytes
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_what_calls_keep_until_the_update_is_counted_for_each(waits):
+    def make_step():
+        kept, is_due = [], by_remainder(7)
+
+        def step(model, batch, optimizer):
+            output = model(batch)
+            if not waits:
+                output.sum().backward()
+            kept.append(output.sum() if waits else output.detach())
+            if is_due():
+                if waits:
+                    sum(kept).backward()
+                update(optimizer)
+                kept.clear()
+
+        return step
+
+    assert analyze(make_step(), 256).peak_bytes == pytest.approx(real_peak(make_step, 7, 256), abs=256)
+
+
 def test_a_second_optimizer_that_steps_rarely_is_counted():
     def build(counter, every):
         critic, generator, is_due = network(), network(), counter(every)
@@ -229,7 +318,7 @@ def test_a_second_optimizer_that_steps_rarely_is_counted():
         return lambda: [step(*arguments) for _ in range(3)]
 
     truth = true_peak(start)
-    for counter, tolerance in ((by_remainder, 0.001), (by_iterator, 0.15)):
+    for counter, tolerance in ((by_remainder, 0.001), (by_array, 0.15)):
         critic, batch, first, step = build(counter, 700)
         report = fxmem.analyze(critic, batch, step=step, optimizer=first, device="cpu")
         assert report.peak_bytes == pytest.approx(truth, rel=tolerance)
