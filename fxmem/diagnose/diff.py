@@ -110,6 +110,9 @@ def compare(before: Data, after: Data, allowance: Callable[[int], int]) -> Diff:
     changed = [row for row in _paired(_modules(before), _modules(after)).items() if row[1][0] != row[1][1]]
     peaks = {"The peak": figures["peak_bytes"]}
     peaks |= {f"The peak of {name!r}": pair for name, pair in parts.items() if pair != figures["peak_bytes"]}
+    highest = max(old_parts.values(), default=None)
+    for name in sorted(new_parts.keys() - old_parts.keys()) if highest else ():
+        peaks[f"With {name!r}, the run's peak"] = highest, new_parts[name]
     failures = [
         f"{name} {_from_to(old, new)}." for name, (old, new) in peaks.items() if new - old > allowance(old)
     ]
@@ -118,7 +121,7 @@ def compare(before: Data, after: Data, allowance: Callable[[int], int]) -> Diff:
     settings = zip(_setting(before).items(), _setting(after).values(), strict=True)
     return Diff(
         figures,
-        parts,
+        _paired(old_parts, new_parts) if old_parts and new_parts else {},
         _paired(before["breakdown"], after["breakdown"]),
         dict(sorted(changed, key=lambda row: -abs(row[1][1] - row[1][0]))),
         [f"The {name} was {old}, and is {new}." for (name, old), new in settings if old != new],

@@ -213,7 +213,8 @@ class Report:
             f"This advice is for the step, and none is shown to make the run's {part.name} fit. {part.remedy}"
         )
         items = tuple(dataclasses.replace(item, fits=False) for item in advice)
-        return dataclasses.replace(advice, items=items, notes=(note.strip(), *advice.notes))
+        notes = (each for each in advice.notes if "of those that fit" not in each)
+        return dataclasses.replace(advice, items=items, notes=(note.strip(), *notes))
 
     @cached_property
     def waste(self) -> Waste:

@@ -1,4 +1,4 @@
-"""Keep a wrapped trainer's evaluation, saving and resuming within the limit that its steps keep to."""
+"""Keep a trainer's evaluation, saving and resuming within the limit that its steps keep to."""
 
 from __future__ import annotations
 
@@ -21,31 +21,27 @@ _WINDOW, _BATCH = "eval_accumulation_steps", "per_device_eval_batch_size"
 _WINDOWS = (64, 16, 4)  # each move to the host copies all that is there already, so fewer are quicker
 
 
-def arguments_within(trainer: Any, step: Step, plan: Plan) -> dict[str, Any]:
-    """Return the trainer's arguments to change. No result depends on them.
+class _Limit:
+    """A plan's limit, held against the parts of the run around its step."""
 
-    A smaller batch is only proposed: evaluation's mean loss and padding depend on it.
-    """
-    timeline, limit = prove(step, plan.recipe).timeline, plan.budget_bytes
-    planned = step.replace(model=apply(step.model, plan.recipe))
+    def __init__(self, step: Step, plan: Plan) -> None:
+        self._timeline, self._plan = prove(step, plan.recipe).timeline, plan
 
-    def recorded(only: str | None = None, **arguments: Any) -> list[StageRecording]:
-        stages = adapter_for(trainer).stages(trainer, planned, RunOptions(), **arguments)
-        return [record_stage(stage) for stage in stages if only in (None, stage.name)]
-
-    def excess(stages: list[StageRecording]) -> list[Part]:
+    def excess(self, stages: list[StageRecording]) -> list[Part]:
+        timeline, limit = self._timeline, self._plan.budget_bytes
         return [
             part
             for part in simulate_run(stages, timeline).parts
             if (part.peak_bytes > limit if limit else part.reserved_upper_bound_bytes > timeline.room_bytes)
         ]
 
-    def passes(stages: list[StageRecording]) -> bool:
-        return not any(stage.is_missed for stage in stages) and not excess(stages)
+    def passes(self, stages: list[StageRecording]) -> bool:
+        return not any(stage.is_missed for stage in stages) and not self.excess(stages)
 
-    def refusal(stages: list[StageRecording], way: str = "") -> BudgetError:
-        room = f"the budget, {format_bytes(limit)}" if limit else f"the {plan.device}"
-        part = max(excess(stages), key=lambda part: part.peak_bytes, default=None)
+    def refusal(self, stages: list[StageRecording], way: str = "") -> BudgetError:
+        plan = self._plan
+        room = f"the budget, {format_bytes(plan.budget_bytes)}" if plan.budget_bytes else f"the {plan.device}"
+        part = max(self.excess(stages), key=lambda part: part.peak_bytes, default=None)
         if part is None:
             why = next(stage.notes[0] for stage in stages if stage.is_missed)
             return BudgetError(f"Nothing shows that the run keeps within {room}. {why}", plan.peak_bytes)
@@ -54,6 +50,33 @@ def arguments_within(trainer: Any, step: Step, plan: Plan) -> dict[str, Any]:
             f"{format_bytes(part.peak_bytes)}. {way or part.remedy}".strip(),
             part.peak_bytes,
         )
+
+
+def overruns(stages: list[StageRecording], step: Step, plan: Plan) -> list[BudgetError]:
+    """Return the error, if there is one, that names the part of the run which is over the plan's limit."""
+    if not stages or (limit := _Limit(step, plan)).passes(stages):
+        return []
+    return [limit.refusal(stages)]
+
+
+def check_module(module: Any, step: Step, plan: Plan) -> None:
+    """Raise if the trainer that is running a module would exceed the limit. `step` is on a `MethodRoot`."""
+    stages = adapter_for(module).entry_stages(module, step.replace(model=step.model.self))
+    for error in overruns([record_stage(stage) for stage in stages], step, plan):
+        raise error
+
+
+def arguments_within(trainer: Any, step: Step, plan: Plan) -> dict[str, Any]:
+    """Return the trainer's arguments to change. No result depends on them.
+
+    A smaller batch is only proposed: evaluation's mean loss and padding depend on it.
+    """
+    limit, planned = _Limit(step, plan), step.replace(model=apply(step.model, plan.recipe))
+    excess, passes, refusal = limit.excess, limit.passes, limit.refusal
+
+    def recorded(only: str | None = None, **arguments: Any) -> list[StageRecording]:
+        stages = adapter_for(trainer).stages(trainer, planned, RunOptions(), **arguments)
+        return [record_stage(stage) for stage in stages if only in (None, stage.name)]
 
     stages = recorded()
     if passes(stages):

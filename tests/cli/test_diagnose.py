@@ -63,3 +63,8 @@ def test_diff_names_what_grew_and_fails_beyond_the_threshold(capsys, tmp_path):
 
     Path(files[1]).write_text(json.dumps(small.to_dict() | {"fits": False}))
     assert main(["diff", *files]) == 1 and "no longer fits" in capsys.readouterr().err
+
+    for share, status in ((0.5, 0), (2, 1)):  # a part that only the later run has
+        parts = small.run_peaks | {"evaluation": int(share * small.peak_bytes)}
+        Path(files[1]).write_text(json.dumps(small.to_dict() | {"run_peaks": parts}))
+        assert main(["diff", *files]) == status and "evaluation" in capsys.readouterr().out

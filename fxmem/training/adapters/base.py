@@ -68,6 +68,10 @@ class TrainerAdapter:
         """Return the options with the trainer's loop as their `step`, which is given such a call."""
         return options
 
+    def entry_stages(self, target: Any, step: Step) -> list[Stage]:
+        """Return what the trainer that is running the target does besides `step`, which is on a copy."""
+        return []
+
     def silence(self, copy: nn.Module) -> None:
         """Keep a copy of the module from logging, and from reaching the real trainer."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -14,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fxmem._utils.pytree import map_tensors
+from fxmem._utils.pytree import map_tensors, named_tensors
 from fxmem.capture.batch import Batch
 from fxmem.capture.sandbox.process_state import explained, isolated
 from fxmem.capture.stages import Stage, apart_from_training
@@ -74,9 +75,8 @@ class LightningAdapter(TrainerAdapter):
     def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
         if step.trainer is None:
             return super().stages(target, step, options)
-        trainer, stages = vars(target)[_TRAINER], []
-        if _overrides(target, "validation_step") and (trainer is None or trainer.limit_val_batches):
-            stages += _validation(target, step, options.evaluate)
+        trainer = vars(target)[_TRAINER]
+        stages = _validation(target, step, step.trainer.arguments["precision"], options.evaluate)
         is_sharded = isinstance(step.options.parallel, FSDP)
         if (options.resume or (trainer is not None and trainer.checkpoint_callbacks)) and not is_sharded:
             stages += [
@@ -100,6 +100,10 @@ class LightningAdapter(TrainerAdapter):
         return dataclasses.replace(
             options, step=step, optimizer=optimizer, loss=None, target=None, autocast=None, accumulation=1
         )
+
+    def entry_stages(self, target: Any, step: Step) -> list[Stage]:
+        trainer = vars(target)[_TRAINER]
+        return _validation(target, step, trainer.precision, None) if trainer else []
 
     def silence(self, copy: nn.Module) -> None:
         attributes = vars(copy)
@@ -183,13 +187,22 @@ def _optimizer_step(
     return optimizer.step(functools.partial(closure, accumulation == 1, True))
 
 
-def _validation(module: Any, step: Step, given: Any) -> list[Stage]:
-    assert step.trainer is not None
-    function = functools.partial(_validate, _precision(step.trainer.arguments["precision"]).get("autocast"))
+def _validation(module: Any, step: Step, precision: Any, given: Any) -> list[Stage]:
+    limit = getattr(vars(module)[_TRAINER], "limit_val_batches", 1.0)
+    if not limit or not _overrides(module, "validation_step"):
+        return []
+
+    def function(loader: Any) -> Callable[..., None]:
+        count = 1
+        with contextlib.suppress(TypeError):  # a stream has no length
+            count = len(loader) if given is None or isinstance(loader, DataLoader) else 1
+        count = min(count, limit) if isinstance(limit, int) else int(count * limit)
+        return functools.partial(_validate, _precision(precision).get("autocast"), count)
+
     try:
         found = _loader_of(module, "val") if given is None else given
         is_several = given is None and isinstance(found, list | tuple | Mapping)
-        loaders = (found.values() if isinstance(found, Mapping) else found) if is_several else [found]
+        loaders = [*(found.values() if isinstance(found, Mapping) else found)] if is_several else [found]
         batches = [
             _longest(each) if isinstance(each, DataLoader) or given is None else (each, [])
             for each in loaders
@@ -202,7 +215,7 @@ def _validation(module: Any, step: Step, given: Any) -> list[Stage]:
     return [
         Stage(
             "evaluation",
-            apart_from_training(step, function, (batch, *[index] * (len(batches) > 1))),
+            apart_from_training(step, function(loaders[index]), (batch, *[index] * (len(batches) > 1))),
             frees_gradients=True,
             notes=tuple(
                 f"In evaluation: {note.replace('the second argument', 'evaluate=')}" for note in notes
@@ -213,11 +226,27 @@ def _validation(module: Any, step: Step, given: Any) -> list[Stage]:
     ]
 
 
-def _validate(autocast: torch.dtype | None, module: Any, call: Any, _: Any) -> None:
-    batch = module.on_after_batch_transfer(map_tensors(torch.clone, call[0]), 0)
+def _validate(autocast: torch.dtype | None, batches: int, module: Any, call: Any, _: Any) -> None:
+    """Run the last of so many batches, with what the others would have appended to the module's lists."""
     count = len(inspect.signature(module.validation_step).parameters)
-    with autocast_for(module, autocast):
-        module.validation_step(*(batch, 0, *call[1:])[:count])
+    owners = (item for part in module.modules() for item in vars(part).values())
+    entries = (entry for item in owners for entry in (item.values() if isinstance(item, dict) else [item]))
+    lists = [(entry, len(entry)) for entry in entries if isinstance(entry, list)]
+
+    def run() -> None:
+        batch = module.on_after_batch_transfer(map_tensors(torch.clone, call[0]), 0)
+        with autocast_for(module, autocast):
+            module.validation_step(*(batch, 0, *call[1:])[:count])
+
+    run()
+    added = [(entry, entry[length:]) for entry, length in lists]
+    added = [(entry, new) for entry, new in added if any(t.numel() > 1 for t in named_tensors(new).values())]
+    if added and batches > 1:
+        for entry, new in added:
+            entry += [item for _ in range(batches - 2) for item in map_tensors(torch.empty_like, new)]
+        run()
+        with contextlib.suppress(Exception):  # its metrics may need real values
+            module.on_validation_epoch_end()
 
 
 def _longest(loader: Any) -> tuple[Any, list[str]]:

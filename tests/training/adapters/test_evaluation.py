@@ -243,3 +243,35 @@ def test_lightnings_validation(device):
 
     report = fxmem.analyze(Module(), loader(2), evaluate=loader(512), device=device)
     assert report.run_peaks["evaluation"] == close(true_peak(lambda: fit, device))
+
+
+def test_what_lightnings_validation_keeps_is_counted():
+    lightning = pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.outputs = torch.nn.Linear(1, 256), []
+
+        def training_step(self, batch):
+            return self.net(batch).mean()
+
+        def validation_step(self, batch):
+            self.outputs.append({"logits": self.net(batch)})
+
+        def on_validation_epoch_end(self):
+            self.log("mean", torch.cat([each["logits"] for each in self.outputs]).mean())
+            self.outputs.clear()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    train, validation = (torch.utils.data.DataLoader(torch.zeros(rows, 1), 64) for rows in (64, 640))
+
+    def fit(module):
+        off = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **dict.fromkeys(off, False))
+        trainer.fit(module, train, validation)
+
+    peak = fxmem.analyze(Module(), train, evaluate=validation, device="cpu").run_peaks["evaluation"]
+    assert peak == close(true_peak(lambda: lambda: fit(Module())))
