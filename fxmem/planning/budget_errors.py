@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from fxmem._utils.units import format_bytes
-from fxmem.analysis.samples import check_step
+from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import format_budget
 from fxmem.capture.batch import Batch
 from fxmem.devices.catalogue import CARDS
 from fxmem.errors import BudgetError, CaptureError, InputError
+from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.recapture import Proof, prove
 from fxmem.step import Step
 
@@ -60,21 +62,28 @@ def _smaller_batch(
     except InputError:
         return "A smaller batch may fit."
     effective = (trainer or options).accumulation * batch
+    accumulates = (options.step is None or trainer is not None) and options.training
+    sizes = [size for size in range(1, batch) if batch % size == 0]
 
-    def attempt(size: int) -> Proof:
+    def smaller(size: int) -> Step:
         if trainer is not None:
-            return prove(trainer.resized(step, size, effective // size), lowest.recipe)
+            return trainer.resized(step, size, effective // size)
         inputs, target = Batch(step.example_input, options.target).resized(size)
         steps = 1 if options.step else effective // size
-        return prove(step.replace(example_input=inputs, target=target, accumulation=steps), lowest.recipe)
+        return step.replace(example_input=inputs, target=target, accumulation=steps)
 
-    sizes = [size for size in range(1, batch) if batch % size == 0]
-    low, high, found = -1, len(sizes), None  # sizes[low] passes, and sizes[high] does not
-    try:
+    def largest(step_of: Callable[[int], Step]) -> tuple[int, Proof] | None:
+        low, high, found = -1, len(sizes), None  # sizes[low] passes, and sizes[high] does not
         while low + 1 < high:
             middle = (low + high) // 2 if found else 0
-            proof = attempt(sizes[middle])
+            proof = prove(step_of(sizes[middle]), lowest.recipe)
             low, high, found = (middle, high, proof) if passes(proof) else (low, middle, found)
+        return found and (sizes[low], found)
+
+    try:
+        found = largest(smaller)
+        verdict = check_step(step) if found and accumulates and trainer is None else Verdict()
+        cached = largest(functools.partial(with_gradient_cache, step, verdict.cut)) if verdict.cut else None
     except (CaptureError, InputError):
         return "A smaller batch may fit."  # the first dimension was not the batch
     if found is None:
@@ -82,8 +91,12 @@ def _smaller_batch(
             f"{'No smaller batch would fit' if sizes else 'The batch cannot be split'}: try smaller inputs, "
             "16-bit weights, an optimizer with less state, or fewer trainable parameters."
         )
-    fits = f"Batch {sizes[low]} would fit ({format_bytes(found.peak_bytes)})"
-    if (options.step and trainer is None) or not options.training:  # no accumulation was simulated
-        return f"{fits}."
-    steps, warning = effective // sizes[low], "" if trainer else check_step(step).warning
-    return f"{fits}; {steps} accumulation steps keep the effective batch. {warning}".rstrip()
+    size, proof = cached or found
+    fits = f"Batch {size} would fit ({format_bytes(proof.peak_bytes)})"
+    if not accumulates or verdict.is_refused:
+        return f"{fits}. {verdict.warning}".rstrip()
+    if verdict.cut and not cached:
+        return f"{fits}. Accumulation would not: the loss mixes samples, and takes all of their outputs."
+    return (
+        f"{fits}; {effective // size} accumulation steps keep the effective batch. {verdict.warning}".rstrip()
+    )

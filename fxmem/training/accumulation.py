@@ -3,27 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from fxmem._utils.pytree import map_tensors, named_tensors
+from fxmem._utils.pytree import map_leaves, map_tensors, named_tensors
 from fxmem._utils.units import parse_dtype
 from fxmem.analysis.samples import Verdict, check_samples, loss_of, signature
+from fxmem.analysis.samples.cut import WHOLE_MODEL, Cut, intercepted
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import as_call, check_model
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
+from fxmem.rewrite.checkpoint.gradient_cache import GradientCache
 from fxmem.step import Step, StepOptions
 from fxmem.training import planning_copy
 from fxmem.training.loss_weights import SAY_HOW, Declared, Observed, Part, Ranks, tensors_by_name
 from fxmem.training.model_patch import patch_of
 
+_ONE_BATCH = "Pass one padded batch and micro_batch=."
 _MOST_VERDICTS = 64  # for one model
 _VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
 
@@ -45,8 +49,9 @@ def accumulate(
 
     With no `micro_batch`, `batch` and `target` are lists of micro-batches. Each term of the loss is weighted
     by its share of what it is a mean over: samples, or labels that are not ignored. A loss that fxmem cannot
-    read is refused until `mean_over` says how to weight it. A model or a loss that mixes samples is refused
-    before anything changes, unless `per_micro_batch` says what may see one micro-batch at a time.
+    read is refused until `mean_over` says how to weight it. A loss that mixes samples, as a contrastive one
+    does, runs once on the cached outputs of all micro-batches, which then run again. A model that mixes them
+    is refused before anything changes, unless `per_micro_batch` says what may see one micro-batch at a time.
 
     >>> import torch.nn.functional as F
     >>> model, x, y = nn.Linear(8, 3), torch.randn(10, 8), torch.tensor([0, 1, 2, -100, -100] * 2)
@@ -61,12 +66,45 @@ def accumulate(
         dtype = None if autocast is None else parse_dtype(autocast, "autocast")
         parts, sizes = _micro_batches(batch, target, micro_batch, batch_dim, mean_over)
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        if len(parts) > 1 and per_micro_batch != "anything":
+        ranks, verdict = Ranks(model, device, len(parts)), Verdict()
+        if (len(parts) > 1 or ranks.groups) and per_micro_batch != "anything":  # all ranks go one way
             example = (batch, target) if micro_batch else parts[0]
             step = StepOptions(loss=loss, optimizer=None, autocast=dtype)
             verdict = _verdict(model, example, batch_dim or 0, sum(sizes), step)
-            _refuse(verdict, model, mean_over, per_micro_batch, batch_dim)
-        ranks = Ranks(model, device, len(parts))
+            if len(parts) > 1:
+                _refuse(verdict, model, mean_over, per_micro_batch, batch_dim)
+
+        def casts() -> contextlib.AbstractContextManager[Any]:
+            return torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
+
+        if verdict.cut is not None:
+            plain, cut = _unwrapped(model), verdict.cut
+            cache = GradientCache(
+                cut, sizes if micro_batch else [Batch(*p, batch_dim or 0).size for p in parts]
+            )
+            whole = (batch, target) if micro_batch else _joined(parts, batch_dim or 0, cut)
+
+            def call(inputs: Any) -> Any:
+                args, kwargs = as_call(_moved(inputs, device))
+                return model(*args, **kwargs)
+
+            with (
+                ranks.syncing(False),
+                _planned(model, _moved(parts[0][0], device), casts),
+                cache.inside(plain),
+            ):
+                with casts():
+                    output = (
+                        cache.whole_model(plain, lambda i: call(parts[i][0]))
+                        if cut.whole_model
+                        else call(whole[0])
+                    )
+                    value = loss_of(output, loss, _moved(whole[1], device))
+                del output
+                (backward or torch.Tensor.backward)(value)
+            if plain is not model:
+                _instead_of_forward(model, lambda: _NoGradient.apply(*plain.parameters())).backward()
+            return value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32))
         if len(parts) == 1 and not ranks.groups:
             mean_over = "nothing"
         weigher = Declared(parts, sizes, mean_over, ranks) if mean_over else Observed(parts, sizes, ranks)
@@ -75,8 +113,7 @@ def accumulate(
             inputs, labels = _moved(parts[index], device)
             args, kwargs = as_call(inputs)
             with ranks.syncing(turn == len(parts) - 1):
-                casts = torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
-                with casts, LossWatcher(tensors_by_name((inputs, labels))) as watcher:
+                with casts(), LossWatcher(tensors_by_name((inputs, labels))) as watcher:
                     value = loss_of(model(*args, **kwargs), loss, labels)
                 (backward or torch.Tensor.backward)(weigher.weighted(index, value, watcher))
             del value, inputs, labels, args, kwargs
@@ -131,20 +168,23 @@ def _verdict(model: nn.Module, example: Part, dim: int, size: int, step: StepOpt
     if key not in known:
         if len(known) == _MOST_VERDICTS:
             known.clear()
-        plain = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        plain = _unwrapped(model)
         subject = planning_copy.PlanningCopy(plain, None, step)
-        if patch_of(plain) is not None or any(hasattr(p, "device_mesh") for p in plain.parameters()):
+        is_sharded = any(hasattr(p, "device_mesh") for p in plain.parameters())
+        if patch_of(plain) is not None or is_sharded:
             subject = planning_copy.of_example(plain, None, step)
         on_cpu = Step(subject.model, None, step, None)
         device = on_cpu.device()
         placed = on_cpu.replace(device=device, card=resolve_device(device or "cpu"))
         with planning_copy.unnoticed(subject):
             known[key] = check_samples(placed, batch, size, as_it_is=True)
+        if is_sharded or hasattr(model, "sharding_strategy"):  # its weights come and go with its calls
+            known[key] = dataclasses.replace(known[key], cut=None)
     return known[key]
 
 
 def _refuse(verdict: Verdict, model: nn.Module, mean_over: Any, allowed: Any, dim: int | None) -> None:
-    if verdict.mixing:
+    if verdict.is_refused:
         is_sequence_first = not dim and any(getattr(m, "batch_first", None) is False for m in model.modules())
         raise InputError(
             f"Micro-batches may not give the whole batch's gradient. {verdict.mixing}\n"
@@ -161,7 +201,69 @@ def _refuse(verdict: Verdict, model: nn.Module, mean_over: Any, allowed: Any, di
         raise InputError(f"{verdict.weighting} {SAY_HOW}")
 
 
-def _moved(part: Part, device: torch.device) -> Part:
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def _joined(parts: list[Part], dim: int, cut: Cut) -> Part:
+    """Return a list of micro-batches as one batch. Its input is needed only if the model itself mixes."""
+    batches = [Batch(*part, dim) for part in parts]
+    owners = {name: along for batch in batches for name, (along, _) in batch.owners().items()}
+    tensors = [tensors_by_name(part) for part in parts]
+
+    def join(leaf: Any, name: str) -> Any:
+        if isinstance(leaf, list) or owners.get(name, 0) is None:
+            raise InputError(
+                f"{name} holds a list, which fxmem cannot join for a loss on all samples. {_ONE_BATCH}"
+            )
+        try:
+            return torch.cat([each[name] for each in tensors], owners[name]) if name in owners else leaf
+        except (RuntimeError, KeyError):
+            raise InputError(f"{name} differs in shape between the micro-batches. {_ONE_BATCH}") from None
+
+    def is_samples(item: Any) -> bool:
+        return type(item) is list and len(item) == batches[0].size and not named_tensors(item)
+
+    inputs = None if cut.whole_model else map_leaves(join, parts[0][0], "inputs", is_samples)
+    return inputs, map_leaves(join, parts[0][1], "target", is_samples)
+
+
+def _instead_of_forward(model: nn.Module, function: Callable[[], Any]) -> Any:
+    """Call a function where DistributedDataParallel, if the model is one, would call its module."""
+    with intercepted(_unwrapped(model), [WHOLE_MODEL], lambda *_: function()):
+        return model(None)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Its backward reaches each parameter once and adds nothing, so DDP reduces what is there."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return torch.zeros((), device=parameters[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+@contextlib.contextmanager
+def _planned(model: nn.Module, inputs: Any, casts: Callable[[], Any]) -> Iterator[None]:
+    """Have a wrapped model planned for a micro-batch, and keep that plan for the step."""
+    patch = patch_of(_unwrapped(model))
+    if patch is None or (watch := patch.fronts["forward"].watch) is None:
+        yield
+        return
+    with casts():
+        _instead_of_forward(model, lambda: watch("forward", *as_call(inputs)))
+    front = patch.fronts["forward"]
+    front.watch = None
+    try:
+        yield
+    finally:
+        front.watch = watch
+
+
+def _moved(part: Any, device: torch.device) -> Any:
     """Move a micro-batch that is all on the host to the model, so that the rest of the batch stays there."""
     if device.type == "cpu" or not all(tensor.is_cpu for tensor in named_tensors(part, "").values()):
         return part

@@ -23,6 +23,7 @@ from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
 from tests.rewrite.engine_models import Model, Steady, gradients, logged, rewritten, saved_bytes, tokens
 from tests.rewrite.rewriting import Block
+from tests.rewrite.checkpoint import test_gradient_cache
 from tests.training import test_accumulation
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_ranks.py"
@@ -342,6 +343,11 @@ def a_compiled_model_keeps_its_chunked_loss_on_two_ranks(engine):
 @case
 def accumulation_gives_the_gradient_of_all_ranks_tokens_with_one_reduction():
     test_accumulation.on_one_rank(dist.get_rank())
+
+
+@case
+def cached_gradients_are_reduced_once():
+    test_gradient_cache.on_one_rank(dist.get_rank())
 
 
 def main(folder, names):

@@ -158,8 +158,8 @@ def test_batch_norm_sees_micro_batches_only_on_request(device):
     assert not model[1].num_batches_tracked
     in_parts = F.mse_loss(torch.cat([model(x[:4]), model(x[4:])]), x)
     assert_whole(model, in_parts, x, per_micro_batch="batch_norm", **step)
-    with pytest.raises(fxmem.InputError, match="`softmax`"):
-        fxmem.accumulate(model.append(nn.Softmax(0)), x, per_micro_batch="batch_norm", **step)
+    in_parts = F.mse_loss(torch.cat([model(x[:4]), model(x[4:])]).softmax(0), x)
+    assert_whole(model.append(nn.Softmax(0)), in_parts, x, per_micro_batch="batch_norm", **step)
     in_parts = F.mse_loss(torch.cat([model(x[:4]), model(x[4:])]), x)
     assert_whole(model, in_parts, x, per_micro_batch="anything", **step)
 

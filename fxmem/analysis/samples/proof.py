@@ -9,25 +9,34 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from fxmem._utils.pytree import named_tensors, taking_gradients
+from fxmem.analysis.samples.calls import CallTracker, cut_of, methods_of
+from fxmem.analysis.samples.cut import Cut, intercepted
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
 from fxmem.analysis.samples.statistics import LongerStep, Statistics
 from fxmem.analysis.samples.tracker import FROM_BATCH, Numbers, SampleTracker
-from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
+from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import RECURRENT, LossWatcher, Term
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.op_schema import tensors_in
 from fxmem.capture.tensors.standin import StandIn
+from fxmem.capture.train_loop import Loop
 from fxmem.errors import CaptureError, InputError
+from fxmem.parallel import DDP
 from fxmem.step import Step
 
+_Found = TypeVar("_Found")
 _ADVANCES = "changes with each micro-batch, and the next one reads it"
+_CACHING = (
+    "The step mixes samples, so fxmem.accumulate caches the outputs and runs each forward twice, for about a "
+    "third more FLOPs."
+)
 _FEWEST = 23  # smaller primes are the sides of common feature maps
 _MOST = 128  # a loop over the samples takes long to capture
 _MOST_ELEMENTS = 2**24  # and indices into a large batch take long to follow
@@ -35,25 +44,27 @@ _MOST_ELEMENTS = 2**24  # and indices into a large batch take long to follow
 
 @dataclass(frozen=True)
 class Verdict:
-    """Each is a sentence about the step, or empty."""
+    """The strings are sentences about the step, or empty."""
 
     mixing: str = ""  # why no weights for the micro-batches give the whole batch's gradient
     batch_norm: str = ""  # the same, of BatchNorm alone
     weighting: str = ""  # why the weights cannot be read from the loss
+    cut: Cut | None = None  # where gradient caching gives the gradient of a step that mixes samples
 
     @property
-    def keyword(self) -> str:
-        return 'per_micro_batch="anything"' if self.mixing else 'per_micro_batch="batch_norm"'
+    def is_refused(self) -> bool:
+        return bool(self.mixing and self.cut is None)
 
     @property
     def warning(self) -> str:
-        """What an offer of micro-batches has to say."""
-        if not (self.mixing or self.batch_norm):
-            return ""
-        return (
-            f"Micro-batches may not give the whole batch's gradient: {self.mixing or self.batch_norm} "
-            f"fxmem.accumulate refuses them without {self.keyword}."
+        """What an offer of micro-batches has to say, or why there is none."""
+        if self.is_refused:
+            return f"Micro-batches would not give the whole batch's gradient: {self.mixing}"
+        batch_norm = (
+            f"Micro-batches may not give the whole batch's gradient: {self.batch_norm} "
+            'fxmem.accumulate refuses them without per_micro_batch="batch_norm".'
         )
+        return " ".join([_CACHING] * bool(self.cut) + [batch_norm] * bool(self.batch_norm))
 
 
 def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> torch.Tensor:
@@ -71,66 +82,107 @@ def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> to
 
 def check_samples(step: Step, batch: Batch, size: int, *, as_it_is: bool = False) -> Verdict:
     """Judge a step on `size` samples like those of `batch`. `as_it_is` keeps modules in eval mode there."""
-    model, sample = step.model, named_tensors(batch.part(0, 1)).values()
-    most = min(size, _MOST, _MOST_ELEMENTS // max(1, sum(tensor.numel() for tensor in sample)))
-    tensors = [*model.parameters(), *model.buffers(), *sample]
-    taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
-    first = _prime(_FEWEST, taken)
-    modes = [(module, module.training) for module in model.modules()] if as_it_is else []
+    proof = _Proof(step, batch, size, as_it_is)
+    verdict = proof.verdict()
+    if not verdict.mixing or (step.options.parallel and not isinstance(step.options.parallel, DDP)):
+        return verdict
+    try:
+        cut, norms = proof.cut()
+    except CaptureError:
+        return verdict
+    return Verdict(verdict.mixing, _batch_norm(norms), cut=cut)
 
-    def judged(
-        samples: Batch, count: int, earlier: Numbers | None, *moved: int
-    ) -> tuple[Verdict, SampleTracker]:
-        inputs, target = samples.resized(count, in_order=True)
-        resized = step.replace(example_input=inputs, target=target, parallel=None)
-        owners = Batch(inputs, target, batch.dim).owners()
 
-        def attempt(guesser: Guesser) -> tuple[Verdict, SampleTracker]:
-            with capture_context(resized, guesser) as run:
-                for module, mode in modes:
-                    module.training = mode
-                for module in model.modules():
-                    if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
-                        vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
-                tracker = SampleTracker(run.recorder, count, earlier, batch.has_lists, Statistics(*moved))
-                with for_this_thread(StandIn, "_contents", tracker.contents):
-                    return _judge(run, tracker, owners, earlier is not None), tracker
+class _Proof:
+    def __init__(self, step: Step, batch: Batch, size: int, as_it_is: bool) -> None:
+        model, sample = step.model, named_tensors(batch.part(0, 1)).values()
+        most = min(size, _MOST, _MOST_ELEMENTS // max(1, sum(tensor.numel() for tensor in sample)))
+        tensors = [*model.parameters(), *model.buffers(), *sample]
+        taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
+        first = _prime(_FEWEST, taken)
+        self._step, self._batch, self._counts = step, batch, (first, _prime(max(first + 1, most), taken))
+        self._modes = [(module, module.training) for module in model.modules()] if as_it_is else []
 
-        return past_checks(attempt, resized)
+    def verdict(self) -> Verdict:
+        numbers: Numbers | None = None
+        for count in self._counts:
+            try:
+                verdict, tracker = self._run(_judge, self._batch, count, numbers)
+            except CaptureError as error:
+                return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
+            if verdict.mixing:
+                return verdict
+            read, is_first, numbers = tracker.statistics, numbers is None, tracker.numbers
+            if is_first and read.lines and any(self._is_steered(read.operations, sign) for sign in (-1, 1)):
+                lines = " or ".join(dict.fromkeys(read.lines))
+                return Verdict(
+                    f"What runs depends on a statistic of the whole batch that is read at {lines}."
+                )
+        alone = (each for each in self._alone(_judge, tracker) if FROM_BATCH in each.mixing)
+        return next(alone, verdict)
 
-    def is_steered(count: int, usual: list[Any], sign: int) -> bool:
+    def cut(self) -> tuple[Cut | None, list[str]]:
+        """Return the cut, and the BatchNorms that take statistics of the batch."""
+        first, tracker = self._run(_watch_calls, self._batch, self._counts[0], None)
+        if cut_of([first]) is None:
+            return None, []
+        second, tracker = self._run(_watch_calls, self._batch, self._counts[1], tracker.numbers)
+        cut = cut_of([first, second, *self._alone(_watch_calls, tracker)])
+        # Graphs differ in size and number their own nodes, so only a row for each graph can be joined.
+        if cut and self._batch.graphs and not (cut.whole_model and first.has_one_row_each(cut.whole_model)):
+            return None, []
+        return cut, tracker.batch_norms
+
+    def _is_steered(self, usual: list[Any], sign: int) -> bool:
         try:
-            return judged(batch, count, None, sign, len(usual))[1].statistics.operations != usual
+            _, tracker = self._run(_judge, self._batch, self._counts[0], None, sign, len(usual))
         except LongerStep:
             return True
         except (CaptureError, InputError):  # the value is checked, or must agree with a shape
             return False
+        return tracker.statistics.operations != usual
 
-    numbers: Numbers | None = None
-    for count in (first, _prime(max(first + 1, most), taken)):
-        try:
-            verdict, tracker = judged(batch, count, numbers)
-        except CaptureError as error:
-            return Verdict(f"The step could not be analysed on a batch of {count}: {error}")
-        if verdict.mixing:
-            return verdict
-        read, numbers = tracker.statistics, tracker.numbers
-        if (
-            count == first
-            and read.lines
-            and any(is_steered(count, read.operations, sign) for sign in (-1, 1))
-        ):
-            lines = " or ".join(dict.fromkeys(read.lines))
-            return Verdict(f"What runs depends on a statistic of the whole batch that is read at {lines}.")
-    # Both batches had the same largest label, say. One sample alone brings no number that they lacked.
-    for index in sorted({0, batch.size // 2, batch.size - 1}) if tracker.has_read_integers else ():
-        with contextlib.suppress(CaptureError, InputError):
-            same = Batch(*batch.resized(count, in_order=True), batch.dim)
-            at = -(-index * count // batch.size) % count
-            alone = judged(Batch(*same.part(at, at + 1), batch.dim), count, numbers)[0]
-            if FROM_BATCH in alone.mixing:
-                return alone
-    return verdict
+    def _alone(self, judge: Callable[..., _Found], last: SampleTracker) -> Iterator[_Found]:
+        """Both batches had the same largest label, say. One sample alone brings no new number."""
+        batch, count = self._batch, self._counts[1]
+        for index in sorted({0, batch.size // 2, batch.size - 1}) if last.has_read_integers else ():
+            with contextlib.suppress(CaptureError, InputError):
+                same = Batch(*batch.resized(count, in_order=True), batch.dim)
+                at = -(-index * count // batch.size) % count
+                yield self._run(judge, Batch(*same.part(at, at + 1), batch.dim), count, last.numbers)[0]
+
+    def _run(
+        self,
+        judge: Callable[..., _Found],
+        samples: Batch,
+        count: int,
+        earlier: Numbers | None,
+        sign: int = 0,
+        most_operations: int | None = None,
+    ) -> tuple[_Found, SampleTracker]:
+        inputs, target = samples.resized(count, in_order=True)
+        resized = self._step.replace(example_input=inputs, target=target, parallel=None)
+        owners = Batch(inputs, target, samples.dim).owners()
+
+        def attempt(guesser: Guesser) -> tuple[_Found, SampleTracker]:
+            with capture_context(resized, guesser) as run:
+                for module, mode in self._modes:
+                    module.training = mode
+                for module in resized.model.modules():
+                    if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
+                        vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
+                statistics = Statistics(sign, most_operations)
+                kind = CallTracker if judge is _watch_calls else SampleTracker
+                tracker = kind(run.recorder, count, earlier, self._batch.has_lists, statistics)
+                loop = run.loop
+                tensors = named_tensors(loop.example_input, "inputs") | named_tensors(loop.target, "target")
+                for name, (dim, number) in owners.items():
+                    rows = Owned(None, 1, (number,)) if dim is None else Owned(dim, number, tracker.everyone)
+                    tracker.assign(tensors[name], rows)
+                with for_this_thread(StandIn, "_contents", tracker.contents):
+                    return judge(loop, tracker, tensors, earlier is not None), tracker
+
+        return past_checks(attempt, resized)
 
 
 def check_step(step: Step, dim: int = 0) -> Verdict:
@@ -156,18 +208,23 @@ def _prime(least: int, taken: set[int]) -> int:
     return next(prime for prime in primes if all(length % prime for length in taken))
 
 
-def _judge(
-    run: CaptureContext,
-    tracker: SampleTracker,
-    owners: Mapping[str, tuple[int | None, int]],
-    has_earlier: bool,
-) -> Verdict:
-    loop = run.loop
-    tensors = named_tensors(loop.example_input, "inputs") | named_tensors(loop.target, "target")
-    for name, (dim, number) in owners.items():
-        rows = Owned(None, 1, (number,)) if dim is None else Owned(dim, number, tracker.everyone)
-        tracker.assign(tensors[name], rows)
+def _watch_calls(loop: Loop, tracker: CallTracker, *_: Any) -> CallTracker:
+    model, function = loop.model, loop.options.loss
+    tracker.note_state(item for _, item in _kept(model, None))
+    with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, {}):
+        with intercepted(model, methods_of(model), tracker.around):
+            loss = loss_of(loop.forward(), function, loop.target)
+        tracker.note_reads([loss, *(t for _, item in _kept(model, function) for t in tensors_in(item))])
+    return tracker
 
+
+def _batch_norm(norms: list[str]) -> str:
+    return f"{norms[0]} takes statistics of the whole batch." if norms else ""
+
+
+def _judge(
+    loop: Loop, tracker: SampleTracker, tensors: dict[str, torch.Tensor], has_earlier: bool
+) -> Verdict:
     def evaluate() -> tuple[torch.Tensor, _Watcher]:
         tracker.written.clear()
         with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:
@@ -208,9 +265,7 @@ def _judge(
         return Verdict(
             "The loss takes some of the samples and leaves out others, by their place in the batch."
         )
-    norms = tracker.batch_norms
-    batch_norm = f"{norms[0]} takes statistics of the whole batch." if norms else ""
-    return Verdict("", batch_norm, watcher.doubt(loss, state))
+    return Verdict("", _batch_norm(tracker.batch_norms), watcher.doubt(loss, state))
 
 
 def _kept(model: nn.Module, loss: Any) -> Iterator[tuple[str, Any]]:

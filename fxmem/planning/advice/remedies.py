@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget, format_budget, parse_budget
 from fxmem.capture.models.build import base_of
 from fxmem.capture.parallel import parallel_layout
@@ -19,6 +20,7 @@ from fxmem.errors import BudgetError, InputError
 from fxmem.planning.advice.source import call
 from fxmem.planning.advice.variants import Variant, cutting
 from fxmem.planning.batch_size.search import Goal, SizeSearch, split, steps_of
+from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.recipes import Recipe
 from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
@@ -197,15 +199,19 @@ def accumulation(base: Variant, least: bool = False) -> Variant | None:
     if batch.size < 2:
         return None
     verdict = base.facts.splitting
+    if verdict.cut and base.step.model is not base.facts.step.model:  # a cut names modules
+        verdict = check_step(base.step, batch.dim)
+    if verdict.is_refused:
+        return None
     cost, words = "The same gradient from smaller kernels, which may run slower.", []
-    if verdict.mixing or verdict.weighting:
+    if verdict.weighting:
         cost = "The same gradient if the loss is a mean over samples; if it is not, say so in mean_over."
         words.append('mean_over="samples"')
     if verdict.warning:
-        cost = verdict.warning
-        words.append(verdict.keyword)
+        cost = "The same gradient. " * (not verdict.batch_norm) + verdict.warning
+        words += ['per_micro_batch="batch_norm"'] * bool(verdict.batch_norm)
     cost += " Pass the batch on the host, and each micro-batch is moved in turn." * (
-        base.step.card is not None
+        base.step.card is not None and (verdict.cut is None or verdict.cut.whole_model is not None)
     )
 
     def variant(size: int) -> Variant:
@@ -222,7 +228,10 @@ def accumulation(base: Variant, least: bool = False) -> Variant | None:
                 options.parallel, no_sync=not parallel_layout(options.parallel).syncs_micro_batches
             )
         title = f"Accumulate {steps} micro-batches of {size}"
-        return base.changed(title, cost, step=step, micro_batch=size, accumulate_words=tuple(words))
+        cached = verdict.cut and with_gradient_cache(base.step, verdict.cut, size, batch.dim)
+        return base.changed(
+            title, cost, step=step, micro_batch=size, cached=cached, accumulate_words=tuple(words)
+        )
 
     return _sized(base, variant, lambda size: split(batch.size, size), least)
 

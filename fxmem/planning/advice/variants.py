@@ -138,6 +138,7 @@ class Variant:
     recipe: Recipe | None = None
     setup: tuple[str, ...] = ()
     micro_batch: int | None = None
+    cached: Step | None = None  # what is simulated instead, where `accumulate` caches gradients
     accumulate_words: tuple[str, ...] = ()  # the keywords without which `accumulate` refuses the step
     outer_steps: int = 1  # the loop's own accumulation
     scales_loss: bool = False
@@ -149,7 +150,8 @@ class Variant:
     @cached_property
     def prediction(self) -> Prediction:
         with self.patches.applied():
-            return predict(self.step) if self.recipe is None else prove(self.step, self.recipe)
+            step = self.cached or self.step
+            return predict(step) if self.recipe is None else prove(step, self.recipe)
 
     @cached_property
     def figures(self) -> tuple[int, bool]:

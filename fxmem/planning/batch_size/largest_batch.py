@@ -16,6 +16,7 @@ from fxmem.analysis import Prediction, predict
 from fxmem.analysis.run_peaks import Run
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
+from fxmem.capture.batch import Batch
 from fxmem.capture.stages import StageRecording
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config, checked_config
@@ -24,6 +25,7 @@ from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
 from fxmem.planning.batch_size.answers import Fit, Question, Size
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
 from fxmem.planning.batch_size.sizes import SIZES
+from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import prove
@@ -35,6 +37,9 @@ from fxmem.step import Step, StepOptions
 
 _MOST_PLANS = 2  # after these, a plan that passes is not searched with again
 _REGIONS_GIVE = 4  # times the plain size, roughly: where the first plan is made
+_OWN_BATCHES = (
+    "For micro-batches that are batches of their own, pass accumulation= in place of effective_batch=."
+)
 _RESIZE_HINT = (
     "If fxmem resizes the wrong dimensions, pass batch_dim=, or resize= to make the batch yourself."
 )
@@ -165,7 +170,7 @@ class _Search:
                 planner = self._planner(size := reached or self._start)
             for attempt in itertools.count():
                 lowest = planner.plan(Budget(), fit_card=False)
-                proof = self._whole_run(planner.proof_of(lowest), size)
+                proof = self._whole_run(self._proof(planner, lowest, size), size)
                 if attempt >= _MOST_PLANS:
                     if self._question.goal.passes(proof):
                         break
@@ -177,13 +182,13 @@ class _Search:
                     break
                 planner = self._planner(size := found[0])
             plan = self._cheapest(planner, lowest, size)
-        return self._answer(size, planner.proof_of(plan), plan)
+        return self._answer(size, self._proof(planner, plan, size), plan)
 
     def _cheapest(self, planner: Planner, lowest: Plan, size: int) -> Plan:
         goal = self._question.goal
         with contextlib.suppress(BudgetError):
             plan = planner.plan(goal.budget(self._question.card), fit_card=True)
-            if goal.passes(self._whole_run(planner.proof_of(plan), size)):
+            if goal.passes(self._whole_run(self._proof(planner, plan, size), size)):
                 return plan
         return lowest
 
@@ -195,7 +200,7 @@ class _Search:
 
         def analyse(size: int) -> Prediction:
             self._progress(f"trying {self._sizes.name(size)}")
-            step = self._step(size)
+            step = self._cached(size) or self._step(size)
             return self._whole_run(predict(step) if recipe is None else prove(step, recipe), size)
 
         search = SizeSearch(analyse, question.goal, self._most, self._sizes.growth, self._sizes.power)
@@ -204,6 +209,12 @@ class _Search:
             search.predictions[start] = known
         # The whole batch needs no accumulation, so it may pass where one sample less does not.
         is_whole = self._most == self._per_rank and self._by_batch and search.passes(self._most)
+        if not is_whole and self._is_split(1) and self._verdict.is_refused:
+            if not self._by_batch:
+                raise InputError(f"{self._verdict.warning} {_OWN_BATCHES}")
+            if self._per_rank in search.predictions:
+                self._smallest = self._per_rank, search.predictions[self._per_rank]
+                return None
         size = self._most if is_whole else search.largest(start)
         only_the_example = len(search.predictions) == 1 and len(search.errors) > 1
         if not search.predictions or (only_the_example and recipe is None and self._by_batch):
@@ -248,6 +259,25 @@ class _Search:
     def _step(self, size: int) -> Step:
         return self._sizes.step(size, self._accumulation(size))
 
+    def _is_split(self, size: int) -> bool:
+        """Is the effective batch left to `accumulate`?"""
+        is_ours = self._given.trainer is None and self._options.training
+        return is_ours and self._per_rank > self._sizes.samples_at(size)
+
+    def _cached(self, size: int) -> Step | None:
+        """Return the step over the whole effective batch, if `accumulate` would cache gradients."""
+        if not self._is_split(size) or (cut := self._verdict.cut) is None:
+            return None
+        whole, dim = self._sizes.step(self._per_rank if self._by_batch else size, 1), self._question.batch_dim
+        if not self._by_batch:
+            inputs, target = Batch(whole.example_input, whole.options.target, dim).resized(self._per_rank)
+            whole = whole.replace(example_input=inputs, target=target)
+        return with_gradient_cache(whole, cut, self._sizes.samples_at(size), dim)
+
+    def _proof(self, planner: Planner, plan: Plan, size: int) -> Prediction:
+        cached = self._cached(size)
+        return planner.proof_of(plan) if cached is None else prove(cached, plan.recipe)
+
     def _planner(self, size: int) -> Planner:
         return Planner(self._step(size), self._question.config, self._progress)
 
@@ -261,7 +291,7 @@ class _Search:
             if self._per_rank % samples:
                 effective = samples * self._accumulation(size) * _ranks(self._options)
                 self.notes.append(f"With micro-batches of {samples} the effective batch is {effective}.")
-        elif self._per_rank > samples and self._options.training and self._verdict != Verdict():
+        elif self._is_split(size) and self._verdict != Verdict():
             self.notes.append(
                 self._verdict.warning
                 or f"{self._verdict.weighting} fxmem.accumulate needs mean_over= for it."
@@ -297,6 +327,10 @@ class _Search:
             "Try 16-bit weights, an optimizer with less state, fewer trainable parameters or "
             "parallel=fxmem.FSDP(n); analyze(...).advice simulates such steps."
         )
+        if self._is_split(1) and self._verdict.is_refused:
+            way = f"{self._verdict.warning} {_OWN_BATCHES}"
+        elif self._is_split(size) and self._verdict.cut:
+            way = "The loss mixes samples, and takes all of their outputs: try a smaller effective batch."
         transformed = None
         with contextlib.suppress(FxmemError):
             transformed = self.transformed(None) if try_transform else None

@@ -1,5 +1,6 @@
 """`accumulate` gives the whole batch's gradient, or refuses and leaves everything as it was."""
 
+import copy
 import random
 
 import pytest
@@ -14,7 +15,7 @@ from fxmem.analysis.samples import Verdict, check_step, loss_of
 from fxmem.capture.train_loop import as_call
 from fxmem.step import Step
 from fxmem.training import accumulation
-from tests.training.test_accumulation import assert_whole
+from tests.training.test_accumulation import assert_whole, gradients
 
 
 def assert_accepted(model, batch, device="cpu", **keywords):
@@ -107,13 +108,25 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_a_loss_that_mixes_samples_is_refused_and_nothing_changes(name, device):
-    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.1)).to(device, torch.double)
+def test_a_loss_that_mixes_samples_gets_the_whole_batchs_gradient(name, device):
+    model = nn.Sequential(nn.Linear(3, 4), nn.Tanh()).to(device, torch.double)
     x, y = (torch.randn(8, width, dtype=torch.double, device=device) for width in (3, 4))
-    generator = torch.cuda if device == "cuda" else torch
-    before = generator.get_rng_state()
-    step = {"loss": MIXING[name], "target": y, "mean_over": "samples", "per_micro_batch": "batch_norm"}
-    with pytest.raises(fxmem.InputError, match=r"gradient\. (.* at .*test_proof\.py|The loss takes some)"):
+    torch.manual_seed(1)
+    whole = MIXING[name](model(x).clone(), y)
+    torch.manual_seed(1)
+    assert_whole(model, whole, x, micro_batch=3, loss=MIXING[name], target=y)
+
+
+class Mixing(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x - x.mean(0))
+
+
+def test_a_model_that_mixes_samples_is_refused_and_nothing_changes(device):
+    model = Mixing(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(0.1)).to(device)
+    x, generator = torch.randn(8, 3, device=device), torch.cuda if device == "cuda" else torch
+    before, step = generator.get_rng_state(), {"loss": torch.mean, "per_micro_batch": "batch_norm"}
+    with pytest.raises(fxmem.InputError, match=r"gradient\. .* at .*test_proof\.py"):
         fxmem.accumulate(model, x, micro_batch=4, **step)
     assert model[0].weight.grad is None
     assert not model[1].num_batches_tracked
@@ -219,10 +232,13 @@ class Warmed(nn.Linear):
         lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)),
     ],
 )
-def test_state_that_each_call_advances_may_not_be_read(build):
-    model, x, loss = build(), torch.randn(6, 3), lambda out: out.square().mean()
-    with pytest.raises(fxmem.InputError, match=r"model\.\S+ changes with each micro-batch"):
-        fxmem.accumulate(model, x, micro_batch=2, loss=loss)
+def test_state_that_each_call_advances_and_reads_advances_once(build):
+    model, x, loss = build().double(), torch.randn(6, 3).double(), lambda out: out.square().mean()
+    eager = copy.deepcopy(model)
+    loss(eager(x)).backward()
+    fxmem.accumulate(model, x, micro_batch=2, loss=loss)
+    torch.testing.assert_close(gradients(model), gradients(eager))
+    torch.testing.assert_close(model(x), eager(x))
     assert_accepted(model.eval(), x, loss=loss)
 
 
@@ -250,20 +266,18 @@ def test_the_proof_is_made_again_only_when_a_switch_changes(monkeypatch):
     for length in range(2, 6):
         step(length, weight=length / 10)
     assert len(proofs) == 1
-    with pytest.raises(fxmem.InputError, match=r"`(std|var)`"):
-        step(2, 0.2, spread=0.1)
+    step(2, 0.2, spread=0.1)
+    assert len(proofs) == 2
 
 
-def test_fit_and_advice_say_what_accumulate_would_refuse():
-    model, x = nn.Sequential(nn.Linear(4, 512), nn.GELU(), nn.Linear(512, 4)), torch.randn(256, 4)
-    step = {"loss": MIXING["in-batch negatives"], "target": x, "device": "cpu"}
-    keyword = 'per_micro_batch="anything"'
-    found = fxmem.fit(model, x, budget="1MiB", effective_batch=256, **step)
-    assert found.accumulation > 1 and keyword in "".join(found.warnings)
-    with pytest.raises(fxmem.BudgetError, match=keyword):
+def test_nothing_offers_micro_batches_that_accumulate_would_refuse():
+    model, x = Mixing(nn.Linear(4, 512), nn.GELU(), nn.Linear(512, 4)), torch.randn(256, 4)
+    step = {"loss": F.mse_loss, "target": x, "device": "cpu"}
+    with pytest.raises(fxmem.BudgetError, match="would not give the whole batch's gradient"):
+        fxmem.fit(model, x, budget="1MiB", effective_batch=256, **step)
+    with pytest.raises(fxmem.BudgetError, match=r"would fit \(.*\)\. Micro-batches would not"):
         fxmem.plan(model, x, budget="1MiB", **step)
-    item = fxmem.analyze(model, x, **step).advice["accumulation"]
-    assert keyword in item.cost and keyword in item.snippet
+    assert "accumulation" not in fxmem.analyze(model, x, **step).advice
 
 
 # Each takes and returns [samples, 4, 4], along with two random dimensions.
@@ -302,26 +316,44 @@ ENDS = [
 ]
 
 
-def test_a_random_loss_is_refused_or_gives_the_whole_batchs_gradient():
-    rng, accepted, refused = random.Random(0), 0, 0
-    for _ in range(80):
+class Stage(nn.Linear):
+    def __init__(self, stage, a, b):
+        super().__init__(4, 4)
+        self.stage, self.dims = stage, (a, b)
+
+    def forward(self, t, y):
+        return self.stage(super().forward(t), y, *self.dims)
+
+
+class Staged(nn.ModuleList):
+    def forward(self, t, y):
+        for stage in self:
+            t = stage(t, y)
+        return t
+
+
+def test_a_random_step_is_refused_or_gives_the_whole_batchs_gradient():
+    rng, mixing, refused = random.Random(0), 0, 0
+    for _ in range(50):
         stages = [(rng.choice(STAGES), rng.randrange(3), rng.randrange(3)) for _ in range(rng.randint(1, 3))]
         end, dim, size = rng.choice(ENDS), rng.randrange(3), rng.choice([4, 6, 7])
+        inside = rng.randint(1, len(stages))
 
-        def loss(out, y, stages=stages, end=end, dim=dim):
+        def loss(out, y, stages=stages[inside:], end=end, dim=dim):
             for stage, a, b in stages:
                 out = stage(out, y, a, b)
             return end(out, y, dim)
 
-        model, x, y = nn.Linear(3, 4), torch.randn(size, 4, 3), torch.randn(size, 4, 4)
+        model, (x, y) = Staged(Stage(*stage) for stage in stages[:inside]), torch.randn(2, size, 4, 4)
+        y = y.clone()
         try:
-            assert_accepted(model, x, loss=loss, target=y, micro_batch=rng.randint(1, 3))
-            accepted += 1
+            assert_accepted(model, (x.clone(), y), loss=loss, target=y, micro_batch=rng.randint(1, 3))
+            mixing += any(verdict.mixing for verdict in accumulation._VERDICTS[model].values())
         except fxmem.InputError:
-            assert model.weight.grad is None
+            assert model[0].weight.grad is None
             assert dim == 0 or any(0 in dims for _, *dims in stages), "nothing touches the samples"
             refused += 1
-    assert min(accepted, refused) > 20
+    assert min(mixing, refused) > 0
 
 
 @pytest.mark.parametrize(
