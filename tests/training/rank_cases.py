@@ -21,9 +21,9 @@ import fxmem
 from fxmem._torch.distributed import messages_so_far
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
+from tests.rewrite.checkpoint import test_gradient_cache
 from tests.rewrite.engine_models import Model, Steady, gradients, logged, rewritten, saved_bytes, tokens
 from tests.rewrite.rewriting import Block
-from tests.rewrite.checkpoint import test_gradient_cache
 from tests.training import test_accumulation
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "several_ranks.py"
