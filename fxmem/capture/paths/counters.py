@@ -201,7 +201,7 @@ def item_of(cycle: Sequence[Any], position: Any, most_kinds: int, frame: types.F
 
 def lose_sight_of(number: Any, frame: types.FrameType) -> None:
     """`int()` makes a plain number. Take it to be tested against each `% period` in the function's source."""
-    if not _is_followed(number, 0):
+    if not _is_followed(number, 0) or abs(number.counter.stride) != 1:  # such as a position in a queue
         return
     with contextlib.suppress(OSError):
         for name in dict.fromkeys(re.findall(r"% *([\w.]+)", inspect.getsource(frame.f_code))):

@@ -267,6 +267,19 @@ def test_costlier_work_is_found_wherever_the_count_is_kept():
     assert "len" not in globals()
 
 
+def test_a_queues_position_is_not_taken_for_a_count():
+    queue, position = torch.zeros(64, WIDTH), torch.zeros(1, dtype=torch.long)
+
+    def step(model, batch, optimizer):
+        start = int(position)
+        queue[start : start + 16] = batch
+        position[0] = (start + 16) % 64
+        model(batch).sum().backward()
+        update(optimizer)
+
+    assert not analyze(step, 16).warnings and not position
+
+
 def test_a_plan_holds_on_the_call_that_the_optimizers_count_picks():
     def step(model, batch, optimizer):
         state = optimizer.state.get(model[0][0].bias)
