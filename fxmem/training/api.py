@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import nn
@@ -14,15 +15,16 @@ from fxmem.capture.stack_trace import naming_the_line
 from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.plans import Plan
-from fxmem.step import LoopKeywords, StepKeywords
+from fxmem.step import LoopKeywords, Networks, StepKeywords
 from fxmem.training.adapters import adapter_for
+from fxmem.training.loop.follower import Follower
 from fxmem.training.managed_model import Scope
 from fxmem.training.model_patch import patch_of
 from fxmem.training.trainer_run import TrainerRun
 
 
 def optimize(
-    model: nn.Module,
+    model: nn.Module | Sequence[nn.Module],
     optimizer: Any = None,
     config: Config | None = None,
     sample_input: Any = None,
@@ -33,6 +35,7 @@ def optimize(
     """Train with less memory inside a `with` block, which changes the model and the optimizer in place.
 
     The plan is made for `sample_input`, or else for the first training batch. The loop stays as it is.
+    Lists of models and of optimizers get one plan, within one budget.
 
     >>> import torch
     >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(8)))
@@ -48,7 +51,7 @@ def optimize(
             raise InputError(
                 "The second argument of optimize() is the optimizer. Pass the Config as config=."
             )
-        return Handle(Scope(model, optimizer, config, sample_input, budget, step))
+        return Handle(Follower(model, optimizer, config, sample_input, budget, step))
 
 
 class Handle:
@@ -56,6 +59,7 @@ class Handle:
 
     def __init__(self, scope: Scope) -> None:
         self._scope, self._model = scope, scope.model  # a scope does not keep its model alive
+        self._last: Scope | None = None  # the joint scope, when the block ended
 
     def __enter__(self) -> Handle:
         with naming_the_line():
@@ -67,18 +71,23 @@ class Handle:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._last = self._scope.joint
         self._scope.stop(quietly=kind is not None)
+
+    @property
+    def _in_force(self) -> Scope:
+        return self._scope.joint or (None if self._scope.is_open else self._last) or self._scope
 
     @property
     def plan(self) -> Plan | None:
         """The plan, with figures for the last batch that was planned for; None before the first."""
-        arrangement = self._scope.arrangement
+        arrangement = self._in_force.arrangement
         return arrangement.plan if arrangement else None
 
     @property
     def warnings(self) -> list[str]:
         """What was assumed, and what changes besides memory."""
-        return list(dict.fromkeys([*self._scope.notes, *(self.plan.warnings if self.plan else ())]))
+        return list(dict.fromkeys([*self._in_force.notes, *(self.plan.warnings if self.plan else ())]))
 
     @property
     def loss_scale(self) -> float | None:
@@ -92,7 +101,7 @@ class Handle:
         return display.as_html(self._sections()) + (self.plan._repr_html_() if self.plan else "")
 
     def _sections(self) -> list[display.Section]:
-        scope, plan = self._scope, self.plan
+        scope, plan = self._in_force, self.plan
         pieces = "in pieces" if scope.policy.in_pieces else "unchanged"
         saving = "not known" if scope.is_unplannable else "planned at the first training batch"
         if plan is not None:
@@ -120,7 +129,7 @@ def wrap(
     budget: int | float | str | None = None,
     **step: Unpack[StepKeywords],
 ) -> T:
-    """Make a model, or a Hugging Face Trainer's, train with less memory until `detach`. Return the argument.
+    """Make a model, a list of them or a Trainer's train with less memory until `detach`. Return the argument.
 
     The plan is made for `sample_input`, or else for the first training batch. Wrapping again replaces it.
 
@@ -136,17 +145,18 @@ def wrap(
     with naming_the_line():
         if isinstance(config, Optimizer):
             raise InputError("The second argument of wrap() is the Config. Pass the optimizer as optimizer=.")
-        model = adapter_for(model_or_trainer).model(model_or_trainer)
+        is_list = isinstance(model_or_trainer, list | tuple)
+        model = model_or_trainer if is_list else adapter_for(model_or_trainer).model(model_or_trainer)
         if model is not model_or_trainer:
             _wrap_trainer(model_or_trainer, config, sample_input, budget, dict(step))
         else:
             optimizer = step.pop("optimizer", None)
-            Scope(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()
+            Follower(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()
         return model_or_trainer
 
 
 def detach(model: T) -> T:
-    """Undo `wrap` on a model or a Trainer, and return it. One that is not wrapped stays as it is."""
+    """Undo `wrap` on a model, a list or a Trainer, and return it. What is not wrapped stays as it is."""
     with naming_the_line():
         adapter_for(model).unlink(model)
         for scope in _scopes_of(model):
@@ -172,7 +182,7 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
     def start(trainer: Any) -> Scope:
         settings, keywords, notes = adapter.configure(trainer, config, step)
         model, optimizer = adapter.model(trainer), given or adapter.optimizer(trainer)
-        scope = Scope(model, optimizer, settings, sample_input, budget, keywords, is_lasting=True, run=run)
+        scope = Follower(model, optimizer, settings, sample_input, budget, keywords, is_lasting=True, run=run)
         scope.notes += notes
         scope.start()
         return scope
@@ -191,5 +201,5 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
 
 def _scopes_of(value: Any) -> list[Scope]:
     """Look through what may have been put around a wrapped model since: DDP, the compiler, an adapter."""
-    patches = filter(None, map(patch_of, adapter_for(value).model(value).modules()))
-    return [scope for patch in patches for scope in patch.scopes]
+    model = Networks.of(value) if isinstance(value, list | tuple) else adapter_for(value).model(value)
+    return [scope for patch in filter(None, map(patch_of, model.modules())) for scope in patch.scopes]

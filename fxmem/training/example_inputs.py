@@ -56,12 +56,15 @@ def with_own_step(example: MixedCall, options: StepOptions) -> StepOptions:
 
 def resized(target: Any, before: Shapes, now: Shapes) -> Any:
     """Return a target for a batch of another size: each size that the batches had changes as they did."""
+    return with_shapes(target, grown_like(shapes_of(target), before, now))
+
+
+def grown_like(shapes: Shapes, before: Shapes, now: Shapes) -> Shapes:
     sizes: dict[int, int] = {}
     for old, new in zip(before, now, strict=False):
         for pair in (*zip(old, new, strict=False), (math.prod(old[:2]), math.prod(new[:2]))):
             sizes.setdefault(*pair)
-
-    return map_tensors(lambda t: _tiled(t, [sizes.get(size, size) for size in t.shape]), target, _is_packed)
+    return tuple(tuple(sizes.get(size, size) for size in shape) for shape in shapes)
 
 
 def with_shapes(batch: Any, shapes: Shapes) -> Any:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fxmem.budgets import Budget
 from fxmem.capture.assumed_loss import OWN_LOSSES
 from fxmem.config import Config
+from fxmem.graph import Category
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import Proof, prove
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
+from fxmem.rewrite.forwards import DECLINES, Forward
 from fxmem.step import Step
 from fxmem.training.example_inputs import MixedCall, with_own_step
 from fxmem.training.optimizer.patch import Policy
@@ -34,6 +37,7 @@ class Arrangement:
     plan: Plan
     in_pieces: bool
     counts_on_model: bool = False  # the model checkpoints itself, which most do in training mode only
+    resizes: bool = False  # it scales its input before any weight sees it
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,12 @@ def arrange(
     target: Target,
     policy: Policy,
     present: Arrangement | None,
+    declined: list[str],
 ) -> Arrangement:
-    """Return the present arrangement if it reaches the target on this batch too, and else a new one."""
+    """Return the present arrangement if it reaches the target on this batch too, and else a new one.
+
+    `declined` gets the paths of the present one's graphs that do not hold for this batch.
+    """
     is_assumed = step.options.loss is None and step.options.step is None
     if is_assumed:
         step = step.replace(target=None)
@@ -73,10 +81,13 @@ def arrange(
 
         found = None
         if present is not None:
-            proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
+            with _noting(declined):
+                proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
             fits = proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes
-            if fits and proof.host_bytes <= host_limit_bytes(target.config, step.options.parallel):
-                found = Arrangement(_with_figures(present.plan, proof), present.in_pieces)
+            room = host_limit_bytes(target.config, step.options.parallel)
+            if fits and not declined and proof.host_bytes <= room:
+                plan = dataclasses.replace(present.plan, budget_bytes=budget.nbytes if budget else None)
+                found = Arrangement(_with_figures(plan, proof), present.in_pieces)
         if found is None:
             with _changed(policy, in_pieces=target.may_split_step):
                 planner = Planner(step, target.config, progress, scaled_loss=True)
@@ -93,7 +104,25 @@ def arrange(
     plan = dataclasses.replace(
         found.plan, baseline_peak_bytes=baseline.peak_bytes, warnings=tuple(dict.fromkeys(warnings))
     )
-    return Arrangement(plan, found.in_pieces, any(op.recomputed for op in baseline.timeline.operations))
+    operations = baseline.timeline.operations
+    first = itertools.takewhile(
+        lambda op: all(s.category is not Category.PARAMETERS for s in op.reads), operations
+    )
+    resizes = any("upsample" in str(op.target) for op in first)
+    return Arrangement(plan, found.in_pieces, any(op.recomputed for op in operations), resizes)
+
+
+@contextlib.contextmanager
+def _noting(declined: list[str]) -> Iterator[None]:
+    def listener(forward: Forward) -> bool:
+        declined.append(forward.path)
+        return True
+
+    before, DECLINES.listener = DECLINES.listener, listener
+    try:
+        yield
+    finally:
+        DECLINES.listener = before
 
 
 def _with_figures(plan: Plan, proof: Proof) -> Plan:

@@ -1,4 +1,4 @@
-"""A model and its optimizer, from the moment that they are changed in place until that is undone."""
+"""Models and their optimizers, from the moment that they are changed in place until that is undone."""
 
 from __future__ import annotations
 
@@ -7,47 +7,46 @@ import dataclasses
 import logging
 import math
 import weakref
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from fxmem._torch import autograd
-from fxmem._torch import autograd as private
-from fxmem._torch.rewrite import uncompiled
 from fxmem.budgets import Budget, parse_budget
-from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
+from fxmem.capture.train_loop import as_call
 from fxmem.config import Config
 from fxmem.devices.catalogue import Card, names_a_card, resolve_device
 from fxmem.errors import BudgetError, CaptureError, InputError
+from fxmem.optimizers import instances_in
 from fxmem.planning.planner import unplanned_recipe
 from fxmem.recipes import Recipe
 from fxmem.rewrite.structural_copy import check_model
 from fxmem.rewrite.techniques.mixed_precision import Casts, cast_dtype_of
-from fxmem.step import Step, StepOptions
-from fxmem.training import example_inputs, planning_copy
+from fxmem.step import Networks, Step, StepOptions
+from fxmem.training import example_inputs, model_patch, planning_copy
 from fxmem.training.adapters import adapter_for
 from fxmem.training.joint_plan import Arrangement, Target, arrange
+from fxmem.training.loop import replay
+from fxmem.training.loop.calls import Look, by_name, least_padded, look_at
+from fxmem.training.loop.rounds import Round
 from fxmem.training.model_patch import ModelPatch, patch_of
 from fxmem.training.optimizer import patch as optimizer_patch
 from fxmem.training.optimizer.partial_step import parameters_of
 from fxmem.training.optimizer.patch import OptimizerPatch, Policy
-from fxmem.training.planning_copy import PlanningCopy
-from fxmem.training.replan import Coverage, Weights
+from fxmem.training.planning_copy import PlanningCopy, networks_of
+from fxmem.training.replan import Coverage, Hooks, Weights
 from fxmem.training.trainer_run import TrainerRun
 
 logger = logging.getLogger("fxmem")
 
 _ATTEMPTS = 2  # at planning from a real batch, the first of which may be an odd one
+_MOST_CONSTANTS = 3  # sets of numbers and texts in one kind of call, after which they are taken for data
+_MOST_DECLINES = 2  # of a module's graphs, after which it runs its own forward
 _ASSUMED_OPTIMIZER = (
     "fxmem was given no optimizer, and assumed AdamW. Pass yours as optimizer= for an exact figure; its "
     "step's temporaries are then bounded too."
-)
-_ACCUMULATES = (
-    "A forward pass met gradients that were still there, which the figures leave out. If the loop "
-    "accumulates, or zeroes them only after the forward pass, pass accumulation=2."
 )
 _ONLY_THE_MODEL = (
     "The trainer's own step could not be followed, so the plan covers only the model's call, with no other "
@@ -57,18 +56,19 @@ _IN_EVAL_MODE = (
     "The model was called in eval mode with gradients on. To train, call model.train(); to evaluate, use "
     "torch.no_grad()."
 )
+ONLY_BLOCKS = "There is no plan, and the regions are the model's repeated blocks."
 _UNSUITED_LOSS = "loss= and target= do not suit this batch, so it was planned without them."
 
 
 class Scope:
-    """Plans for the batches that come, and keeps the model and the optimizer as the plan needs them.
+    """Plans for samples and single calls, and keeps the models and the optimizers as the plan needs them.
 
     One that `is_lasting` is `wrap`'s. In a trainer's `run`, the optimizer only enters the prediction.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         optimizer: Any,
         config: Any,
         sample_input: Any,
@@ -82,27 +82,38 @@ class Scope:
             raise InputError(f"config= must be an fxmem.Config, not {type(config).__name__}.")
         if step.get("step") is not None and sample_input is None:
             raise InputError("step= needs the sample_input that it is to be called with.")
-        if not isinstance(model, nn.Module) or patch_of(model) is None:
-            check_model(model)
+        self._is_list = isinstance(model, list | tuple)
+        networks = list(Networks.of(model)) if self._is_list else [model]
+        for network in networks:
+            if not isinstance(network, nn.Module) or patch_of(network) is None:
+                check_model(network)
         self._budget = None if budget is None else parse_budget(budget)
         self._options = StepOptions.parse(optimizer="adamw" if optimizer is None else optimizer, **step)
-        self._model, self._sample_input, self._run = weakref.ref(model), sample_input, run
+        self._networks, self._sample_input, self._run = [*map(weakref.ref, networks)], sample_input, run
         self.config: Config = config or Config()
         self.is_lasting, self.name = is_lasting, "wrap" if is_lasting else "optimize"
-        self.optimizer = optimizer if run is None and isinstance(optimizer, Optimizer) else None
+        self.optimizers = instances_in(self._options.optimizer) if run is None else ()
         self.notes = [_ASSUMED_OPTIMIZER] if optimizer is None else []
         self.policy = Policy(in_backward=self.config.use_optimizer_in_backward)
-        self._patch: ModelPatch | None = None
-        self._optimizer_patch: OptimizerPatch | None = None
+        self.joint: Scope | None = None  # in force for this one's networks, and for others that they met
+        self._members: tuple[Scope, ...] = ()  # of such a scope
+        self._patches: list[ModelPatch] = []
+        self._optimizer_patches: list[OptimizerPatch] = []
         self._accumulates = self._options.accumulation > 1
+        self._has_limit = names_a_card(self._options.device) if budget is None else self._budget != Budget()
+        self._declines = Counter[str]()  # by the path of the module whose graph did not hold
+        self._declined: set[str] = set()  # since the last call
+        self._is_outdated = self._has_varied = False
         self._check()
         dtype = self._cast_dtype(self._card(None))
-        self._recipe, self._entry = Recipe(techniques=() if dtype is None else (Casts(dtype),)), "forward"
+        casts = None if dtype is None else Casts(dtype)
+        self._casts = (casts,) * len(networks) * self._is_list
+        self._recipe = Recipe(techniques=() if casts is None or self._is_list else (casts,))
+        self._entry = self._called_entry = "forward"
         self._forget()
 
     def _forget(self) -> None:
         self.arrangement: Arrangement | None = None
-        self.coverage = Coverage(self._has_limit())
         self._first: example_inputs.Shapes | None = None  # the batch that `target=` belongs to
         self._expected: tuple[example_inputs.Shapes, Arrangement] | None = (
             None  # for a capture before any batch
@@ -110,14 +121,33 @@ class Scope:
         self._is_provisional = False  # the plan is for a call in eval mode, with gradients on
         self._failures: list[str] = []
         self._weights: Weights | None = None
+        self._hooks, self._hook_count = Hooks(self.model), 0
+        self._gradients = [Weights(network) for network in networks_of(self.model)]
+        self._keeping: set[int] = set()  # the networks that have had gradients at a call or a backward
+        self._constants: dict[Hashable, set[Any]] = {}
+        self._is_share_open = True  # the first batch's peak is that of the loop, as far as it is known
+        self._distrust()
+        self._forget_the_loop()
+
+    def _forget_the_loop(self) -> None:
+        """What was seen of the loop is of other weights than the present ones."""
+
+    def _distrust(self) -> None:
+        """Have every call planned for again. The present plan stays if it holds."""
+        self.coverage = Coverage(self._has_limit)
+        self._kind: Hashable = None
+        self._kept: dict[Hashable, tuple[Arrangement | None, Coverage]] = {}
+        self._planned_rounds: tuple[Round, ...] = ()
+        self._sampled: list[tuple[Any, Hashable, example_inputs.Shapes]] = []  # the calls that `step=` made
 
     @property
     def model(self) -> Any:
-        return self._model()
+        networks = [each() for each in self._networks]
+        return Networks(n for n in networks if n is not None) if self._is_list else networks[0]
 
     @property
     def is_open(self) -> bool:
-        return self._patch is not None
+        return bool(self._patches)
 
     @property
     def is_unplannable(self) -> bool:
@@ -129,19 +159,26 @@ class Scope:
         return stepper.scaler.scale if stepper and stepper.scaler else None
 
     def start(self) -> None:
-        """Take over from the model's present scope. If that fails, it stays in force."""
-        patch = self._patch = patch_of(self.model) or ModelPatch(self.model)
-        earlier = list(patch.scopes)
-        patch.scopes.append(self)
+        """Take over from the models' present scopes. If that fails, they stay in force."""
+        earlier: dict[Scope, None] = {}
         try:
-            if earlier:
-                earlier[-1]._suspend(quietly=False)
+            for network in networks_of(self.model):
+                patch = patch_of(network) or ModelPatch(network)
+                if patch.scopes and patch.scopes[-1]._members and not self._members:
+                    patch.scopes[-1].stop(quietly=False)
+                if patch.scopes and not (self.is_lasting and patch.scopes[-1].is_lasting):
+                    self._refuse_a_part_of(patch.scopes[-1])
+                earlier.update(dict.fromkeys(patch.scopes))
+                patch.scopes.append(self)
+                self._patches.append(patch)
+            for scope in earlier:
+                scope._suspend(quietly=False)
             self._resume()
             if self._run is not None and self._run.is_followed and self._sample_input is not None:
                 sample, self._sample_input = self._sample_input, None
-                self._plan(self._run.planning_copy(sample))
+                self._plan_sample(self._run.planning_copy(sample))
             elif self._sample_input is not None:
-                self._plan(planning_copy.of_sample(self.model, self._sample_input, self._options))
+                self._plan_sample(planning_copy.of_sample(self.model, self._sample_input, self._options))
         except BaseException:
             self.stop(quietly=True)
             raise
@@ -149,53 +186,66 @@ class Scope:
             if scope.is_lasting and self.is_lasting:
                 scope.stop(quietly=True)
 
+    def _refuse_a_part_of(self, other: Scope) -> None:
+        if not all(network in self._networks for network in other._networks):
+            raise InputError(
+                f"The model is in {other.name}() with others already. Pass all of them, or none."
+            )
+
     def plan_ahead(self) -> None:
         """Plan a trainer's run before its first batch."""
         run = self._run
         if run is not None and run.is_followed and self.arrangement is None and (longest := run.longest()):
             with contextlib.suppress(CaptureError):  # the first batch meets it again
-                self._plan(longest)
+                self._plan_sample(longest)
 
     def stop(self, quietly: bool) -> None:
-        patch, self._patch = self._patch, None
-        if patch is None:
-            return
-        was_in_force = patch.scopes[-1] is self
-        patch.scopes.remove(self)
-        if self._run is not None and not any(scope._run is self._run for scope in patch.scopes):
+        if self.joint is not None:
+            self.joint.stop(quietly)
+        for member in self._members:
+            member.joint = None
+        in_force = [patch for patch in self._patches if patch.scopes[-1] is self]
+        patches = self._patches
+        for patch in patches:
+            patch.scopes.remove(self)
+        if self._run is not None and patches and not any(s._run is self._run for s in patches[0].scopes):
             self._run.restore_arguments()
         try:
             self._suspend(quietly)
         finally:
-            if not patch.scopes:
-                patch.close()
-            elif was_in_force:
-                patch.scopes[-1]._resume()
+            self._patches = []
+            for patch in reversed(patches):
+                if not patch.scopes:
+                    patch.close()
+            for scope in dict.fromkeys(patch.scopes[-1] for patch in in_force if patch.scopes):
+                if all(patch.scopes[-1] is scope for patch in scope._patches) and scope._is_whole():
+                    scope._resume()
+
+    def _is_whole(self) -> bool:
+        return all(each() is not None for each in self._networks)
 
     def _resume(self) -> None:
-        assert self._patch is not None
-        if self.optimizer is not None and self._optimizer_patch is None:
-            has_embeddings = any(isinstance(module, nn.Embedding) for module in self.model.modules())
-            self._optimizer_patch = OptimizerPatch(self.optimizer, self.policy, has_embeddings)
-        for front in self._patch.fronts.values():
-            front.watch, front.expect = uncompiled(lambda *call: self._before_call(*call)), self._expect
+        has_embeddings = any(isinstance(module, nn.Embedding) for module in self.model.modules())
+        for optimizer in self.optimizers[len(self._optimizer_patches) :]:
+            self._optimizer_patches.append(OptimizerPatch(optimizer, self.policy, has_embeddings))
+        for patch in self._patches:
+            for front in patch.fronts.values():
+                front.expect = self._expect
         self._apply(self._recipe, self._entry)
         casts = Casts.of(self._recipe)
         self._scale(casts.dtype if casts else None)
 
     def _suspend(self, quietly: bool) -> None:
-        patch, self._optimizer_patch = self._optimizer_patch, None
-        if patch is not None:
+        patches, self._optimizer_patches = self._optimizer_patches, []
+        for patch in patches:
             patch.undo(quietly)
 
     def _stepper(self) -> optimizer_patch.Stepper | None:
-        return (
-            optimizer_patch.stepper_of(self.optimizer) if self.optimizer and self._optimizer_patch else None
-        )
+        return optimizer_patch.stepper_of(self.optimizers[0]) if self._optimizer_patches else None
 
     def _expect(self, example_input: Any, options: StepOptions) -> None:
         """Before any batch has come, let a capture see the plan that its own batch would get."""
-        if self.arrangement is not None or self._failures or not options.training:
+        if self.arrangement is not None or self._failures or not options.training or self._is_list:
             return
         shapes = example_inputs.shapes_of(example_input)
         if self._expected is None or self._expected[0] != shapes:
@@ -207,7 +257,7 @@ class Scope:
 
     def recipe_for(self, step: Step) -> Recipe:
         """Return the recipe in force or, before any batch has come, the one that the step would get."""
-        if self._entry != "forward":
+        if self._entry != "forward" or self._is_list:
             raise InputError("A module that has trained wrapped has its figures in handle_of(module).plan.")
         if self.arrangement is not None or self._failures:
             return self._recipe
@@ -215,36 +265,60 @@ class Scope:
         subject = PlanningCopy(step.model, step.example_input, options, trainer=step.trainer)
         return self._arrange(subject, self._budget, None).plan.recipe
 
-    def _before_call(self, entry: str, args: Any, kwargs: Any) -> None:
-        if is_on_other_tensors() or private.current_backward() != -1:
-            return
-        if stepper := self._stepper():
-            stepper.before_forward()
-        if not torch.is_grad_enabled() or autograd.is_traced():
-            return
-        if entry != self._entry and entry == "forward":  # a call from inside `training_step`
-            return
-        is_training = self.model.training
+    def _review(self, entry: str) -> None:
+        is_training = self._is_list or self.model.training
         has_moved = self._weights is not None and self._weights.have_moved()
         if self._sample_input is not None and is_training:
             self._review_sample(entry, has_moved)
         elif entry != self._entry or has_moved or self._is_for_another_mode(is_training):
             self._forget()
-        batch = self._run.batch if self._run is not None and self._run.is_followed else None
+        self._called_entry = entry
+        if self._is_outdated:
+            self._declines.update(self._declined)
+            self._is_outdated, self._declined = False, set()
+            for patch in self._patches:
+                patch.forget()
+        if self._weights is not None and self._weights.are_more_trained():
+            self._distrust()
+            self._forget_the_loop()
+            self._weights = Weights(self.model)
+            self._gradients = [Weights(network) for network in networks_of(self.model)]
+        if self._has_limit and (count := self._hooks.count()) != self._hook_count:
+            self._hook_count, self._planned_rounds, self._sampled = count, (), []
+
+    def _plan_if_due(self, look: Look, batch: Any, entry: str, args: Any, kwargs: Any) -> None:
+        is_training = self.model.training
         if self._weights is None:
             is_due = len(self._failures) < _ATTEMPTS
         else:
-            call = (args, kwargs) if batch is None else batch
-            is_due = (is_training or self._is_provisional) and self._is_beyond_plan(self._weights, call)
+            is_due = (is_training or self._is_provisional) and not self.coverage.holds_for(look.shapes)
         if is_due and any(parameter.requires_grad for parameter in self.model.parameters()):
-            if batch is None or not self._plan_run(batch):
+            if batch is None or not self._plan_run(batch, look):
                 self._plan_call(entry, args, kwargs)
             self._is_provisional = not is_training
+        elif self.arrangement is not None and self._recipe is not self.arrangement.plan.recipe:
+            self._follow(self.arrangement, entry)
+
+    def _turn_to(self, look: Look, autocast: torch.dtype | None) -> None:
+        """Take up the plan that is kept for this kind of call. A new kind starts from the present plan."""
+        kind: Hashable = ()
+        if self._has_limit:
+            kind = look.kind, autocast, self._hook_count
+            seen = self._constants.setdefault(kind, set())
+            if self._called_entry == "forward" and len(seen) < _MOST_CONSTANTS:
+                seen.add(look.constants)
+            self._has_varied = len(seen) > 1
+            kind = kind, look.constants if 0 < len(seen) < _MOST_CONSTANTS else None
+        if kind != self._kind:
+            self._kept[self._kind] = self.arrangement, self.coverage
+            fresh = self.arrangement, Coverage(self._has_limit)
+            self._kind, (self.arrangement, self.coverage) = kind, self._kept.get(kind, fresh)
+            self.arrangement = self.arrangement or fresh[0]
 
     def _is_for_another_mode(self, is_training: bool) -> bool:
         if is_training or self._is_provisional:
             return is_training and self._is_provisional
-        return self._has_limit() and self.arrangement is not None and self.arrangement.counts_on_model
+        return self._has_limit and self.arrangement is not None and self.arrangement.counts_on_model
 
     def _review_sample(self, entry: str, has_moved: bool) -> None:
         """The first training call shows the real setting. If that is another, plan for the sample in it."""
@@ -259,25 +333,16 @@ class Scope:
             or (shown.autocast, shown.parallel) != (given.autocast, given.parallel)
         ):
             self._forget()
-            self._plan(planning_copy.of_sample(self.model, sample, shown))
+            self._plan_sample(planning_copy.of_sample(self.model, sample, shown))
 
-    def _is_beyond_plan(self, weights: Weights, call: Any) -> bool:
-        is_simple = self._entry == "forward" and self._options.step is None and not self._accumulates
-        if is_simple and not self.policy.in_backward and weights.have_gradients():
-            self.notes.append(_ACCUMULATES)
-            self._accumulates = True
-        return weights.are_more_trained() or not self.coverage.holds_for(example_inputs.shapes_of(call))
-
-    def _has_limit(self) -> bool:
-        return names_a_card(self._options.device) if self._budget is None else self._budget != Budget()
-
-    def _plan_run(self, batch: Any) -> bool:
+    def _plan_run(self, batch: Any, look: Look) -> bool:
         """Plan the trainer's own step, first for its longest batch. Say whether it could be followed."""
         assert self._run is not None
         try:
             if self.arrangement is None and (longest := self._run.longest()) is not None:
-                self._plan(longest)
-            if self._weights is None or self._is_beyond_plan(self._weights, batch):
+                self._plan_sample(longest)
+                self._turn_to(look, None)
+            if self._weights is None or not self.coverage.holds_for(look.shapes):
                 self._plan(self._run.planning_copy(batch))
         except CaptureError as error:
             self._run.is_followed = False
@@ -285,8 +350,26 @@ class Scope:
             logger.warning("%s", self.notes[-1])
         return self._run.is_followed
 
+    def _plan_sample(self, subject: PlanningCopy) -> None:
+        is_own = subject.entry == "forward" and subject.trainer is None
+        call = by_name(self.model, *as_call(subject.example)) if is_own else subject.example
+        self._called_entry, self._hook_count = subject.entry, self._hooks.count()
+        self._turn_to(look_at(call), subject.options.autocast if is_own else None)
+        self._plan(subject)
+        if is_own and subject.options.step is not None and self._has_limit:
+            step = Step(subject.model, subject.example, subject.options, self._card(subject.example))
+            with planning_copy.unnoticed(subject):
+                calls = dict.fromkeys(replay.calls_of(step))
+            self._sampled = [
+                (weakref.ref(self.model.get_submodule(path)), *rest)
+                for path, *rest in calls
+                if path or not self._is_list
+            ]
+
     def _plan_call(self, entry: str, args: Any, kwargs: Any) -> None:
-        subject = planning_copy.of_call(self.model, entry, args, kwargs, self._options)
+        count = max(self._options.accumulation, 2 if self._keeping and self._has_limit else 1)
+        options = dataclasses.replace(self._options, accumulation=count)
+        subject = planning_copy.of_call(self.model, entry, args, kwargs, options)
         try:
             planning_copy.refuse_iterators(args, kwargs)
             try:
@@ -302,7 +385,7 @@ class Scope:
                 raise
             raise BudgetError(f"{error}\n{_IN_EVAL_MODE}", error.lowest_peak_bytes) from None
         except CaptureError as error:
-            if self._has_limit() or self.policy.in_backward:
+            if self._has_limit or self.policy.in_backward:
                 raise
             self._go_on_unplanned(subject, error)
 
@@ -316,7 +399,7 @@ class Scope:
         else:
             step = Step(subject.model, None, subject.options, self._card(None))
             recipe, _ = unplanned_recipe(step, self.config, fit_card=False, scaled_loss=True)
-            note = f"There is no plan, and the regions are the model's repeated blocks. {error}"
+            note = f"{ONLY_BLOCKS} {error}"
             self._failures.append(note)
             self._apply(recipe, subject.entry)
         if note not in self.notes:
@@ -325,22 +408,20 @@ class Scope:
 
     def _plan(self, subject: PlanningCopy) -> None:
         before, shapes = self.arrangement, example_inputs.shapes_of(subject.example)
-        kept = before and before.plan.budget_bytes  # a share is one of the first batch's peak
-        budget = Budget(nbytes=kept) if kept else self._budget
-        with contextlib.nullcontext() if self._run is None else self._run.noting_masks():
-            found = self._arrange(subject, budget, before if self._has_limit() else None)
-            found, roomy = self._with_room(subject, budget, found)
-        if self._run is not None and subject.trainer is not None and before is None and self._has_limit():
+        budget = self._budget_now()
+        found = self._arrange(subject, budget, before if self._has_limit else None)
+        self.coverage.resizes = found.resizes
+        budget = Budget(nbytes=found.plan.budget_bytes) if found.plan.budget_bytes else budget
+        found, roomy = self._with_room(subject, budget, found)
+        self._is_share_open = False
+        if self._run is not None and subject.trainer is not None and before is None and self._has_limit:
             card = self._card(subject.example)
             with planning_copy.unnoticed(subject):
                 step = Step(subject.model, subject.example, subject.options, card, subject.trainer)
                 self.notes += self._run.keep_the_rest_within(step, found.plan)
-        if self._run is not None and not (self._has_limit() and found.plan.recipe.traces):
-            self._run.kept_masks.clear()
         same = before and (before.plan.recipe, before.in_pieces) == (found.plan.recipe, found.in_pieces)
-        has_thawed = self._weights is not None and self._weights.are_more_trained()
         self._follow(found, subject.entry)
-        self.coverage.add(shapes, roomy, bool(same) and not has_thawed)
+        self.coverage.add(shapes, roomy, bool(same))
         self.arrangement, self._expected = found, None
         self._first = shapes if self._first is None else self._first
         self._weights = Weights(self.model)
@@ -352,6 +433,17 @@ class Scope:
         outdated, self._failures = self._failures + [_ASSUMED_OPTIMIZER] * sees_optimizer, []
         self.notes = [note for note in self.notes if note not in outdated]
         self._tell_the_compiler()
+
+    def _budget_now(self) -> Budget | None:
+        """A share is one of the first batch's peak, in the loop as it has turned out to be."""
+        kept = self.arrangement and self.arrangement.plan.budget_bytes
+        return Budget(nbytes=kept) if kept and not self._is_share_open else self._budget
+
+    def _planning_config(self, casts: bool = True) -> Config:
+        """Several networks have their casts on themselves, and not in the recipe."""
+        if casts and not self._is_list:
+            return self.config
+        return dataclasses.replace(self.config, use_mixed_precision=False, mixed_precision_dtype=None)
 
     def _with_room(
         self, subject: PlanningCopy, budget: Budget | None, found: Arrangement
@@ -384,34 +476,44 @@ class Scope:
             options = dataclasses.replace(options, target=target)
         self._scale(self._cast_dtype(card))
         self._check_ranks(subject)
-        may_split = self.optimizer is not None and self._obstacle is None and not subject.is_sharded
-        goal = Target(self.config, budget, names_a_card(options.device), may_split)
+        may_split = bool(self.optimizers) and self._obstacle is None and not subject.is_sharded
+        goal = Target(self._planning_config(), budget, names_a_card(options.device), may_split)
+        example, declined = least_padded(subject.model, subject.example), list[str]()
+        step = Step(subject.model, example, options, card, subject.trainer, subject.keeps_mode)
+        before = self._untraced()
+        planning_copy.keep_own_forwards(subject.model, before, self._casts)
+        if present is not None and any(before.intersection(t.modules) for t in present.plan.recipe.traces):
+            present = None
         with planning_copy.unnoticed(subject):
-            step = Step(subject.model, subject.example, options, card, subject.trainer, subject.keeps_mode)
-            return arrange(step, goal, self.policy, present)
+            found = arrange(step, goal, self.policy, present, declined)
+        self._declines.update(set(declined) if self._has_varied else ())
+        self._has_varied = False
+        return found if self._untraced() == before else self._arrange(subject, budget, found)
+
+    def _untraced(self) -> set[str]:
+        return {path for path, count in self._declines.items() if count >= _MOST_DECLINES}
 
     def _follow(self, arrangement: Arrangement, entry: str) -> None:
         self._apply(arrangement.plan.recipe, entry)
         self.policy.in_pieces = arrangement.in_pieces
 
     def _apply(self, recipe: Recipe, entry: str) -> None:
-        assert self._patch is not None
-        self._patch.apply(recipe, entry)
+        model_patch.apply(self._patches, recipe, entry, self._casts)
         self._recipe, self._entry = recipe, entry
         self._tell_the_compiler()
 
     def _tell_the_compiler(self) -> None:
         """Compiled code breaks its graph only for a call that has to be looked at."""
-        assert self._patch is not None
         is_settled = self.arrangement is not None or len(self._failures) >= _ATTEMPTS
-        most = self.coverage.elements if self._has_limit() else math.inf
-        for front in self._patch.fronts.values():
-            front.unwatched = most if is_settled and not self.policy.in_backward else -1
+        most = self.coverage.elements if self._has_limit else math.inf
+        for patch in self._patches:
+            for front in patch.fronts.values():
+                front.unwatched = most if is_settled and not self.policy.in_backward else -1
 
     def _scale(self, cast_dtype: torch.dtype | None) -> None:
         self.policy.scaled = cast_dtype is torch.float16
-        if self._optimizer_patch is not None:
-            self._optimizer_patch.scale(self.policy.scaled)
+        for patch in self._optimizer_patches:
+            patch.scale(self.policy.scaled)
 
     def _card(self, batch: Any) -> Card | None:
         device = Step(self.model, batch, self._options, None).device()
@@ -424,11 +526,13 @@ class Scope:
             return dtype
         if self._run is not None:
             problem = "the Trainer takes the optimizer's step. Set fp16=True in its arguments instead"
-        elif self.optimizer is None:
+        elif self._is_list or len(self.optimizers) > 1:
+            problem = "it follows one model and one optimizer. Use torch.autocast with a GradScaler"
+        elif not self.optimizers:
             problem = f"{self.name}() has no optimizer whose step it could skip. Pass yours"
         elif self.policy.in_backward:
             problem = "use_optimizer_in_backward updates weights before an overflow is known. Turn it off"
-        elif any(p.dtype is torch.float16 and p.requires_grad for p in parameters_of(self.optimizer)):
+        elif any(p.dtype is torch.float16 and p.requires_grad for p in parameters_of(self.optimizers[0])):
             problem = "unscaled gradients of float16 weights would underflow. Keep the weights in float32"
         else:
             return dtype
@@ -449,15 +553,18 @@ class Scope:
     def _check(self) -> None:
         if not self._options.training:
             raise InputError(f"{self.name}() changes training steps; training=False has nothing to change.")
-        self._obstacle = None if self.optimizer is None else optimizer_patch.obstacle(self.optimizer)
-        if self.optimizer is not None:
-            held = set(map(id, parameters_of(self.optimizer)))
-            if held.isdisjoint(map(id, self.model.parameters())):
-                raise InputError("The optimizer holds none of this model's parameters.")
+        if self._is_list and self._sample_input is not None:
+            self.model.require_step(self._options)
+        self._obstacle = next(filter(None, map(optimizer_patch.obstacle, self.optimizers)), None)
+        held = {id(parameter) for optimizer in self.optimizers for parameter in parameters_of(optimizer)}
+        if self.optimizers and held.isdisjoint(map(id, self.model.parameters())):
+            raise InputError("The optimizer holds none of this model's parameters.")
         if not self.policy.in_backward:
             if self._obstacle:
                 self.notes.append(f"The optimizer's temporaries are not bounded: {self._obstacle}.")
-        elif self.optimizer is None or self.is_lasting:
+        elif self._is_list or len(self.optimizers) > 1:
+            raise InputError("use_optimizer_in_backward takes one model and one optimizer.")
+        elif not self.optimizers or self.is_lasting:
             raise InputError(
                 "use_optimizer_in_backward needs the optimizer, and a block: optimize(model, optimizer, ...)."
             )

@@ -6,17 +6,20 @@ dropping a wrapped model frees its memory at once.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
+import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from fxmem._torch.rewrite import REPLICATE
+from fxmem._torch.autograd import call_without_override
+from fxmem._torch.rewrite import COMPILED_CALL, REPLICATE, uncompiled
 from fxmem.errors import InputError, RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import PATCH, Forward
@@ -24,12 +27,61 @@ from fxmem.rewrite.install import install
 from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.rewrite.structural_copy import STATE, InPlacePatch
 from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.step import Networks
 from fxmem.training.adapters import adapter_for
 from fxmem.training.method_root import MethodRoot, in_its_mode
 
+FAILED: Any = object()  # in place of a call's result
 _ABSENT: Any = object()
+_MOST_KEPT = 8  # recipes whose forwards are ready to be put back
 _GET_STATE = "__getstate__"  # copy and pickle look for it on the instance
 _OWNER = "_fxmem_patch"
+
+
+class _Running(threading.local):
+    scope: Any = None  # the one whose outermost call this thread is in
+
+
+RUNNING = _Running()
+
+
+class Outdated(Exception):
+    """The plan does not hold for a call, of which nothing has run yet."""
+
+
+class Watcher(InPlacePatch):
+    """`begin` sees a call first, and may change the recipe. If it returns True, `end` gets the result."""
+
+    __slots__ = ("begin", "end", "sees_compiled")
+
+    def __init__(self, begin: Callable[..., bool], end: Callable[[Any], None], sees_compiled: bool) -> None:
+        self.sees_compiled = sees_compiled  # at the price of graph breaks around each call
+        self.begin, self.end = uncompiled(lambda *call: begin(*call)), uncompiled(lambda result: end(result))
+
+
+class _Part(InPlacePatch):
+    """The call of a module inside the model, which the loop may make itself. No guard looks here."""
+
+    __slots__ = ("_module", "_watcher")
+
+    def __init__(self, module: nn.Module, watcher: Watcher) -> None:
+        self._module, self._watcher = weakref.ref(module), watcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        is_inner = torch.compiler.is_compiling() or RUNNING.scope is not None
+        if is_inner or not self._watcher.begin(self._module, None, args, kwargs, False):
+            return call_without_override(module, args, kwargs)
+        result = FAILED
+        try:
+            result = call_without_override(module, args, kwargs)
+            return result
+        finally:
+            self._watcher.end(result)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`nn.Module` leaves this attribute out of copies and files, but `nn.LSTM` does not."""
+        return type(None), ()
 
 
 class Front(InPlacePatch):
@@ -37,7 +89,7 @@ class Front(InPlacePatch):
 
     __slots__ = (
         *("__weakref__", "_function", "_model", "_name", "_own"),
-        *("expect", "run", "unwatched", "watch"),
+        *("expect", "run", "unwatched", "watcher"),
     )
 
     def __init__(self, model: nn.Module, name: str) -> None:
@@ -46,14 +98,24 @@ class Front(InPlacePatch):
         self._function: Any = None
         self.expect: Callable[..., None] = _nothing  # a capture calls it first
         self.run: Callable[..., Any] | None = None  # in place of the plain method
-        self.watch: Callable[..., None] | None = None  # sees each call first, and may change the recipe
-        self.unwatched: float = -1  # a compiled call of no more elements skips `watch`, a graph break
+        self.watcher: Watcher | None = None
+        self.unwatched: float = -1  # a compiled call of no more elements is not watched, a graph break
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.watch is not None and (
-            not torch.compiler.is_compiling() or _elements((args, kwargs)) > self.unwatched
-        ):
-            self.watch(self._name, args, kwargs)
+        watcher = self.watcher
+        if watcher is not None and not watcher.sees_compiled and torch.compiler.is_compiling():
+            if _elements((args, kwargs)) > self.unwatched:
+                watcher.begin(self._model, self._name, args, kwargs, True)
+        elif watcher is not None and watcher.begin(self._model, self._name, args, kwargs, False):
+            result = FAILED
+            try:
+                result = (self.__wrapped__ if self.run is None else self.run)(*args, **kwargs)
+                return result
+            except Outdated:
+                pass
+            finally:
+                watcher.end(result)
+            return self(*args, **kwargs)
         return (self.__wrapped__ if self.run is None else self.run)(*args, **kwargs)
 
     @property
@@ -123,6 +185,14 @@ class _Change(InPlacePatch):
         state = cls.__getstate__(module)
         return self.restore(dict(state)) if isinstance(state, dict) else state
 
+    def redo(self) -> bool:
+        """Set it again, unless other code has changed the module's forward since."""
+        attributes = getattr(self._module(), "__dict__", {})
+        if attributes.get("forward", _ABSENT) is not self._before["forward"]:
+            return False
+        attributes.update(self._set)
+        return True
+
     def undo(self) -> None:
         module, forward = self._module(), self._set.get("forward")
         if module is None:
@@ -167,7 +237,7 @@ class _NoReplicas(InPlacePatch):
 class ModelPatch(InPlacePatch):
     """All that is set on a model's modules. Of its `scopes`, the last is in force."""
 
-    __slots__ = ("_applied", "_changes", "_model", "_own", "_step", "fronts", "scopes")
+    __slots__ = ("_applied", "_changes", "_kept", "_model", "_own", "_parts", "_step", "fronts", "scopes")
 
     def __init__(self, model: nn.Module) -> None:
         for path, module in model.named_modules():
@@ -178,7 +248,9 @@ class ModelPatch(InPlacePatch):
                 )
         self.scopes: list[Any] = []
         self._model = weakref.ref(model)
-        self._applied: tuple[Recipe, str] | None = None
+        self._applied: Any = None
+        self._kept: dict[Any, tuple[list[_Change], dict[str, Any]]] = {}
+        self._parts: Watcher | None = None
         self._changes: list[_Change] = []
         entry = adapter_for(model).entry(model)
         self._step = None if entry is None else MethodRoot(model, entry)
@@ -190,24 +262,28 @@ class ModelPatch(InPlacePatch):
         attributes.update({**self.fronts, _OWNER: self, REPLICATE: _NoReplicas()})
         self._own = _Change(model, then)
 
-    def apply(self, recipe: Recipe, entry: str = "forward") -> None:
-        """Replace the present recipe by one for the method `entry`. If that fails, the present one stays."""
-        previous = self._applied
-        if (recipe, entry) == previous:
+    def watch_parts(self, watcher: Watcher | None) -> None:
+        model = self._model()
+        if watcher is self._parts or model is None:
             return
-        self._undo()
-        try:
-            self._install(recipe, entry)
-        except BaseException:
-            self._undo()
-            if previous is not None:
-                self._install(*previous)
-            raise
+        self._parts = watcher
+        for module in model.modules():
+            attributes = vars(module)
+            if type(attributes.get(COMPILED_CALL)) is _Part:
+                del attributes[COMPILED_CALL]
+            if watcher and module is not model and not isinstance(module, torch.jit.ScriptModule):
+                attributes.setdefault(COMPILED_CALL, _Part(module, watcher))
+
+    def forget(self) -> None:
+        """Have the next `apply` trace the modules again."""
+        self._applied = None
+        self._kept.clear()
 
     def close(self) -> None:
         self._undo()
         for front in self.fronts.values():
-            front.watch, front.expect = None, _nothing
+            front.watcher, front.expect = None, _nothing
+        self.watch_parts(None)
         self._own.undo()
 
     def is_wrapped_by_others(self) -> bool:
@@ -220,19 +296,26 @@ class ModelPatch(InPlacePatch):
             front.run = None
         self._changes, self._applied = [], None
 
-    def _install(self, recipe: Recipe, entry: str) -> None:
+    def _redo(self, key: Any) -> bool:
+        if key not in self._kept:
+            return False
+        self._changes, runs = self._kept[key]
+        self._applied = key
+        for name, run in runs.items():
+            self.fronts[name].run = run
+        return all(change.redo() for change in self._changes)
+
+    @contextlib.contextmanager
+    def _changing(self, key: Any) -> Iterator[nn.Module]:
         model: Any = self._model()
-        attributes, front = vars(model), self.fronts["forward"]
+        attributes = vars(model)
         saved = [(module, dict(vars(module))) for module in model.modules() if module is not model]
         outermost = attributes.get("forward", _ABSENT)
-        attributes["forward"] = front  # or `install` would take what has wrapped it for the plain forward
+        attributes["forward"] = self.fronts["forward"]  # or what has wrapped it would be taken for plain
         try:
-            root = install(model if entry == "forward" or self._step is None else self._step, recipe)
-            front.run = attributes["forward"] if isinstance(attributes.get("forward"), Forward) else None
-            casts = Casts.of(recipe)
-            run = root if casts is None else _WithCasts(root, casts, not recipe.regions)
-            self.fronts[entry].run = run if entry == "forward" else in_its_mode(root, run)
-            self._applied = recipe, entry
+            yield model
+            self._applied, runs = key, {name: front.run for name, front in self.fronts.items()}
+            self._kept = dict([*self._kept.items(), (key, (self._changes, runs))][-_MOST_KEPT:])
         finally:
             attributes["forward"] = outermost
             if outermost is _ABSENT:
@@ -240,6 +323,43 @@ class ModelPatch(InPlacePatch):
             for module, then in saved:
                 if vars(module).get("forward") is not then.get("forward"):
                     self._changes.append(_Change(module, then))
+
+
+def apply(patches: Sequence[ModelPatch], recipe: Recipe, entry: str, casts: tuple[Casts | None, ...]) -> None:
+    """Replace the present recipe by one for the method `entry`. If that fails, the present one stays.
+
+    A recipe for `Networks` has no casts, which are in `casts` for each network.
+    """
+    key, previous = (recipe, entry, casts, *map(id, patches)), [patch._applied for patch in patches]
+    if all(key == each for each in previous):
+        return
+    if _put_back(patches, [key] * len(patches)):
+        return
+    try:
+        with contextlib.ExitStack() as stack:
+            models = [stack.enter_context(patch._changing(key)) for patch in patches]
+            step = None if entry == "forward" else patches[0]._step
+            root = install(Networks(models) if casts else step or models[0], recipe)
+            for patch, model, its in zip(patches, models, casts or [Casts.of(recipe)], strict=True):
+                own = vars(model).get("forward")
+                own = patch.fronts["forward"].run = own if isinstance(own, Forward) else None
+                if casts:
+                    root = own or install(model, Recipe())
+                run = root if its is None else _WithCasts(root, its, not (casts or recipe.regions))
+                patch.fronts[entry].run = run if step is None else in_its_mode(root, run)
+    except BaseException:
+        _put_back(patches, previous)
+        raise
+
+
+def _put_back(patches: Sequence[ModelPatch], keys: Sequence[Any]) -> bool:
+    for patch in reversed(patches):
+        patch._undo()
+    if all(patch._redo(key) for patch, key in zip(patches, keys, strict=True)):
+        return True
+    for patch in reversed(patches):
+        patch._undo()
+    return False
 
 
 def patch_of(model: nn.Module) -> ModelPatch | None:

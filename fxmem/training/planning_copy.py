@@ -7,7 +7,8 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +21,13 @@ from fxmem._torch.rewrite import FORWARD_HOOKS
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.parallel import live_parallel
 from fxmem.errors import CaptureError
+from fxmem.optimizers import instances_in
 from fxmem.parallel import FSDP
 from fxmem.rewrite.forwards import PATCH
 from fxmem.rewrite.state.snapshots import Snapshot
 from fxmem.rewrite.structural_copy import structural_copy
-from fxmem.step import Step, StepOptions, TrainerSetup
+from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.step import Networks, Step, StepOptions, TrainerSetup
 from fxmem.training import example_inputs
 from fxmem.training.adapters import adapter_for
 from fxmem.training.method_root import MethodRoot, below_the_root
@@ -72,24 +75,53 @@ def of_call(model: nn.Module, entry: str, args: Any, kwargs: Any, options: StepO
     options = as_it_runs(model, dataclasses.replace(options, step=None))
     if entry != "forward":
         return _of_method(model, entry, (args, kwargs), options)
-    subject = of_example(model, None, options)
-    vars(subject.model)[FORWARD_HOOKS[0]].clear()  # the arguments have been through the pre-hooks
+    subject = of_calls(model, None, options)
     example = example_inputs.as_example(subject.model.forward, args, kwargs)
-    return dataclasses.replace(subject, example=example, keeps_mode=True)
+    return dataclasses.replace(subject, example=example)
 
 
 def of_example(model: nn.Module, example: Any, options: StepOptions) -> PlanningCopy:
     """The twin is a plain copy around the same tensors, without what was put around the model since."""
     twin, _ = structural_copy(model)
-    patch = patch_of(model)
-    if patch is not None and patch.is_wrapped_by_others():
-        if PATCH not in vars(model):
-            vars(twin).pop("forward", None)
-        if _ACCELERATE_MARK in vars(model) and (utils := sys.modules.get("accelerate.utils")):
-            twin.register_forward_hook(lambda _, __, output: utils.convert_to_fp32(output), prepend=True)
+    for network, copy in zip(networks_of(model), networks_of(twin), strict=True):
+        patch = patch_of(network)
+        if patch is not None and patch.is_wrapped_by_others():
+            if PATCH not in vars(network):
+                vars(copy).pop("forward", None)
+            if _ACCELERATE_MARK in vars(network) and (utils := sys.modules.get("accelerate.utils")):
+                copy.register_forward_hook(_on_output(utils.convert_to_fp32), prepend=True)
     for module in twin.modules():
         adapter_for(module).silence(module)
     return _unsharded(twin, model, example, options)
+
+
+def _on_output(function: Any) -> Any:
+    return lambda _, __, output: function(output)
+
+
+def networks_of(model: nn.Module) -> list[nn.Module]:
+    return list(model) if isinstance(model, Networks) else [model]
+
+
+def of_calls(model: nn.Module, example: Any, options: StepOptions) -> PlanningCopy:
+    subject = of_example(model, example, options)
+    for network in networks_of(subject.model):
+        vars(network)[FORWARD_HOOKS[0]].clear()  # the arguments have been through the pre-hooks
+    return dataclasses.replace(subject, keeps_mode=True)
+
+
+def keep_own_forwards(twin: nn.Module, paths: Iterable[str], casts: Sequence[Casts | None]) -> None:
+    """Keep some modules from being traced, and give each of several networks its casts."""
+    modules = dict(twin.named_modules())
+    for module in filter(lambda each: each is not None, map(modules.get, paths)):
+        vars(module).setdefault("forward", types.MethodType(type(module).forward, module))
+    for network, its in zip(networks_of(twin), casts, strict=False):
+        if its is not None and getattr(network.forward, "func", None) is not _with_casts:
+            vars(network)["forward"] = functools.partial(_with_casts, its, network, network.forward)
+
+
+def _with_casts(casts: Casts, network: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return casts.run(False, network, forward, args, kwargs)
 
 
 def of_trainer(model: nn.Module, step: Step) -> PlanningCopy:
@@ -111,7 +143,7 @@ def _unsharded(twin: nn.Module, model: nn.Module, example: Any, options: StepOpt
 @contextlib.contextmanager
 def unnoticed(subject: PlanningCopy) -> Iterator[None]:
     """Keep planning apart from the call around it, and undo what the user's hooks and forwards note of it."""
-    owners = (*subject.model.modules(), subject.options.optimizer)
+    owners = (*subject.model.modules(), *instances_in(subject.options.optimizer))
     state = Snapshot([subject.model, *autograd.hooks_of(owners)], copy_small=False)
     try:
         with outside_autocast_blocks(), autograd.outside_saved_tensor_hooks():
@@ -127,7 +159,8 @@ def refuse_iterators(args: Any, kwargs: Any) -> None:
 
 def device_of(model: nn.Module, batch: Any = None) -> torch.device:
     """A batch on the host may still be on its way to a model on a GPU."""
-    devices = [tensor.device for tensor in (*named_tensors(batch).values(), *model.parameters())]
+    real = (tensor for tensor in named_tensors(batch).values() if not tensor.is_meta)
+    devices = [tensor.device for tensor in (*real, *model.parameters())]
     return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
 

@@ -7,10 +7,13 @@ import weakref
 from collections.abc import Iterator
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
+from fxmem._torch.rewrite import CALL_HOOKS, global_forward_hooks
 from fxmem.training.example_inputs import Shapes
 
 _GROWTH = 1.5  # of the elements, so batches that keep growing are planned for a logarithmic number of times
+_LOOKED_AT = 8  # parameters, to tell whether gradients are there
 _ALIGNMENT = 32  # strided networks need multiples of a power of two, and none common needs more
 
 
@@ -23,16 +26,18 @@ class Coverage:
         self._refused: list[Shapes] = []
         self.last: Shapes | None = None  # the last real batch that was planned for
         self.elements = -1
+        self.resizes = False  # the model scales its images, so that a smaller one may take more
 
     def holds_for(self, shapes: Shapes) -> bool:
         if not self._has_limit:
             return elements_of(shapes) <= self.elements
-        return any(is_within(shapes, proven) for proven in self._proven)
+        return any(is_covered(shapes, proven, self.resizes) for proven in self._proven)
 
     def add(self, shapes: Shapes, roomy: Shapes, same_plan: bool) -> None:
         """Note that a real batch was planned for, with a proof for `roomy`, which is nowhere smaller."""
         if self._has_limit:
-            self._proven = [roomy, *(p for p in self._proven if same_plan and not is_within(p, roomy))]
+            rest = (p for p in self._proven if same_plan and not is_covered(p, roomy, self.resizes))
+            self._proven = [roomy, *rest]
             self.elements = max(map(elements_of, self._proven))
         else:
             self.elements = int(elements_of(shapes) * (1 if self.last is None else _GROWTH))
@@ -46,7 +51,7 @@ class Coverage:
         if not self._has_limit or self.last is None or [*map(len, self.last)] != [*map(len, shapes)]:
             return
         growth = _GROWTH
-        while True:
+        while not self.resizes:
             roomy = tuple(_grown(old, new, growth) for old, new in zip(self.last, shapes, strict=True))
             if roomy == shapes:
                 return
@@ -66,36 +71,68 @@ class Weights:
 
     def __init__(self, model: nn.Module) -> None:
         self._references = [weakref.ref(parameter) for parameter in model.parameters()]
-        self._device = next(model.parameters()).device
+        self._device = next((parameter.device for parameter in model.parameters()), None)
+        trained = [weakref.ref(parameter) for parameter in model.parameters() if parameter.requires_grad]
+        self._some = trained[:: len(trained) // _LOOKED_AT + 1]
         self._trained = self._count_trained()
 
     def have_moved(self) -> bool:
-        first = self._references[0]()
+        first = self._references[0]() if self._references else None
         return first is not None and first.device != self._device
 
     def are_more_trained(self) -> bool:
         return self._count_trained() > self._trained
 
     def have_gradients(self) -> bool:
-        first = next((p for p in self._alive() if p.requires_grad), None)
-        return first is not None and first.grad is not None
-
-    def _alive(self) -> Iterator[nn.Parameter]:
-        return (parameter for reference in self._references if (parameter := reference()) is not None)
+        return any(p is not None and p.grad is not None for p in [each() for each in self._some])
 
     def _count_trained(self) -> int:
-        return sum(parameter.requires_grad for parameter in self._alive())
+        return len([p for each in self._references if (p := each()) is not None and p.requires_grad])
+
+
+class Hooks:
+    """Counts the hooks on a model's modules, and those on all modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        own = (vars(module)[key] for module in model.modules() for key in CALL_HOOKS)
+        self._tables = [weakref.ref(table) for table in (*own, *global_forward_hooks())]
+        self._counted, self._count = -1, 0
+
+    def count(self) -> int:
+        if self._counted != RemovableHandle.next_id:  # it rises with each hook that is added anywhere
+            self._counted = RemovableHandle.next_id
+            self._count = sum([len(table() or ()) for table in self._tables])
+        return self._count
 
 
 def elements_of(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes))
 
 
+def is_covered(shapes: Shapes, planned: Shapes, resizes: bool) -> bool:
+    """Say whether a batch takes no more than a planned one of its kind.
+
+    A detector scales each image, and pads all to the tallest and the widest. Their order does not matter.
+    """
+    if resizes:
+        return is_within(shapes, planned) and all(map(float.__le__, _aspects(shapes), _aspects(planned)))
+    return len(shapes) == len(planned) and all(map(_is_no_larger, shapes, planned))
+
+
+def _aspects(shapes: Shapes) -> tuple[float, float]:
+    ratios = [shape[-2] / shape[-1] for shape in shapes if len(shape) > 2 and shape[-1]] or [1.0]
+    return max(ratios), -min(ratios)
+
+
+def _is_no_larger(shape: tuple[int, ...], other: tuple[int, ...]) -> bool:
+    return len(other) == len(shape) and all(map(int.__le__, shape, other))
+
+
 def is_within(shapes: Shapes, planned: Shapes) -> bool:
     """Say whether each tensor of a batch has one of its own in `planned` that is nowhere smaller."""
     free = sorted(planned, key=math.prod)
     for shape in sorted(shapes, key=math.prod, reverse=True):
-        fits = (o for o in free if len(o) == len(shape) and all(map(int.__le__, shape, o)))
+        fits = (other for other in free if _is_no_larger(shape, other))
         if (match := next(fits, None)) is None:
             return False
         free.remove(match)

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from fxmem.capture.parallel import live_parallel
-from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.errors import CaptureError, InputError
 from fxmem.plans import Plan
 from fxmem.step import Step
@@ -22,58 +16,25 @@ from fxmem.training.planning_copy import PlanningCopy
 from fxmem.training.run_budget import arguments_within
 
 _OF_THE_MODELS_CALL = ("loss", "target", "step", "keep_output")
-_SKIPS_MASK = ("_ignore_causal_mask_sdpa", "_ignore_bidirectional_mask_sdpa")  # in transformers
 
 
 class TrainerRun:
     """Unless it `is_followed`, the model's calls are planned for, as in any other loop."""
 
     # No sandbox looks inside.
-    __slots__ = ("_changed", "_keywords", "_patches", "_trainer", "batch", "is_followed", "kept_masks")
+    __slots__ = ("_changed", "_keywords", "_trainer", "batch", "is_followed")
 
     def __init__(self, trainer: Any, keywords: Mapping[str, Any], sample_input: Any) -> None:
         self._trainer = weakref.ref(trainer)  # the model, which holds this, may outlive it
         self._keywords = {name: value for name, value in keywords.items() if value is not None}
         self.batch: Any = None  # while the trainer runs a step
-        self.kept_masks: set[str] = set()
         self._changed: dict[str, Any] = {}  # the trainer's arguments as the user set them
-        self._patches = contextlib.ExitStack()
         is_a_batch = sample_input is None or isinstance(sample_input, Mapping)
         self.is_followed = is_a_batch and self._keywords.keys().isdisjoint(_OF_THE_MODELS_CALL)
 
     def watch(self, batch: Any) -> None:
-        """Begin a real step on this batch or, for None, end it.
-
-        transformers drops the attention mask of a batch with no padding. Blocks that were traced with a mask
-        would then leave their planned regions, so the `kept_masks` are made for such a batch too.
-        """
-
-        def skips(name: str, original: Any, /, *args: Any, **kwargs: Any) -> bool:
-            return not (name in self.kept_masks and torch.is_grad_enabled()) and original(*args, **kwargs)
-
-        self._patches.close()
+        """Begin a real step on this batch or, for None, end it."""
         self.batch = batch
-        if batch is not None:
-            self._patches = _deciding_masks(skips)
-
-    @contextlib.contextmanager
-    def noting_masks(self) -> Iterator[None]:
-        """Keep, from now on, the kinds of mask that every training call in the block made."""
-        answers: dict[str, bool] = {}
-
-        def skips(name: str, original: Any, /, *args: Any, **kwargs: Any) -> bool:
-            answer = original(*args, **kwargs)
-            if torch.is_grad_enabled():
-                answers[name] = answers.get(name) or answer
-            return answer
-
-        before, self.kept_masks = self.kept_masks, set()
-        try:
-            with _deciding_masks(skips):
-                yield
-            before = {name for name, was_skipped in answers.items() if not was_skipped}
-        finally:
-            self.kept_masks = before
 
     def keep_the_rest_within(self, step: Step, plan: Plan) -> list[str]:
         """Bring the rest of the run within the plan's limit, or raise. Return notes on what was changed."""
@@ -106,11 +67,3 @@ class TrainerRun:
         keywords = {"parallel": live_parallel(model), **self._keywords}
         step = adapter.step(trainer, batch, keywords, "cpu")
         return planning_copy.of_trainer(model, step.replace(device=keywords.get("device")))
-
-
-def _deciding_masks(skips: Callable[..., bool]) -> contextlib.ExitStack:
-    stack, masking = contextlib.ExitStack(), sys.modules.get("transformers.masking_utils")
-    for name in _SKIPS_MASK:
-        if hasattr(masking, name):
-            stack.enter_context(for_this_thread(masking, name, functools.partial(skips, name)))
-    return stack

@@ -248,7 +248,7 @@ def test_bad_arguments_are_named_and_change_nothing():
     model = mlp()
     before = attributes(model)
     for call, text in [
-        (lambda: fxmem.wrap([model]), "not a list"),
+        (lambda: fxmem.wrap([model, 3]), "not int"),
         (lambda: fxmem.detach(None), "not a NoneType"),
         (lambda: fxmem.wrap(model, adamw(model)), "optimizer="),
         (lambda: fxmem.wrap(model, IN_BACKWARD, optimizer=adamw(model)), "optimize\\(model"),

@@ -1,0 +1,343 @@
+"""See each call and backward of a running loop, and have a plan for it before it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxmem._torch import autograd
+from fxmem.budgets import Budget
+from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
+from fxmem.errors import BudgetError, CaptureError
+from fxmem.optimizers import Optimizers, make_optimizer
+from fxmem.planning.planner import unplanned_recipe
+from fxmem.recipes import Recipe
+from fxmem.rewrite.forwards import DECLINES, Forward
+from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.step import Step
+from fxmem.training import planning_copy
+from fxmem.training.loop import replay
+from fxmem.training.loop.calls import by_name, look_at
+from fxmem.training.loop.diary import Diary
+from fxmem.training.loop.rounds import Call
+from fxmem.training.managed_model import ONLY_BLOCKS, Scope
+from fxmem.training.model_patch import FAILED, RUNNING, Outdated, Watcher
+from fxmem.training.optimizer.backward_roots import ENTRY
+from fxmem.training.planning_copy import device_of, networks_of
+from fxmem.training.replan import Coverage, Weights, is_covered
+
+_ACCUMULATES = (
+    "A forward pass met gradients that were still there, which the figures leave out. If the loop "
+    "accumulates, or zeroes them only after the forward pass, pass accumulation=2."
+)
+_MOST_RETRIES = 4  # of calls whose outermost graph declines them. Two make it run its own forward.
+
+
+class _Last(threading.local):
+    follower: weakref.ref[Follower] | None = None  # the one whose network this thread called last
+
+
+_last = _Last()
+_following: weakref.WeakSet[Follower] = weakref.WeakSet()  # those that see each backward
+
+
+class Follower(Scope):
+    """A loop of single calls is planned for call by call, and any other by the rounds in its diary."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._diary: Diary | None = None
+        self._blocks: Recipe | None = None
+        self._was_called = False
+        self._running: tuple[Any, ...] = ()
+        super().__init__(*args, **kwargs)
+        self._watcher = Watcher(self._begin, self._end, sees_compiled=self._is_list and self._has_limit)
+
+    def _resume(self) -> None:
+        super()._resume()
+        for patch in self._patches:
+            for front in patch.fronts.values():
+                front.watcher = self._watcher
+        has_own_loop = self._run is not None or (len(self._patches[0].fronts) > 1 and not self._is_list)
+        self._keep_diary(None if has_own_loop or self.policy.in_backward else Diary())
+
+    def _suspend(self, quietly: bool) -> None:
+        self._keep_diary(None)
+        super()._suspend(quietly)
+
+    def _forget_the_loop(self) -> None:
+        self._blocks = None
+        if self._diary is not None:
+            self._diary.unlearn(())
+
+    def _keep_diary(self, diary: Diary | None) -> None:
+        self._diary = diary
+        (_following.discard if diary is None else _following.add)(self)
+        (ENTRY.add if _following else ENTRY.remove)(_run_backward)
+        self._watch_parts(diary is not None)
+
+    def _watch_parts(self, is_on: bool) -> None:
+        for patch in self._patches:
+            patch.watch_parts(self._watcher if is_on else None)
+
+    def _begin(self, module: Any, entry: str | None, args: Any, kwargs: Any, is_compiled: bool) -> bool:
+        """See a call of a network's method `entry` or, for None, of one of its parts."""
+        if is_on_other_tensors() or autograd.current_backward() != -1:
+            return False
+        if stepper := self._stepper():
+            stepper.before_forward()
+        if autograd.is_traced() or (entry != self._entry and entry == "forward"):  # inside `training_step`
+            return False
+        if not self._is_whole():
+            self.stop(quietly=True)
+            return False
+        if is_compiled and self._diary is not None:  # its results cannot be marked without a graph break
+            self._keep_diary(None)
+        module, is_outermost, is_noted = module(), RUNNING.scope is None, False
+        if is_outermost and self._diary is not None:
+            if (joint := self._joined()) is not None:
+                return joint._begin(weakref.ref(module), entry, args, kwargs, is_compiled)
+            self._settle()
+        diary, has_graph = self._diary if is_outermost else None, torch.is_grad_enabled()
+        is_root = entry is not None and not self._is_list
+        if has_graph or (diary is not None and (not is_root or diary.is_open())):
+            if has_graph:
+                self._review(entry or "forward")
+            is_noted = self._before_call(diary, module, is_root, args, kwargs)
+        if is_compiled or not is_outermost:
+            return False
+        RUNNING.scope, self._running = (
+            self,
+            (DECLINES.listener, is_noted, module if entry == "forward" else None),
+        )
+        DECLINES.listener = self._hear_decline if self._has_limit else None
+        return True
+
+    def _end(self, result: Any) -> None:
+        scope, RUNNING.scope = RUNNING.scope, None  # a joint scope, if this one has just handed over
+        (DECLINES.listener, is_noted, _), scope._running = scope._running, ()
+        if is_noted and scope._diary is not None:
+            scope._diary.failed() if result is FAILED else scope._diary.returned(result)
+
+    def _hear_decline(self, forward: Forward) -> bool:
+        """A guard has failed for a reason that no check of the call showed."""
+        module = forward.module()
+        if self.arrangement is None or self._recipe is not self.arrangement.plan.recipe:
+            return True
+        model = self.model
+        if is_on_other_tensors() or not model.training or not any(module is own for own in model.modules()):
+            return False
+        if self._kind is not None or self._planned_rounds or self._sampled:
+            self._is_outdated = True
+            self._distrust()
+            if module is self._running[2] and self._declines[forward.path] < _MOST_RETRIES:
+                self._declines[forward.path] += 1
+                raise Outdated
+        self._declined.add(forward.path)
+        return False
+
+    def _before_call(
+        self, diary: Diary | None, module: nn.Module, is_root: bool, args: Any, kwargs: Any
+    ) -> bool:
+        """Plan for a call, if it needs that. Say whether the diary has it."""
+        entry, batch = self._called_entry, self._run.batch if self._run and self._run.is_followed else None
+        own = by_name(module, args, kwargs) if entry == "forward" else (args, kwargs)
+        look, autocast = look_at(own if batch is None else batch), _autocast_now()
+        if diary is not None and not diary.call(module, (args, kwargs), look, autocast):
+            return False
+        try:
+            if self._sampled and not any(
+                its() is module
+                and kind == look.kind
+                and is_covered(look.shapes, shapes, self.coverage.resizes)
+                for its, kind, shapes in self._sampled
+            ):
+                self._sampled = []
+            if self._sampled:
+                return diary is not None
+            self._note_gradients()
+            if is_root and torch.is_grad_enabled() and (diary is None or diary.is_plain):
+                is_own = entry == "forward" and batch is None
+                self._turn_to(look, (self._options.autocast or autocast) if is_own else None)
+                self._plan_if_due(look, batch, entry, args, kwargs)
+                if diary is not None and self._has_limit and len(diary.events) > 1:
+                    self._run_on_blocks()
+            elif diary is not None and (diary.is_covered or not diary.is_plain):
+                self._plan_round(diary)
+            elif diary is not None or (self._is_list and self.arrangement is None):
+                self._run_on_blocks()
+        except BaseException:
+            if diary is not None:
+                diary.failed()
+            raise
+        return diary is not None
+
+    def _note_gradients(self) -> None:
+        """Gradients that are there at a call, as in accumulation or before a late `zero_grad`, take room."""
+        is_given = (
+            self._accumulates or self._called_entry != "forward" or (self._run and self._run.is_followed)
+        )
+        for position, weights in enumerate(() if is_given or self.policy.in_backward else self._gradients):
+            if position not in self._keeping and weights.have_gradients():
+                self._keeping.add(position)
+                if self._has_limit:
+                    self._is_share_open = self._options.step is None
+                    self._distrust()
+                elif not self._is_list:
+                    self.notes.append(_ACCUMULATES)
+
+    def _run_on_blocks(self) -> None:
+        """Until a round that no plan has seen is over, every block is a region."""
+        if self._blocks is None:
+            subject = planning_copy.of_example(self.model, None, self._options)
+            step = Step(subject.model, None, subject.options, self._card(None))
+            self._blocks, _ = unplanned_recipe(
+                step, self._planning_config(), fit_card=False, scaled_loss=True
+            )
+        self._apply(self._blocks, "forward")
+
+    def _plan_round(self, diary: Diary) -> None:
+        """Plan for the rest of a round, as an earlier one went on."""
+        known = diary.rounds
+        for grows in (True, False):
+            if not diary.is_covered and not diary.foresee(grows):
+                return self._run_on_blocks()
+            try:
+                return self._plan_rounds(diary)
+            except (BudgetError, CaptureError) as error:
+                diary.unlearn(known)
+                if not grows or isinstance(error, BudgetError):  # else a size grew that is not the batch's
+                    raise
+
+    def _plan_rounds(self, diary: Diary) -> None:
+        if self._planned_rounds is not diary.rounds:
+            model, options = self.model, dataclasses.replace(self._options, step=None)
+            options = planning_copy.as_it_runs(
+                model, dataclasses.replace(options, optimizer=self._optimizers(diary))
+            )
+            keeping = range(len(self._networks)) if self._accumulates else self._keeping
+            subject = planning_copy.of_calls(model, *replay.as_step(model, diary.rounds, keeping, options))
+            found = self._arrange(subject, self._budget_now(), self.arrangement if self._has_limit else None)
+            self.arrangement, self._weights, self._planned_rounds = found, Weights(model), diary.rounds
+            self.coverage, self._kept, self._is_share_open = Coverage(self._has_limit), {}, False
+            diary.resizes = found.resizes
+        assert self.arrangement is not None
+        self._follow(self.arrangement, "forward")
+
+    def _optimizers(self, diary: Diary) -> Optimizers:
+        """Return the loop's optimizers, and an assumed one for each network that trains without."""
+        found = list(self.optimizers)
+        calls = (event for events in diary.rounds for event in events if isinstance(event, Call))
+        trained = {id(call.module()) for call in calls if call.has_graph}
+        for scope in self._members or [self]:
+            for network in () if scope.optimizers else networks_of(scope.model):
+                parameters = [p for p in network.parameters() if p.requires_grad]
+                if parameters and not trained.isdisjoint(map(id, network.modules())):
+                    found.append(make_optimizer(scope._options.optimizer, network, parameters))
+        return Optimizers(found)
+
+    def _settle(self) -> None:
+        """If a round is over, and was a new one, plan for it."""
+        diary = self._diary
+        if diary is None:
+            return
+        known, root = diary.rounds, None if self._is_list else self.model
+        if not diary.finish(root, self._options.loss is not None):
+            return
+        self._watch_parts(not diary.is_plain)
+        calls = [event for event in diary.rounds[-1] if isinstance(event, Call)]
+        needs_no_plan = diary.is_plain or self._sampled
+        if not self._has_limit:
+            self._keep_diary(None)
+            needs_no_plan = self.arrangement is not None or all(call.module() is root for call in calls)
+        if needs_no_plan:
+            return
+        is_new_form = all(len(events) != len(diary.rounds[-1]) for events in known)
+        self._is_share_open |= is_new_form and self._options.step is None
+        try:
+            self._plan_rounds(diary)
+        except (BudgetError, CaptureError) as error:
+            diary.unlearn(known)
+            if self._has_limit:
+                raise
+            self.notes.append(f"{ONLY_BLOCKS} {error}")
+            self._failures.append(self.notes[-1])
+
+    def _joined(self) -> Follower | None:
+        """Return a new scope for this one's networks and another's, if their calls show them in one loop."""
+        if not self._has_limit or self.policy.scaled or self._options.parallel is not None:
+            return None
+        other, before = _last.follower and _last.follower(), self._was_called
+        _last.follower, self._was_called = weakref.ref(self), True
+        if other is self or other is None or other._diary is None or not other._is_whole():
+            return None
+        assert self._diary is not None
+        if not (before or other._diary.is_open()) or device_of(other.model) != device_of(self.model):
+            return None
+        diaries = other._diary, self._diary
+        members = tuple(member for scope in (other, self) for member in scope._members or [scope])
+        for scope in (other, self):
+            if scope._members:
+                scope.stop(quietly=False)
+        budgets = [member._budget for member in members if member._budget is not None]
+        sizes, shares = (
+            [getattr(b, name) for b in budgets if getattr(b, name)] for name in ("nbytes", "share")
+        )
+        first, networks = members[0], [network for member in members for network in networks_of(member.model)]
+        optimizers = [optimizer for member in members for optimizer in member.optimizers]
+        settings = {
+            "device": first._options.device,
+            "accumulation": max(m._options.accumulation for m in members),
+        }
+        joint = Follower(
+            networks, optimizers or None, first._planning_config(casts=False), None, None, settings
+        )
+        joint._budget = Budget(nbytes=min(sizes)) if sizes else Budget(share=min(shares)) if shares else None
+        joint._casts = tuple(c for member in members for c in member._casts or [Casts.of(member._recipe)])
+        joint._members, joint._has_limit, joint.name = members, True, first.name
+        joint.notes = list(dict.fromkeys(note for member in members for note in member.notes))
+        joint._watcher.sees_compiled = True
+        joint._distrust()
+        joint.start()
+        assert joint._diary is not None
+        joint._diary.take_over(diaries)
+        for member in members:
+            member.joint = joint
+        _last.follower = weakref.ref(joint)
+        return joint
+
+
+def _autocast_now() -> torch.dtype | None:
+    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _run_backward(
+    run: Any, roots: Any, gradients: Any, keeps: Any, creates: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Show a real loop's backward to the scopes that follow it."""
+    is_real = (
+        not (is_on_other_tensors() or autograd.is_traced() or RUNNING.scope)
+        and autograd.current_backward() == -1
+    )
+    scopes = [scope for scope in _following if scope._is_whole()] if is_real else []
+    reached = [
+        s for s in scopes if s._diary and s._diary.backward(roots, keeps, creates, kwargs["accumulate_grad"])
+    ]
+    for scope in reached:
+        if not scope._sampled:
+            scope._note_gradients()
+    result = run(roots, gradients, keeps, creates, *args, **kwargs)
+    for scope in scopes:
+        if scope not in reached:
+            scope._watch_parts(True)  # the loop may have found another way into the model
+        elif scope._diary is not None:
+            scope._diary.returned(result if creates else None)
+            scope._settle()
+    if not _following:
+        ENTRY.remove(_run_backward)
+    return result
