@@ -239,11 +239,13 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.parameters = parameters
         return torch.zeros((), device=parameters[0].device)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
-        return (None,) * len(ctx.needs_input_grad)
+        gradients = (each.grad if each.requires_grad else None for each in ctx.parameters)
+        return tuple(None if g is None or g.is_sparse else g.new_zeros(()).expand_as(g) for g in gradients)
 
 
 @contextlib.contextmanager

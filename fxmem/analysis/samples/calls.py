@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -31,10 +32,14 @@ class _Call:
     outer: tuple[_Call, ...]
     given: set[int]  # the ids of its tensors
     is_apart: bool = True
+    reads_integers: bool = False  # of the samples, into Python
+    reads_statistic: bool = False
     arguments: dict[str, Rows] = field(default_factory=dict)
     results: dict[str, Rows] = field(default_factory=dict)
+    shapes: dict[str, torch.Size] = field(default_factory=dict)  # of all results
     returned: dict[str, torch.Tensor] = field(default_factory=dict)  # the floating-point ones among those
     constants: list[Any] = field(default_factory=list)  # all else that goes in and out
+    borrowed: set[Storage] = field(default_factory=set)  # what it reads, and has not made
     made_bytes: int = 0  # by its own operations, as are the weights
     weights: set[Storage] = field(default_factory=set)
 
@@ -74,10 +79,17 @@ class CallTracker(SampleTracker):
         self._allocators: dict[Storage, tuple[_Call, ...]] = {}
         self._holders: dict[Storage, list[_Call]] = defaultdict(list)  # which need it to stay as it is
         self._restorable: set[Storage] = set()
+        self._computed: set[int] = set()  # the ids of results other than casts, which autocast reuses
+        self._weights: list[tuple[_Call, list[torch.Tensor], list[Storage]]] = []  # of calls that run again
 
     def note_state(self, state: Iterable[Any]) -> None:
         """Take note of what modules hold beside their parameters."""
         self._restorable = {self._storage(t) for t in state if type(t) is StandIn and _small(t)}
+
+    def finish(self, read: Sequence[torch.Tensor]) -> None:
+        """End the step, after which these tensors are still needed."""
+        self._note_reads(read)
+        _spoil(call for call, tensors, before in self._weights if list(map(self._storage, tensors)) != before)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
@@ -86,6 +98,7 @@ class CallTracker(SampleTracker):
             self._note_python_read(args[0], self._is_statistic(args[0]))
         elif not subclasses.wrapper_of_stand_ins(args, kwargs):
             self._note_operation(tensors_in([*args, *kwargs.values()]), tensors_in(result))
+            self._computed.update(map(id, tensors_in(result) if operator.name != "_to_copy" else ()))
             if operator.written and not is_batch_norm(operator.name):
                 for tensor in operator.written_tensors(args, kwargs):
                     self._note_write(tensor)
@@ -112,7 +125,7 @@ class CallTracker(SampleTracker):
         def outside() -> Any:  # a list may be appended to, and `.data` be set, with no operation
             return [(name, id(leaf)) for name, leaf in _leaves((args, kwargs))], list(map(storage_of, fixed))
 
-        before = outside()
+        before, attributes = outside(), _attributes(module)
         self._stack += (call,)
         try:
             result = run(*args, **kwargs)
@@ -124,11 +137,17 @@ class CallTracker(SampleTracker):
         finally:
             self._stack = call.outer
         call.results = self._rows(call, result)
+        call.shapes = {name: tensor.shape for name, tensor in returned.items()}
         call.is_apart &= (
             outside() == before and bool(call.results) and (bool(call.arguments) or not method[0])
         )
-        if not call.is_apart:
+        if not call.is_apart or (call.reads_integers and _attributes(module) != attributes):
+            call.is_apart = False
             return result
+        if any(tensor.requires_grad for tensor in returned.values()):  # it will read all this again
+            self._weights.append((call, fixed, before[1]))
+            for storage in call.borrowed - self._restorable:
+                self._holders[storage].append(call)
         storages = [storage_of(tensor) for tensor in {id(t): t for t in returned.values()}.values()]
         for storage in storages:
             if storage in inputs or storages.count(storage) > 1:  # their cached copies share no memory
@@ -140,11 +159,21 @@ class CallTracker(SampleTracker):
         call.returned = {name: returned[name] for name in call.results if returned[name].is_floating_point()}
         return result
 
+    def has_other_rows(self, usual: CallTracker) -> bool:
+        """Was a number that was moved the count of the samples, as that of the graphs in a batch is?"""
+        return any(
+            len(shape := own.shapes.get(name, ())) > rows.dim
+            and shape[rows.dim] != call.shapes[name][rows.dim]
+            for own, call in zip(self.all, usual.all, strict=False)
+            if call.is_apart and call.reads_statistic and own.form == call.form
+            for name, rows in call.results.items()
+        )
+
     def has_one_row_each(self, model: Split) -> bool:
         """Does each of the model's results that is read have just one entry for a sample?"""
         call = next(call for call in self.all if call.form[0] == WHOLE_MODEL)
         return all(
-            name in call.returned and call.returned[name].shape[rows.dim] == self._size
+            name in call.returned and call.shapes[name][rows.dim] == self._size
             for name, rows in model.results.items()
             if name not in model.unread
         )
@@ -174,30 +203,38 @@ class CallTracker(SampleTracker):
                 call.is_apart = False
         return found
 
-    def note_reads(self, tensors: Sequence[torch.Tensor]) -> None:
+    def _note_reads(self, tensors: Sequence[torch.Tensor]) -> None:
         self.read.update(map(id, tensors))
         self._note_crossings(tensors)
 
     def _note_crossings(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Samples may enter a call only as its arguments, and leave it only as its result."""
+        """Samples and graphs may enter a call only as its arguments, and samples leave only as its result."""
         for tensor in tensors:
             makers = self._makers.setdefault(id(tensor), (tensor, (self._step,)))[1]
-            if makers != self._stack and self.depends_on_samples(tensor):
+            if makers == self._stack:
+                continue
+            if has_samples := self.depends_on_samples(tensor):
                 _spoil(call for call in makers if call not in self._stack)
+            if has_samples or (tensor.requires_grad and id(tensor) in self._computed):
                 _spoil(call for call in self._stack if call not in makers and id(tensor) not in call.given)
 
     def _note_python_read(self, tensor: torch.Tensor, is_statistic: bool) -> None:
-        """Nothing can follow a real number in Python."""
-        self.note_reads([tensor])
-        if is_statistic or (tensor.is_floating_point() and self.depends_on_samples(tensor)):
-            _spoil(self._stack)
+        """Nothing follows a number in Python. A size or a check is harmless, if it stays within the call."""
+        self._note_reads([tensor])
+        for call in self._stack if self.depends_on_samples(tensor) else ():
+            call.is_apart &= not tensor.is_floating_point()
+            call.reads_integers |= is_statistic or tensor.dtype is not torch.bool
+            call.reads_statistic |= is_statistic
 
     def _note_operation(self, read: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
         call, storage_of = self._stack[-1], self._storage
         if current_backward() != -1:  # a gradient penalty needs the graph
             _spoil(self.all)
-        self.note_reads(read)
+        self._note_reads(read)
         old = set(map(storage_of, read))
+        for storage, each in itertools.product(old, self._stack):
+            if each not in self._allocators.get(storage, ()):
+                each.borrowed.add(storage)
         call.weights.update(storage_of(tensor) for tensor in read if isinstance(tensor, nn.Parameter))
         for tensor in results:
             if not any(tensor is each for each in read):
@@ -255,6 +292,11 @@ def _alike(items: list[Any]) -> bool:
 def _spoil(calls: Iterable[_Call]) -> None:
     for call in calls:
         call.is_apart = False
+
+
+def _attributes(module: nn.Module) -> list[Any]:
+    values = (value for each in module.modules() for value in vars(each).values())
+    return [(id(value), len(value) if isinstance(value, (list, dict)) else None) for value in values]
 
 
 def _small(tensor: torch.Tensor) -> bool:

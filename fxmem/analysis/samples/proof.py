@@ -113,7 +113,7 @@ class _Proof:
             if verdict.mixing:
                 return verdict
             read, is_first, numbers = tracker.statistics, numbers is None, tracker.numbers
-            if is_first and read.lines and any(self._is_steered(read.operations, sign) for sign in (-1, 1)):
+            if is_first and read.lines and self._is_steered(_judge, tracker):
                 lines = " or ".join(dict.fromkeys(read.lines))
                 return Verdict(
                     f"What runs depends on a statistic of the whole batch that is read at {lines}."
@@ -124,6 +124,10 @@ class _Proof:
     def cut(self) -> tuple[Cut | None, list[str]]:
         """Return the cut, and the BatchNorms that take statistics of the batch."""
         first, tracker = self._run(_watch_calls, self._batch, self._counts[0], None)
+        readers = [call for call in first.all if call.is_apart and call.reads_statistic]
+        if readers and self._is_steered(_watch_calls, first):
+            for call in readers:
+                call.is_apart = False
         if cut_of([first]) is None:
             return None, []
         second, tracker = self._run(_watch_calls, self._batch, self._counts[1], tracker.numbers)
@@ -133,14 +137,24 @@ class _Proof:
             return None, []
         return cut, tracker.batch_norms
 
-    def _is_steered(self, usual: list[Any], sign: int) -> bool:
-        try:
-            _, tracker = self._run(_judge, self._batch, self._counts[0], None, sign, len(usual))
-        except LongerStep:
-            return True
-        except (CaptureError, InputError):  # the value is checked, or must agree with a shape
-            return False
-        return tracker.statistics.operations != usual
+    def _is_steered(self, judge: Callable[..., Any], usual: Any) -> bool:
+        """Does what runs depend on the statistics that were read in the run of the tracker `usual`?"""
+        operations, lines = usual.statistics.operations, dict.fromkeys(usual.statistics.lines)
+
+        def differs(sign: int, line: str | None) -> bool:
+            try:
+                moved = Statistics(sign, len(operations), line)
+                _, tracker = self._run(judge, self._batch, self._counts[0], None, moved)
+                if not (isinstance(tracker, CallTracker) and tracker.has_other_rows(usual)):
+                    return tracker.statistics.operations != operations
+            except LongerStep:
+                return True
+            except (CaptureError, InputError):
+                pass
+            # A value is checked, or must agree with a shape. That must not hide what another one does.
+            return line is None and len(lines) > 1 and any(differs(sign, each) for each in lines)
+
+        return differs(-1, None) or differs(1, None)
 
     def _alone(self, judge: Callable[..., _Found], last: SampleTracker) -> Iterator[_Found]:
         """Both batches had the same largest label, say. One sample alone brings no new number."""
@@ -157,8 +171,7 @@ class _Proof:
         samples: Batch,
         count: int,
         earlier: Numbers | None,
-        sign: int = 0,
-        most_operations: int | None = None,
+        moved: Statistics | None = None,
     ) -> tuple[_Found, SampleTracker]:
         inputs, target = samples.resized(count, in_order=True)
         resized = self._step.replace(example_input=inputs, target=target, parallel=None)
@@ -171,7 +184,9 @@ class _Proof:
                 for module in resized.model.modules():
                     if isinstance(module, nn.SyncBatchNorm):  # no other rank takes part
                         vars(module)["forward"] = functools.partial(nn.BatchNorm2d.forward, module)
-                statistics = Statistics(sign, most_operations)
+                statistics = (
+                    Statistics(moved.sign, moved.most_operations, moved.line) if moved else Statistics()
+                )
                 kind = CallTracker if judge is _watch_calls else SampleTracker
                 tracker = kind(run.recorder, count, earlier, self._batch.has_lists, statistics)
                 loop = run.loop
@@ -214,7 +229,7 @@ def _watch_calls(loop: Loop, tracker: CallTracker, *_: Any) -> CallTracker:
     with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, {}):
         with intercepted(model, methods_of(model), tracker.around):
             loss = loss_of(loop.forward(), function, loop.target)
-        tracker.note_reads([loss, *(t for _, item in _kept(model, function) for t in tensors_in(item))])
+        tracker.finish([loss, *(t for _, item in _kept(model, function) for t in tensors_in(item))])
     return tracker
 
 

@@ -25,13 +25,14 @@ class Statistics:
 
     sign: int = 0
     most_operations: int | None = None
+    line: str | None = None  # if only the values that it reads are moved
     operations: list[Any] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)  # of the reads
     _numbers: dict[Hashable, int] = field(default_factory=dict)
 
     def read(self, value: Any) -> Any:
         self.lines.append(user_line())
-        if not self.sign:
+        if not self.sign or self.line not in (None, self.lines[-1]):
             return value
         if isinstance(value, bool):
             return self.sign > 0

@@ -46,7 +46,13 @@ def doubled(out, y):
     return out.square().mean()
 
 
+def checked_branch(out, y):
+    assert y.abs().max() < 1e4
+    return (out if y.square().sum() > 20 else -out).mean()
+
+
 MIXING = {
+    "branch behind a check": checked_branch,
     "hardest quarter": lambda out, y: (out - y).square().sum(1).topk(len(y) // 4).values.mean(),
     "hardest hundredth": lambda out, y: out[:, 0].topk(len(y) // 100).values.sum(),
     "hardest by sorting": lambda out, y: (out - y).flatten().sort().values[: len(y)].mean(),

@@ -142,7 +142,45 @@ class Prompted(Clip):
         return contrastive(self.image(images), self.encode_text(self.text(texts) * 2, self.logit_scale.exp()))
 
 
-@pytest.mark.parametrize("kind", [Views, Momentum, Tapped, Prompted])
+class Steered(Clip):
+    """Its methods read statistics of the batch: to branch, to leave a count behind, and only to check."""
+
+    def branching(self, x):
+        return self.image(x if x.square().sum() > 20 else -x)
+
+    def counting(self, x):
+        self.count = int((x > 0).sum())
+        return self.checked(x)
+
+    def checked(self, x):
+        assert x.abs().max() < 1e4
+        return self.text(x)
+
+    def forward(self, images, texts):
+        return contrastive(self.branching(images), self.counting(texts)) * self.count
+
+
+class Borrowing(Clip):
+    """One method reads a large buffer that changes after it, the other a tensor with a graph."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bank", torch.randn(5000, 4))
+
+    def banked(self, x):
+        return self.image(x + self.bank[0])
+
+    def scaled(self, x):
+        return self.text(x * self.scale)
+
+    def forward(self, images, texts):
+        self.scale = self.logit_scale.exp()
+        loss = contrastive(self.banked(images), self.scaled(texts))
+        self.bank.neg_()
+        return loss
+
+
+@pytest.mark.parametrize("kind", [Views, Momentum, Tapped, Prompted, Steered, Borrowing])
 def test_the_cut_follows_what_the_step_does(kind):
     loss = (lambda output: contrastive(*output)) if kind is Momentum else None
     assert_cached(kind().double(), pairs(), loss=loss)
@@ -211,6 +249,19 @@ def test_a_list_of_micro_batches():
     inputs, target = zip(*parts, strict=True)
     whole = contrastive(model.image(batch[0]), batch[1])
     assert_whole(model.image, whole, list(inputs), loss=contrastive, target=list(target))
+
+
+def test_graphs_of_different_sizes():
+    geometric = pytest.importorskip("torch_geometric")
+
+    class Pooled(geometric.nn.GCNConv):
+        def forward(self, graphs):
+            return geometric.nn.global_mean_pool(super().forward(graphs.x, graphs.edge_index), graphs.batch)
+
+    graphs = [geometric.data.Data(torch.randn(n, 4).double(), torch.randint(n, (2, n))) for n in range(3, 9)]
+    model, batch, target = Pooled(4, 4).double(), geometric.data.Batch.from_data_list(graphs), pairs(6)[0]
+    whole = contrastive(model(batch), target)
+    assert_whole(model, whole, batch, micro_batch=4, loss=contrastive, target=target)
 
 
 def test_transformers_clip_with_its_own_loss():
