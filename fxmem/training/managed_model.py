@@ -37,6 +37,7 @@ from fxmem.training.optimizer.partial_step import parameters_of
 from fxmem.training.optimizer.patch import OptimizerPatch, Policy
 from fxmem.training.planning_copy import PlanningCopy, networks_of
 from fxmem.training.replan import Coverage, Hooks, Weights
+from fxmem.training.run_budget import check_module
 from fxmem.training.trainer_run import TrainerRun
 
 logger = logging.getLogger("fxmem")
@@ -414,11 +415,15 @@ class Scope:
         budget = Budget(nbytes=found.plan.budget_bytes) if found.plan.budget_bytes else budget
         found, roomy = self._with_room(subject, budget, found)
         self._is_share_open = False
-        if self._run is not None and subject.trainer is not None and before is None and self._has_limit:
+        is_trainers = subject.trainer is not None or subject.entry != "forward"
+        if is_trainers and before is None and self._has_limit:
             card = self._card(subject.example)
             with planning_copy.unnoticed(subject):
                 step = Step(subject.model, subject.example, subject.options, card, subject.trainer)
-                self.notes += self._run.keep_the_rest_within(step, found.plan)
+                if subject.entry != "forward":
+                    check_module(self.model, step, found.plan)
+                elif self._run is not None:
+                    self.notes += self._run.keep_the_rest_within(step, found.plan)
         same = before and (before.plan.recipe, before.in_pieces) == (found.plan.recipe, found.in_pieces)
         self._follow(found, subject.entry)
         self.coverage.add(shapes, roomy, bool(same))

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.run_peaks import Part, simulate_run
+from fxmem.capture.parallel import live_parallel
 from fxmem.capture.stages import StageRecording, record_stage
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.errors import BudgetError
+from fxmem.parallel import FSDP
 from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
 from fxmem.rewrite import apply
@@ -61,7 +64,10 @@ def overruns(stages: list[StageRecording], step: Step, plan: Plan) -> list[Budge
 
 def check_module(module: Any, step: Step, plan: Plan) -> None:
     """Raise if the trainer that is running a module would exceed the limit. `step` is on a `MethodRoot`."""
-    stages = adapter_for(module).entry_stages(module, step.replace(model=step.model.self))
+    parallel = step.options.parallel
+    if isinstance(parallel, FSDP):  # its units are named from the root
+        parallel = dataclasses.replace(parallel, units=getattr(live_parallel(module), "units", None))
+    stages = adapter_for(module).entry_stages(module, step.replace(model=step.model.self, parallel=parallel))
     for error in overruns([record_stage(stage) for stage in stages], step, plan):
         raise error
 

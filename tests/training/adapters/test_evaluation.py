@@ -245,7 +245,7 @@ def test_lightnings_validation(device):
     assert report.run_peaks["evaluation"] == close(true_peak(lambda: fit, device))
 
 
-def test_what_lightnings_validation_keeps_is_counted():
+def test_what_lightnings_validation_keeps_is_counted_and_held_to_the_budget():
     lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
@@ -275,3 +275,9 @@ def test_what_lightnings_validation_keeps_is_counted():
 
     peak = fxmem.analyze(Module(), train, evaluate=validation, device="cpu").run_peaks["evaluation"]
     assert peak == close(true_peak(lambda: lambda: fit(Module())))
+    fit(fxmem.wrap(Module(), budget=int(1.03 * peak)))
+    for sample in (None, torch.zeros(64, 1)):
+        module = fxmem.wrap(Module(), sample_input=sample, budget=int(0.9 * peak))
+        with pytest.raises(fxmem.BudgetError, match=r"evaluation takes .* smaller batches"):
+            fit(module)
+        assert module.global_step == 0
