@@ -82,7 +82,7 @@ def test_a_peft_config_is_followed(lora):
         ({"source": "no such/folder here"}, "no config.json"),
         ({"source": llama(hiden_size=8, hidden_size=4096)}, "Did you mean hidden_size"),
         ({"dtype": "int8"}, "dtype='int8'"),
-        ({"quantization": "4bit"}, "'nf4', 'fp4', 'int8'"),
+        ({"quantization": "4bit"}, "'nf4', 'nf4-double', 'fp4', 'int8'"),
         ({"quantization": {"bits": 4}}, "quant_method"),
         ({"quantization": {"quant_method": "gptq", "bits": "4"}}, "bits='4'"),
         ({"lora": 0}, "rank of 1 or more"),
