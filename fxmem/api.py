@@ -231,8 +231,10 @@ def transform(
 def _planned(step: Step, budget: Any, config: Config, show_progress: bool | None) -> Plan:
     parsed = None if budget is None else parse_budget(budget)
     with contextlib.closing(Progress(show_progress)) as progress:
-        planner = Planner(step, config, progress)
-        found = planner.plan(parsed, fit_card=names_a_card(step.options.device))
+        fit_card = names_a_card(step.options.device)
+        has_limit = fit_card if parsed is None else bool(parsed.nbytes or parsed.share)
+        for_good = has_limit and step.trainer is None
+        found = Planner(step, config, progress, for_good=for_good).plan(parsed, fit_card)
     return dataclasses.replace(found, recipe=with_coarse_graphs(step, found.recipe))
 
 

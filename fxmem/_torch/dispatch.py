@@ -174,19 +174,22 @@ def routing() -> Iterator[None]:
 def routes(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Register kernels by ATen overload. Each gets a function that resumes the call, then the arguments."""
 
-    def bind(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    held = dict(kernels)  # torch keeps the last function of each overload for good, and all that it holds
+
+    def bind(op: Any) -> Callable[..., Any]:
         def routed(keys: Any, *args: Any, **kwargs: Any) -> Any:
             below = keys.remove(ROUTE_KEY)
-            return kernel(lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
+            return held[op](lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
 
         return routed
 
     with contextlib.ExitStack() as stack:
+        stack.callback(held.clear)
         spaces = {op.namespace for op in kernels}
         scoped = torch.library._scoped_library
         libraries = {name: stack.enter_context(scoped(name, "IMPL")) for name in spaces}
-        for op, kernel in kernels.items():
-            libraries[op.namespace].impl(op, bind(op, kernel), ROUTE_KEY_NAME, with_keyset=True)
+        for op in kernels:
+            libraries[op.namespace].impl(op, bind(op), ROUTE_KEY_NAME, with_keyset=True)
         yield
 
 

@@ -98,7 +98,7 @@ class Loop:
 
     @property
     def optimizer_text(self) -> str:
-        names = (type(each).__name__ for each in instances_in(self.optimizer) or [self.optimizer])
+        names = map(_optimizer_name, instances_in(self.optimizer) or [self.optimizer])
         return "none" if self.optimizer is None else ", ".join(names)
 
     def build_optimizer(self) -> None:
@@ -195,3 +195,11 @@ class Loop:
         loss = self.assumed_loss(output)
         self.loss_text = self.assumed_loss.text
         return loss
+
+
+def _optimizer_name(optimizer: Any) -> str:
+    """transformers makes bitsandbytes' 8-bit and paged optimizers from classes with torch's names."""
+    name = type(optimizer).__name__
+    if not type(optimizer).__module__.startswith("bitsandbytes.") or name.endswith("bit"):
+        return name
+    return f"{name} ({'paged, ' * optimizer.is_paged}{optimizer.args.optim_bits}-bit)"

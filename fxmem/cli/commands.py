@@ -129,15 +129,21 @@ def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[P
 def _analyze(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
     report = api.analyze(*given, **step)
     advice = report.advice if options.advice else None  # first: the report grows as it is read
-    return _Answer(report, _shortfall(report, options.budget, device_named="device" in step), advice)
+    return _Answer(report, _shortfall(report, advice, options.budget, "device" in step), advice)
 
 
-def _shortfall(report: Report, budget: str | None, device_named: bool) -> str | None:
+def _shortfall(report: Report, advice: Any, budget: str | None, device_named: bool) -> str | None:
     limit = None if budget is None else parse_budget(budget).nbytes
-    if limit is not None and report.peak_bytes > limit:
-        return f"The peak, {format_bytes(report.peak_bytes)}, is over the budget, {format_bytes(limit)}."
+    part = report.binding_part
+    if limit is not None and (peak := report.run_peaks[part]) > limit:
+        whose = "The peak" if part == "step" else f"The {part}'s peak"
+        text = f"{whose}, {format_bytes(peak)}, is over the budget, {format_bytes(limit)}."
+        if advice is None or part != "step":
+            return text
+        first = next((rank for rank, item in enumerate(advice, 1) if item.peak_bytes <= limit), None)
+        return f"{text} {f'Suggestion {first}' if first else 'No suggestion alone'} meets it."
     if not report.fits and (device_named or limit is None):
-        return f"The {report.binding_part} {report.verdict} the {report.to_dict()['device']['name']}."
+        return f"The {part} {report.verdict} the {report.to_dict()['device']['name']}."
     return None
 
 

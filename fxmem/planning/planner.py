@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
+
+import torch
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis.logits import logits_hints
@@ -23,6 +26,7 @@ from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES
 from fxmem.step import Step
 
 _Choice = tuple[Estimate, Proof]
+_UNPADDED = "for a batch with no padding, whose blocks get no mask; fxmem.wrap plans for each kind of batch"
 
 
 def unplanned_recipe(
@@ -50,8 +54,11 @@ class Planner:
         progress: Callable[[str], None],
         *,
         scaled_loss: bool = False,
+        for_good: bool = False,
     ) -> None:
+        """A plan `for_good` is never made anew, so its target must also hold for a batch with no padding."""
         self._step, card = step, step.card
+        self._unpadded = _without_padding(step) if for_good else None
         self._config, self._mode, self._progress = config, config.mode, progress
         self._proofs: dict[Recipe, Proof] = {}
 
@@ -139,7 +146,10 @@ class Planner:
 
     @cached_property
     def _lowest(self) -> _Choice:
-        return self._no_worse_than_default(self._choice(self._curve[-1]))
+        choice = self._no_worse_than_default(self._choice(self._curve[-1]))
+        if self._unpadded is None or self._mode is OptimizationMode.CONSERVATIVE:
+            return choice
+        return min(choice, self._choice(self._default), key=lambda each: _on_any_path(each[1]))
 
     def _no_worse_than_default(self, choice: _Choice) -> _Choice:
         """Guard against a proof that comes out well above its estimate."""
@@ -167,7 +177,12 @@ class Planner:
         )
         if recipe not in self._proofs:
             self._progress(f"proving a plan with {len(recipe.regions)} regions")
-            self._proofs[recipe] = prove(self._step, recipe)
+            proof = prove(self._step, recipe)
+            if self._unpadded is not None and recipe.ranges():
+                other = prove(self._unpadded, recipe).timeline
+                other.recording.premise = _UNPADDED
+                proof = replace(proof, alternatives=[*proof.alternatives, other])
+            self._proofs[recipe] = proof
         return estimate, self._proofs[recipe]
 
     @staticmethod
@@ -226,6 +241,20 @@ class Planner:
         reason = "recomputes matmuls to reach the peak" if flops else "nearly free: recomputes no matmul"
         reason = "offloads what it saves to the host" if region.offload else reason
         return PlannedRegion(region.module, text, saved, flops, reason)
+
+
+def _without_padding(step: Step) -> Step | None:
+    """transformers drops a mask of ones, and blocks that were traced with a mask then leave their graphs."""
+    batch, homes = step.example_input, (type(module).__module__ for module in step.model.modules())
+    if not isinstance(batch, Mapping) or not any(home.startswith("transformers") for home in homes):
+        return None
+    masks = {
+        name: torch.ones_like(mask)
+        for name in ("attention_mask", "decoder_attention_mask")
+        if isinstance(mask := batch.get(name), torch.Tensor)
+        if mask.dim() == 2 and not mask.is_meta and not mask.all()
+    }
+    return step.replace(example_input={**batch, **masks}) if masks else None
 
 
 def _on_any_path(proof: Proof) -> int:

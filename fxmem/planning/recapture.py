@@ -9,6 +9,7 @@ from fxmem.analysis import Prediction, predict
 from fxmem.graph import Phase
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
+from fxmem.rewrite.forwards import Forward
 from fxmem.rewrite.graph_module import rewrite_of
 from fxmem.rewrite.techniques import pinned_pages
 from fxmem.step import Step
@@ -47,6 +48,9 @@ class Proof(Prediction):
 
 def prove(step: Step, recipe: Recipe) -> Proof:
     rewritten = apply(step.model, recipe)
+    for module in rewritten.modules():  # the proof counts what a declined call takes
+        if isinstance(forward := vars(module).get("forward"), Forward):
+            forward.warns = False
     with pinned_pages.counting() as pinned:
         found = predict(step.replace(model=rewritten))
     warnings = [*rewrite_of(rewritten).warnings, *found.timeline.warnings]

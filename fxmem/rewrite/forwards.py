@@ -70,7 +70,7 @@ class Forward:
         self.marker: Callable[..., None] | None = None
         self.wrappers: tuple[Wrapper, ...] = ()  # outermost first
         self._verdicts: dict[Any, bool] = {}  # whether the graph's checks hold for a kind of input
-        self._warned = False
+        self.warns = True  # of the first call that its graph declines
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -179,8 +179,8 @@ class Forward:
         return self.own(module, *args, **kwargs)
 
     def warn_declined(self) -> None:
-        if not self._warned:
-            self._warned = True
+        if self.warns:
+            self.warns = False
             logger.warning(
                 "%s is not called as it was when it was traced, or has changed since. It runs its own "
                 "forward%s, so the planned memory may not hold.",

@@ -45,6 +45,8 @@ def test_qlora_is_the_step_of_a_stock_sft_trainer(as_json, tmp_path):
     trainer = trainers.trainer_of("sft", tmp_path / "run", (127, 127, 126), model, keywords, **arguments)
     found = as_json("analyze", *QLORA, *STEP, "--accumulation", "4", "--optimizer", "paged_adamw_8bit")
     assert found["breakdown"] == fxmem.analyze(trainer, device="L4").breakdown
+    assert found["optimizer"] == "AdamW (paged, 8-bit)"
+    assert "held" not in [each["kind"] for each in found["waste"]["findings"]]
     assumed = as_json.errors.partition("Assumed: ")[2].splitlines()[0].split()
     assert (
         "--gradient-checkpointing" in assumed and "--batch" not in assumed and "SFTTrainer" in as_json.errors
@@ -123,3 +125,13 @@ def test_a_bad_combination_names_its_cause(capsys, flags, cause):
 def test_the_flags_are_for_a_config_alone(capsys):
     assert main(["analyze", "mine.py:build", "--liger"]) == 2
     assert "--liger applies only to" in capsys.readouterr().err
+
+
+def test_a_budget_covers_the_loading_of_the_weights(as_json, capsys):
+    sizes = {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 1}
+    trainers.config(**sizes, dtype="bfloat16", architectures=["LlamaForCausalLM"]).save_pretrained(".")
+    flags = ["--quantization", "nf4", "--inference", "--length", "1", "--device", "L4"]
+    found = as_json("analyze", *flags)
+    assert found["binding_part"] == "load"
+    assert main(["analyze", ".", *flags, "--budget", f"{found['peak_bytes']}B"]) == 3
+    assert "The load's peak" in capsys.readouterr().err

@@ -231,3 +231,20 @@ def test_a_model_that_checks_values_of_its_weights_is_planned_and_advised_on():
         lean.plan.peak_bytes, rel=0.001
     )
     assert "checkpointing" in fxmem.analyze(model, batch, device="cpu").advice
+
+
+def test_a_budget_for_a_padded_example_holds_for_a_batch_with_no_padding(caplog):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 32}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes)
+    )
+    ids = torch.ones(2, 128, dtype=torch.long)
+    full = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones_like(ids)}
+    padded = {**full, "attention_mask": torch.ones_like(ids).tril(126)}
+    with pytest.raises(fxmem.BudgetError) as refusal:
+        fxmem.plan(model, padded, budget="100KiB", device="cpu")
+    assert "not called as it was" not in caplog.text
+    budget = refusal.value.lowest_peak_bytes
+    lean = fxmem.transform(model, padded, budget=budget)
+    assert max(measured(lean, padded), measured(lean, full)) <= budget

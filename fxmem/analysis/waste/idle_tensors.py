@@ -343,6 +343,8 @@ class _Loop:
                 continue
             if suspect.kind == "summed_losses" and saving < smallest:  # two terms are common, and often free
                 continue
+            if suspect.kind == "held" and saving < smallest and "site-packages" in suspect.site.file:
+                continue  # not worth editing a library for
             site, message = suspect.site, format_bytes(size).join(suspect.message)
             findings.append(
                 Finding(suspect.kind, site.file, site.line, size, saving, suspect.growth_bytes, message)

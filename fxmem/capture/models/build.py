@@ -161,7 +161,9 @@ def with_adapters(model: Any, lora: Any) -> nn.Module:
     lora = copy.deepcopy(lora)
     if isinstance(start := getattr(lora, "init_lora_weights", None), str) and start != "gaussian":
         lora.init_lora_weights = True  # PiSSA, LoftQ and the like read the weights, and add no tensors
-    adapted = peft.get_peft_model(model, lora, low_cpu_mem_usage=True)
+    # DoRA copies each 4-bit layer, and bitsandbytes begins a copy on the default device.
+    with torch.device("meta") if getattr(lora, "use_dora", False) else contextlib.nullcontext():
+        adapted = peft.get_peft_model(model, lora, low_cpu_mem_usage=True)
     for module in adapted.modules():
         if not all(tensor.is_meta for tensor in module.parameters(recurse=False)):  # a prompt's, say
             module.to_empty(device="meta", recurse=False)

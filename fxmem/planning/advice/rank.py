@@ -16,7 +16,7 @@ from fxmem.planning.advice.dataloader import inspect_loader
 from fxmem.planning.advice.gpu_count import cards_of, more_cards
 from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion
-from fxmem.planning.advice.variants import Variant, starting_point
+from fxmem.planning.advice.variants import Variant, collect_prediction, starting_point
 from fxmem.planning.progress import Progress
 from fxmem.planning.weightless_copy import Kept
 from fxmem.step import Step
@@ -50,7 +50,9 @@ class Adviser:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
         notes = list(subject.notes)
         hints = [hint for hint in logits_hints(subject.prediction.timeline) if MOVE_THE_LOSS in hint]
+        size = len(subject.prediction.timeline.bytes_at)
         del subject  # and its prediction
+        collect_prediction(size)
         with contextlib.closing(Progress(None)) as progress:
             trials = _Trials(base, progress)
             items = trials.ranked()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from torch import nn
@@ -15,6 +16,8 @@ from fxmem.rewrite.structural_copy import STATE, structural_copy
 
 _LONGEST_PERIOD = 4  # layers that repeat together in a flat Sequential, such as Linear, norm and ReLU
 _WORTH_IT = 0.8  # of the parameters; a model that keeps more is narrowed instead, if it can be
+_MATRICES, _SAMPLE = 16, 2**14  # how many are read, and about how many weights of each
+_DEVIATIONS = 6  # one in 500 million normal draws lies further out
 
 # The constructor's arguments: the width that comes in, the one that goes out, and those that stay.
 _CONVOLUTION = "in_channels", "out_channels", ("kernel_size", "stride", "padding", "dilation")
@@ -42,7 +45,17 @@ def is_pretrained(model: nn.Module) -> bool:
     norms = (module for module in model.modules() if "Norm" in type(module).__name__)
     scales = (getattr(norm, "weight", None) for norm in norms)
     scale = next((each for each in scales if type(each) is nn.Parameter and not each.is_meta), None)
-    return scale is not None and len(scale.detach().cpu().unique()) > 1  # it starts as a constant
+    if scale is not None:
+        return len(scale.detach().cpu().unique()) > 1  # it starts as a constant
+    matrices = (p for p in model.parameters() if type(p) is nn.Parameter and p.dim() > 1 and not p.is_meta)
+    return any(map(_has_outliers, itertools.islice(matrices, _MATRICES)))
+
+
+def _has_outliers(weight: nn.Parameter) -> bool:
+    """Weights start uniform or normal, and training gives them heavy tails."""
+    rows = _SAMPLE // max(weight.shape[1:].numel(), 1) + 1
+    sample = weight.detach()[:rows].cpu().abs().float()
+    return sample.numel() > 0 and bool(sample.max() > _DEVIATIONS * sample.square().mean().sqrt())
 
 
 def smaller_model(base: Variant) -> Variant | None:

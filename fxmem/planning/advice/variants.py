@@ -95,6 +95,12 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
     return Variant(step, facts, script, outer_steps=step.options.accumulation)
 
 
+def collect_prediction(operations: int) -> None:
+    """Free the cycles of a large prediction that was let go. The next capture would pause the collector."""
+    if operations > _MANY_OPERATIONS:
+        gc.collect()
+
+
 def _has_math_in_bfloat16(operations: Sequence[Operation]) -> bool:
     """Only the math kernel calls `_safe_softmax`. It computes in float32, and casts its inputs for that."""
     sites = {each.site for each in operations if each.target is torch.ops.aten._safe_softmax.default}
@@ -157,9 +163,7 @@ class Variant:
     def figures(self) -> tuple[int, bool]:
         """The peak, and whether it fits. The prediction is let go: a large model's takes 100 MB."""
         figures = self.prediction.peak_bytes, self.prediction.fits
-        size = len(vars(self).pop("prediction").timeline.bytes_at)
-        if size > _MANY_OPERATIONS:
-            gc.collect()
+        collect_prediction(len(vars(self).pop("prediction").timeline.bytes_at))
         return figures
 
     def suggestion(self, kind: str, gives_up: str) -> Suggestion:

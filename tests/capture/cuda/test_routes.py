@@ -1,6 +1,7 @@
 """A capture for a GPU runs CUDA's operations. torch's own dispatch on fake CUDA tensors is the reference."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import fxmem
 from fxmem.capture import capture_context
 from fxmem.capture.cuda.autocast import policy_names
+from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.graph import operation
 from fxmem.step import Step
 from tests.spy import Spy
@@ -347,3 +349,13 @@ def test_cudnns_benchmarking_is_pointed_out_once(monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1))
     report = fxmem.analyze(model, torch.ones(2, 3, 8, 8), autocast="fp16")
     assert sum("cudnn.benchmark" in warning for warning in report.warnings) == 1
+
+
+def test_the_dispatcher_keeps_nothing_of_a_capture_alive():
+    def recorders():
+        gc.collect()
+        return {id(each) for each in gc.get_objects() if type(each) is Recorder}
+
+    before = recorders()
+    fxmem.analyze(torch.nn.Linear(4, 4), torch.zeros(2, 4), device="L4", autocast="bf16")
+    assert recorders() <= before

@@ -39,6 +39,14 @@ def test_it_is_the_model_that_from_pretrained_and_peft_make(folder, kind):
     assert reports[0].breakdown == reports[1].breakdown
 
 
+def test_dora_on_4_bit_weights_is_the_real_models(folder):
+    lora = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    built = fxmem.build_model(folder, quantization=settings("nf4"), lora=lora)
+    base = transformers.LlamaForCausalLM.from_pretrained(folder, quantization_config=settings("nf4"))
+    real = peft.get_peft_model(base, lora).train()
+    assert fxmem.analyze(built, tokens()).breakdown == fxmem.analyze(real, tokens()).breakdown
+
+
 def test_a_checkpoints_own_quantization_is_followed(folder, tmp_path):
     real = loaded(folder, "double")
     real.save_pretrained(tmp_path)

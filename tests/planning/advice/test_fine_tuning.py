@@ -142,3 +142,15 @@ def test_only_a_model_with_no_sign_of_training_may_be_made_smaller(load):
     frozen = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
     assert all(map(is_pretrained, (trained, frozen, nn.Sequential(load()), fxmem.build_model("tiny"))))
     assert "smaller_model" not in fxmem.analyze(frozen, torch.zeros(1, 4), device="cpu").advice
+
+
+def test_training_shows_in_a_model_with_no_norm_layer():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(128, 8), nn.ReLU(), nn.Linear(8, 1)), torch.randn(1024, 128)
+    assert not is_pretrained(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(200):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(x), x[:, :1].abs()).backward()
+        optimizer.step()
+    assert is_pretrained(model)
