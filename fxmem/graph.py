@@ -122,6 +122,7 @@ class Recording:
     premise: str = ""  # of a step that is not the example's: when it would happen
     has_real_sizes: bool = False  # a size depends on the weights, so the step was run with their values
     paged_bytes: int = 0  # optimizer state in managed memory, which no storage counts
+    has_sparse_state: bool = False  # an optimizer's, which gains the rows of every batch
     optimized: frozenset[str] = frozenset()  # the names of the parameters that the loop's optimizers hold
     returned: frozenset[Storage] = frozenset()  # what the user's step returned the time before
     checkpointing: dict[str, bool] = field(default_factory=dict)  # modules with it on, to `training`

@@ -72,11 +72,19 @@ def seeing_the_model(make: Any) -> Any:
     return make
 
 
-def paged_bytes(optimizers: Iterable[Any]) -> int:
-    """Return the size of the states that bitsandbytes keeps in managed memory."""
+def _state_of(optimizers: Iterable[Any]) -> list[Any]:
     states = [getattr(each, "state", {}) for each in {id(each): each for each in optimizers}.values()]
     entries = [entry for state in states for entry in state.values() if isinstance(entry, dict)]
-    items = [item for entry in entries for item in entry.values()]
+    return [item for entry in entries for item in entry.values()]
+
+
+def has_sparse_state(optimizers: Iterable[Any]) -> bool:
+    return any(isinstance(item, torch.Tensor) and item.is_sparse for item in _state_of(optimizers))
+
+
+def paged_bytes(optimizers: Iterable[Any]) -> int:
+    """Return the size of the states that bitsandbytes keeps in managed memory."""
+    items = _state_of(optimizers)
     return sum(item.numel() * item.element_size() for item in items if getattr(item, "is_paged", False))
 
 

@@ -16,7 +16,7 @@ from fxmem.capture.sandbox.process_state import EndlessStepError
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.errors import CaptureError
 from fxmem.graph import Category, Operation, Phase, Recording, Site, operation
-from fxmem.optimizers import paged_bytes
+from fxmem.optimizers import has_sparse_state, paged_bytes
 from fxmem.step import Step
 
 _T = TypeVar("_T")
@@ -195,6 +195,7 @@ def _next_step(step: Step, run: CaptureContext, course: Course) -> Recording:
         loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
         optimizer=loop.optimizer_text,
         paged_bytes=paged_bytes(run.optimizers),
+        has_sparse_state=has_sparse_state(run.optimizers),
         optimized=run.optimized(),
         returned=returned,
         checkpointing=own_checkpointing(step.model),

@@ -85,6 +85,12 @@ class Planner:
         """Return the cheapest plan within the budget; with none, one that fits the GPU or suits the mode."""
         limit = budget.limit(self._baseline.peak_bytes) if budget else None
         lowest = self._mode is OptimizationMode.AGGRESSIVE or (budget is not None and limit is None)
+        if limit is not None and self._baseline.timeline.recording.has_sparse_state:
+            raise BudgetError(
+                "No budget holds: the momentum of a sparse gradient gains the rows of every batch. "
+                "Give such tables momentum=0, Adagrad or SparseAdam.",
+                self._baseline.peak_bytes,
+            )
         if limit is not None:
             choice = self._within(limit, lowest)
         elif fit_card and budget is None:

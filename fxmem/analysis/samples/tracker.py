@@ -308,8 +308,8 @@ class SampleTracker(SampleStates, dispatch.Mode):
             return [self._bags(given), *[self._mixed(MIXES)] * (len(results) - 1)]
         if name == "masked_scatter":
             return [self._scattered(given, results[0])]
-        if name in _SCATTERS and source.dim() > 1 and (rows := self._whole_rows(given)) is not None:
-            return [self._indexed({**given, "index": rows}, results[0])]
+        if name in _SCATTERS and source.dim() > 1 and (line := self._whole_rows(given)) is not None:
+            return [self._indexed({**given, "index": line}, results[0])]
         if name in _READS | _WRITES and (source.dim() == 1 or name not in ("gather", *_SCATTERS)):
             return [self._indexed(given, results[0])]
         if not isinstance(state, Owned) or state.dim is None:

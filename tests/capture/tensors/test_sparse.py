@@ -59,6 +59,8 @@ def test_a_momentum_that_grows_with_each_batch_is_reported():
     optimizer.step()
     report = fxmem.analyze(model, DISTINCT, loss=square, optimizer=optimizer, device="T4")
     assert any("more after each step" in text and "momentum_buffer" in text for text in report.warnings)
+    with pytest.raises(fxmem.BudgetError, match="momentum=0"):
+        fxmem.plan(model, DISTINCT, budget="1GiB", loss=square, optimizer=optimizer, device="T4")
     assert model.weight.grad.is_sparse and optimizer.state[model.weight]["momentum_buffer"]._nnz() == 4096
 
 
