@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import inspect
 import itertools
+import linecache
 import math
 import numbers
 import operator
@@ -203,11 +203,13 @@ def lose_sight_of(number: Any, frame: types.FrameType) -> None:
     """`int()` makes a plain number. Take it to be tested against each `% period` in the function's source."""
     if not _is_followed(number, 0) or abs(number.counter.stride) != 1:  # such as a position in a queue
         return
-    with contextlib.suppress(OSError):
-        for name in dict.fromkeys(re.findall(r"% *([\w.]+)", inspect.getsource(frame.f_code))):
-            with contextlib.suppress(Exception):
-                if type(period := eval(name, frame.f_globals, frame.f_locals)) is int:
-                    any(compared(operator.eq, number % period, rest, frame) for rest in (0, 1, period - 1))
+    code = frame.f_code
+    last = max(line or 0 for _, _, line in code.co_lines())
+    source = "".join(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last])
+    for name in dict.fromkeys(re.findall(r"% *([\w.]+)", source)):
+        with contextlib.suppress(Exception):
+            if type(period := eval(name, frame.f_globals, frame.f_locals)) is int:
+                any(compared(operator.eq, number % period, rest, frame) for rest in (0, 1, period - 1))
 
 
 def _arithmetic(name: str, is_reflected: bool) -> Callable[[_Watched, Any], Any]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import itertools
+import linecache
 import random
 import sys
 import types
@@ -43,12 +43,8 @@ Line = tuple[str, ...]  # "file:line" of a draw, and of its caller if it is in a
 
 @functools.cache
 def _is_in_while(code: types.CodeType, number: int) -> bool:
-    try:
-        lines, first = inspect.getsourcelines(code)
-    except OSError:
-        return False
-    indent = sys.maxsize
-    for line in reversed(lines[: number - first + 1]):
+    indent = sys.maxsize  # `inspect` would ask every loaded module for its file, which makes lazy ones load
+    for line in reversed(linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : number]):
         if line.strip() and len(line) - len(line.lstrip()) < indent:
             indent = len(line) - len(line.lstrip())
             if line.lstrip().startswith("while "):
