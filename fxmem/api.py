@@ -36,6 +36,7 @@ from fxmem.rewrite.graph_module import RewrittenModel, rewrite_of
 from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 from fxmem.rewrite.techniques import pinned_pages
 from fxmem.step import Step, StepKeywords
+from fxmem.training.run_budget import overruns
 from fxmem.training.steps import MISSING, recorded_stages, step_of
 
 if TYPE_CHECKING:
@@ -130,7 +131,11 @@ def plan(
     """
     with naming_the_line():
         given = step_of(model, example_input, step, rewritten=False)
-        return _planned(given, budget, checked_config(config), progress)
+        found = _planned(given, budget, checked_config(config), progress)
+        if given.trainer is None or not (found.budget_bytes or names_a_card(given.options.device)):
+            return found
+        rest = overruns(recorded_stages(model, given, RunOptions()), given, found)
+        return dataclasses.replace(found, warnings=(*map(str, rest), *found.warnings))
 
 
 def fit(

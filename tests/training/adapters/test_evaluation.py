@@ -204,7 +204,9 @@ def test_a_wrapped_trainer_names_the_evaluation_batch_that_fits(tmp_path):
     def make(size):
         return evaluated(tmp_path, per_device_eval_batch_size=size, prediction_loss_only=True)
 
-    trainer = fxmem.wrap(make(8), budget=fxmem.analyze(make(2)).run_peaks["evaluation"])
+    budget = fxmem.analyze(make(2)).run_peaks["evaluation"]
+    assert "but the run's evaluation takes" in str(fxmem.plan(make(8), budget=budget))
+    trainer = fxmem.wrap(make(8), budget=budget)
     with pytest.raises(fxmem.BudgetError, match=r"evaluation takes .* per_device_eval_batch_size=2 it fits"):
         trainer.train()
     assert trainer.state.global_step == 0
