@@ -7,6 +7,7 @@ atomic operation, or a call that cannot be followed.
 from __future__ import annotations
 
 import ast
+import builtins
 import functools
 import inspect
 import re
@@ -74,7 +75,7 @@ def _resolve(node: ast.AST, scope: dict[str, Any]) -> Any:
         owner = _resolve(node.value, scope)
         return owner if owner is _UNRESOLVED else getattr(owner, node.attr, _UNRESOLVED)
     if isinstance(node, ast.Name):
-        return scope.get(node.id, scope["__builtins__"].get(node.id, _UNRESOLVED))
+        return scope.get(node.id, getattr(builtins, node.id, _UNRESOLVED))
     return _UNRESOLVED
 
 

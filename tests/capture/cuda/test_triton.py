@@ -1,5 +1,6 @@
 """Triton kernels on stand-ins. The real runs use Triton's interpreter, on the CPU."""
 
+import builtins
 import copy
 
 import pytest
@@ -279,3 +280,12 @@ def test_regions_around_kernels_that_overwrite_give_eagers_gradients(function, e
     assert example is None or transformed.plan.regions
     for _ in range(3):
         torch.testing.assert_close(gradients(transformed), expected)
+
+
+def test_a_kernel_in_a_script_is_read(monkeypatch):
+    monkeypatch.setitem(globals(), "__builtins__", builtins)  # a module in `__main__`, elsewhere a dict
+
+    def fill(out, value):
+        tl.store(out, value)
+
+    assert written_arguments(triton.jit(fill).fn) == {"out"}
