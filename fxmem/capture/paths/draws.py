@@ -139,7 +139,9 @@ class Draws:
         result, caller = original(*args), sys._getframe(2)
         name = None
         while caller.f_code.co_filename == random.__file__ and caller.f_back:
-            name, caller = caller.f_code.co_name, caller.f_back
+            # `sample` takes a few from a list. Of many it draws until they differ, which they must then do.
+            is_choice = caller.f_code.co_name == "sample" and "pool" in caller.f_locals
+            name, caller = "choice" if is_choice else caller.f_code.co_name, caller.f_back
         if (name and name not in _PYTHON) or not is_users(caller.f_code.co_filename):
             return result
         outcomes = args[-1] if type(result) is int else _MOST_CHOICES * (name == "choices")

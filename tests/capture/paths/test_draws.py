@@ -41,6 +41,7 @@ KEEPS = {
     "own generator": lambda self: self.python.uniform(0, 10) > 8,
     "randint": lambda _: random.randint(0, 3) == 1,
     "choices": lambda _: random.choices([False, True], [9, 1])[0],
+    "sample": lambda _: random.sample([False, True, False, False], 1)[0],
     "two lines": lambda _: (
         random.random() < 0.2  # each must fall at another end
         and random.random() > 0.4
