@@ -5,29 +5,26 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from fxmem._utils.pytree import map_leaves, map_tensors, named_tensors
 from fxmem._utils.units import parse_dtype
 from fxmem.analysis.samples import Verdict, check_samples, loss_of, signature
-from fxmem.analysis.samples.cut import WHOLE_MODEL, Cut, intercepted
 from fxmem.capture.batch import Batch
 from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.train_loop import as_call, check_model
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
-from fxmem.rewrite.checkpoint.gradient_cache import GradientCache
 from fxmem.step import Step, StepOptions
 from fxmem.training import planning_copy
+from fxmem.training.cached_step import CachedStep, moved, unwrapped
 from fxmem.training.loss_weights import SAY_HOW, Declared, Observed, Part, Ranks, tensors_by_name
 from fxmem.training.model_patch import patch_of
 
-_ONE_BATCH = "Pass one padded batch and micro_batch=."
 _MOST_VERDICTS = 64  # for one model
 _VERDICTS: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Verdict]] = weakref.WeakKeyDictionary()
 
@@ -74,46 +71,20 @@ def accumulate(
             if len(parts) > 1:
                 _refuse(verdict, model, mean_over, per_micro_batch, batch_dim)
 
-        def casts() -> contextlib.AbstractContextManager[Any]:
-            return torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
-
         if verdict.cut is not None:
-            plain, cut = _unwrapped(model), verdict.cut
-            cache = GradientCache(
-                cut, sizes if micro_batch else [Batch(*p, batch_dim or 0).size for p in parts]
-            )
-            whole = (batch, target) if micro_batch else _joined(parts, batch_dim or 0, cut)
-
-            def call(inputs: Any) -> Any:
-                args, kwargs = as_call(_moved(inputs, device))
-                return model(*args, **kwargs)
-
-            with (
-                ranks.syncing(False),
-                _planned(model, _moved(parts[0][0], device), casts),
-                cache.inside(plain),
-            ):
-                with casts():
-                    output = (
-                        cache.whole_model(plain, lambda i: call(parts[i][0]))
-                        if cut.whole_model
-                        else call(whole[0])
-                    )
-                    value = loss_of(output, loss, _moved(whole[1], device))
-                del output
-                (backward or torch.Tensor.backward)(value)
-            if plain is not model:
-                _instead_of_forward(model, lambda: _NoGradient.apply(*plain.parameters())).backward()
-            return value.detach().reshape(()).to(torch.promote_types(value.dtype, torch.float32))
+            whole = (batch, target) if micro_batch else None
+            cached = CachedStep(model, verdict.cut, parts, whole, batch_dim or 0, loss, dtype)
+            return cached.run(ranks, backward or torch.Tensor.backward)
         if len(parts) == 1 and not ranks.groups:
             mean_over = "nothing"
         weigher = Declared(parts, sizes, mean_over, ranks) if mean_over else Observed(parts, sizes, ranks)
 
         for turn, index in enumerate(weigher.order):
-            inputs, labels = _moved(parts[index], device)
+            inputs, labels = moved(parts[index], device)
             args, kwargs = as_call(inputs)
             with ranks.syncing(turn == len(parts) - 1):
-                with casts(), LossWatcher(tensors_by_name((inputs, labels))) as watcher:
+                casts = torch.autocast(device.type, dtype) if dtype else contextlib.nullcontext()
+                with casts, LossWatcher(tensors_by_name((inputs, labels))) as watcher:
                     value = loss_of(model(*args, **kwargs), loss, labels)
                 (backward or torch.Tensor.backward)(weigher.weighted(index, value, watcher))
             del value, inputs, labels, args, kwargs
@@ -168,7 +139,7 @@ def _verdict(model: nn.Module, example: Part, dim: int, size: int, step: StepOpt
     if key not in known:
         if len(known) == _MOST_VERDICTS:
             known.clear()
-        plain = _unwrapped(model)
+        plain = unwrapped(model)
         subject = planning_copy.PlanningCopy(plain, None, step)
         is_sharded = any(hasattr(p, "device_mesh") for p in plain.parameters())
         if patch_of(plain) is not None or is_sharded:
@@ -199,74 +170,3 @@ def _refuse(verdict: Verdict, model: nn.Module, mean_over: Any, allowed: Any, di
         )
     if verdict.weighting and mean_over is None:
         raise InputError(f"{verdict.weighting} {SAY_HOW}")
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-
-
-def _joined(parts: list[Part], dim: int, cut: Cut) -> Part:
-    """Return a list of micro-batches as one batch. Its input is needed only if the model itself mixes."""
-    batches = [Batch(*part, dim) for part in parts]
-    owners = {name: along for batch in batches for name, (along, _) in batch.owners().items()}
-    tensors = [tensors_by_name(part) for part in parts]
-
-    def join(leaf: Any, name: str) -> Any:
-        if isinstance(leaf, list) or owners.get(name, 0) is None:
-            raise InputError(
-                f"{name} holds a list, which fxmem cannot join for a loss on all samples. {_ONE_BATCH}"
-            )
-        try:
-            return torch.cat([each[name] for each in tensors], owners[name]) if name in owners else leaf
-        except (RuntimeError, KeyError):
-            raise InputError(f"{name} differs in shape between the micro-batches. {_ONE_BATCH}") from None
-
-    def is_samples(item: Any) -> bool:
-        return type(item) is list and len(item) == batches[0].size and not named_tensors(item)
-
-    inputs = None if cut.whole_model else map_leaves(join, parts[0][0], "inputs", is_samples)
-    return inputs, map_leaves(join, parts[0][1], "target", is_samples)
-
-
-def _instead_of_forward(model: nn.Module, function: Callable[[], Any]) -> Any:
-    """Call a function where DistributedDataParallel, if the model is one, would call its module."""
-    with intercepted(_unwrapped(model), [WHOLE_MODEL], lambda *_: function()):
-        return model(None)
-
-
-class _NoGradient(torch.autograd.Function):
-    """Its backward reaches each parameter once and adds nothing, so DDP reduces what is there."""
-
-    @staticmethod
-    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
-        ctx.parameters = parameters
-        return torch.zeros((), device=parameters[0].device)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        gradients = (each.grad if each.requires_grad else None for each in ctx.parameters)
-        return tuple(None if g is None or g.is_sparse else g.new_zeros(()).expand_as(g) for g in gradients)
-
-
-@contextlib.contextmanager
-def _planned(model: nn.Module, inputs: Any, casts: Callable[[], Any]) -> Iterator[None]:
-    """Have a wrapped model planned for a micro-batch, and keep that plan for the step."""
-    patch = patch_of(_unwrapped(model))
-    if patch is None or (watch := patch.fronts["forward"].watch) is None:
-        yield
-        return
-    with casts():
-        _instead_of_forward(model, lambda: watch("forward", *as_call(inputs)))
-    front = patch.fronts["forward"]
-    front.watch = None
-    try:
-        yield
-    finally:
-        front.watch = watch
-
-
-def _moved(part: Any, device: torch.device) -> Any:
-    """Move a micro-batch that is all on the host to the model, so that the rest of the batch stays there."""
-    if device.type == "cpu" or not all(tensor.is_cpu for tensor in named_tensors(part, "").values()):
-        return part
-    return map_tensors(lambda tensor: tensor.to(device), part)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import threading
 import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -20,7 +22,8 @@ from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import DECLINES, Forward
 from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.step import Step
-from fxmem.training import planning_copy
+from fxmem.training import example_inputs, planning_copy
+from fxmem.training.joint_plan import Arrangement
 from fxmem.training.loop import replay
 from fxmem.training.loop.calls import by_name, look_at
 from fxmem.training.loop.diary import Diary
@@ -53,6 +56,7 @@ class Follower(Scope):
         self._diary: Diary | None = None
         self._blocks: Recipe | None = None
         self._was_called = False
+        self.is_described = False  # the calls that run now are those of `plan_described`
         self._running: tuple[Any, ...] = ()
         super().__init__(*args, **kwargs)
         self._watcher = Watcher(self._begin, self._end, sees_compiled=self._is_list and self._has_limit)
@@ -74,6 +78,49 @@ class Follower(Scope):
         if self._diary is not None:
             self._diary.unlearn(())
 
+    def _distrust(self) -> None:
+        super()._distrust()
+        self._described: dict[Hashable, list[tuple[example_inputs.Shapes, Arrangement]]] = {}
+
+    def plan_described(
+        self, network: nn.Module, kind: Hashable, batch: Any, describe: Callable[[Step], Step]
+    ) -> None:
+        """Have a plan for a whole step on one network, which `describe` makes of a step with no batch."""
+        if stepper := self._stepper():
+            stepper.before_forward()
+        self._settle()
+        self._review("forward")
+        model, shapes = self.model, example_inputs.shapes_of(batch)
+        count = max(self._options.accumulation, 1 + any(each.have_gradients() for each in self._gradients))
+        kind = (kind, count, _autocast_now(), self._hook_count) if self._has_limit else ()
+        known = self._described.get(kind, [])
+        found = next(
+            (a for its, a in known if not self._has_limit or is_covered(shapes, its, a.resizes)), None
+        )
+        if found is None:
+            options = dataclasses.replace(self._options, step=None, accumulation=count)
+            options, position = planning_copy.as_it_runs(model, options), networks_of(model).index(network)
+            step = describe(Step(network, None, options, self._card(batch)))
+            run: Any = step.options.step
+
+            def on_one(models: Any, example: Any, optimizer: Any) -> None:
+                run(models[position], example, optimizer)
+
+            options = dataclasses.replace(step.options, step=on_one) if self._is_list else step.options
+            subject = planning_copy.of_example(model, step.example_input, options)
+            subject = dataclasses.replace(subject, keeps_mode=True)
+            with contextlib.nullcontext() if self._has_limit else contextlib.suppress(CaptureError):
+                found = self._arrange(
+                    subject, self._budget_now(), self.arrangement if self._has_limit else None
+                )
+            if found is None:
+                return self._run_on_blocks()
+            described = {**self._described, kind: [*known, (shapes, found)]}
+            self._distrust()
+            self.arrangement, self._weights, self._is_share_open = found, Weights(model), False
+            self._described = described
+        self._follow(found, "forward")
+
     def _keep_diary(self, diary: Diary | None) -> None:
         self._diary = diary
         (_following.discard if diary is None else _following.add)(self)
@@ -86,7 +133,7 @@ class Follower(Scope):
 
     def _begin(self, module: Any, entry: str | None, args: Any, kwargs: Any, is_compiled: bool) -> bool:
         """See a call of a network's method `entry` or, for None, of one of its parts."""
-        if is_on_other_tensors() or autograd.current_backward() != -1:
+        if self.is_described or is_on_other_tensors() or autograd.current_backward() != -1:
             return False
         if stepper := self._stepper():
             stepper.before_forward()

@@ -313,6 +313,10 @@ def test_fit_counts_the_cache_and_the_loss_but_no_output_that_is_not_read():
     found = fxmem.fit(model, x, budget="2MiB", effective_batch=250, **step)  # `hidden` alone has 3.9 MiB
     assert found.accumulation > 3 and "more FLOPs" in found.warnings[0]
     assert true_peak(build) == pytest.approx(found.peak_bytes, rel=0.01)
+    with fxmem.optimize(model, torch.optim.AdamW(model.parameters()), budget="1MiB"):
+        fxmem.accumulate(model, x[:50], micro_batch=4, loss=loss, target=y[:50])
+        with pytest.raises(fxmem.BudgetError):  # for the loss alone
+            fxmem.accumulate(model, x.repeat(2, 1, 1), micro_batch=4, loss=loss, target=y.repeat(2, 1))
     with pytest.raises(fxmem.BudgetError, match="smaller effective batch"):
         fxmem.fit(model, x, budget="2MiB", effective_batch=1000, **step)
     with pytest.raises(fxmem.BudgetError, match="Accumulation would not"):
@@ -327,6 +331,8 @@ def on_one_rank(rank):
         model, batches, reductions = kind().double(), [pairs(10), pairs(4)], []
         for batch in batches:
             ((loss or (lambda own: own))(model(*batch)) / 2).backward()
+        if kind is OpenClip:
+            fxmem.wrap(model, budget="1MiB")
         expected, ddp = gradients(model), nn.parallel.DistributedDataParallel(model)
         ddp.register_comm_hook(reductions, lambda log, bucket: log.append(1) or allreduce_hook(None, bucket))
         for step in (1, 2):
