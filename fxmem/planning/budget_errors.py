@@ -78,7 +78,7 @@ def _smaller_batch(
             middle = (low + high) // 2 if found else 0
             proof = prove(step_of(sizes[middle]), lowest.recipe)
             low, high, found = (middle, high, proof) if passes(proof) else (low, middle, found)
-        return found and (sizes[low], found)
+        return None if found is None else (sizes[low], found)
 
     try:
         found = largest(smaller)

@@ -73,13 +73,14 @@ class CachedStep:
         largest = max(self._parts, key=lambda part: sum(t.numel() for t in tensors_by_name(part).values()))
         kind = frozenset(self._cut.splits), sum(self._sizes), max(self._sizes), self._autocast
 
-        def describe(step: Step) -> Step:
+        def describe(step: Step) -> tuple[Step, Step]:
             inputs, target = self._inputs, self._target
             if inputs is None:
                 inputs, target = Batch(*largest, self._dim).resized(sum(self._sizes))
             autocast = self._autocast or step.options.autocast
             step = step.replace(example_input=inputs, target=target, loss=self._loss, autocast=autocast)
-            return with_gradient_cache(step, self._cut, max(self._sizes), self._dim)
+            call = step.replace(example_input=largest[0], target=largest[1])
+            return with_gradient_cache(step, self._cut, max(self._sizes), self._dim), call
 
         with ranks.syncing(False):
             _instead_of_forward(
@@ -108,7 +109,7 @@ def _joined(parts: list[Part], dim: int, cut: Cut) -> Part:
                 f"{name} holds a list, which fxmem cannot join for a loss on all samples. {_ONE_BATCH}"
             )
         try:
-            return torch.cat([each[name] for each in tensors], owners[name]) if name in owners else leaf
+            return torch.cat([each[name] for each in tensors], owners[name] or 0) if name in owners else leaf
         except (RuntimeError, KeyError):
             raise InputError(f"{name} differs in shape between the micro-batches. {_ONE_BATCH}") from None
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import autograd
+from fxmem._utils.units import format_bytes
 from fxmem.budgets import Budget
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.errors import BudgetError, CaptureError
@@ -83,43 +84,56 @@ class Follower(Scope):
         self._described: dict[Hashable, list[tuple[example_inputs.Shapes, Arrangement]]] = {}
 
     def plan_described(
-        self, network: nn.Module, kind: Hashable, batch: Any, describe: Callable[[Step], Step]
+        self, network: nn.Module, kind: Hashable, batch: Any, describe: Callable[[Step], tuple[Step, Step]]
     ) -> None:
-        """Have a plan for a whole step on one network, which `describe` makes of a step with no batch."""
+        """Have a plan for a step on one network. `describe` gives the step, and one call of it."""
         if stepper := self._stepper():
             stepper.before_forward()
         self._settle()
         self._review("forward")
-        model, shapes = self.model, example_inputs.shapes_of(batch)
+        shapes, has_limit = example_inputs.shapes_of(batch), self._has_limit
         count = max(self._options.accumulation, 1 + any(each.have_gradients() for each in self._gradients))
-        kind = (kind, count, _autocast_now(), self._hook_count) if self._has_limit else ()
+        kind = (kind, count, _autocast_now(), self._hook_count) if has_limit else ()
         known = self._described.get(kind, [])
-        found = next(
-            (a for its, a in known if not self._has_limit or is_covered(shapes, its, a.resizes)), None
-        )
+        found = next((a for its, a in known if not has_limit or is_covered(shapes, its, a.resizes)), None)
         if found is None:
             options = dataclasses.replace(self._options, step=None, accumulation=count)
-            options, position = planning_copy.as_it_runs(model, options), networks_of(model).index(network)
-            step = describe(Step(network, None, options, self._card(batch)))
-            run: Any = step.options.step
-
-            def on_one(models: Any, example: Any, optimizer: Any) -> None:
-                run(models[position], example, optimizer)
-
-            options = dataclasses.replace(step.options, step=on_one) if self._is_list else step.options
-            subject = planning_copy.of_example(model, step.example_input, options)
-            subject = dataclasses.replace(subject, keeps_mode=True)
-            with contextlib.nullcontext() if self._has_limit else contextlib.suppress(CaptureError):
-                found = self._arrange(
-                    subject, self._budget_now(), self.arrangement if self._has_limit else None
-                )
+            options = planning_copy.as_it_runs(self.model, options)
+            with contextlib.nullcontext() if has_limit else contextlib.suppress(CaptureError):
+                found = self._arrange_described(*describe(Step(network, None, options, self._card(batch))))
             if found is None:
                 return self._run_on_blocks()
             described = {**self._described, kind: [*known, (shapes, found)]}
             self._distrust()
-            self.arrangement, self._weights, self._is_share_open = found, Weights(model), False
+            self.arrangement, self._weights, self._is_share_open = found, Weights(self.model), False
             self._described = described
         self._follow(found, "forward")
+
+    def _arrange_described(self, whole: Step, call: Step) -> Arrangement:
+        """The planner sees no regions in calls that backward makes, so they are found in a plain call."""
+        position, budget = networks_of(self.model).index(whole.model), self._budget_now()
+        run: Any = whole.options.step
+
+        def arranged(step: Step, budget: Budget | None, present: Arrangement | None) -> Arrangement:
+            subject = planning_copy.of_example(self.model, step.example_input, step.options)
+            return self._arrange(dataclasses.replace(subject, keeps_mode=True), budget, present)
+
+        if self._is_list:
+            whole = whole.replace(step=lambda networks, *rest: run(networks[position], *rest))
+            return arranged(whole, budget, self.arrangement)
+        if not self._has_limit:
+            return arranged(whole, None, arranged(call, budget, None))
+        with contextlib.suppress(BudgetError):
+            return arranged(whole, budget, self.arrangement)
+        lowest = arranged(call, Budget(), None)
+        with contextlib.suppress(BudgetError):
+            return arranged(whole, budget, lowest)
+        needed = arranged(whole, None, lowest).plan.upper_bound_bytes
+        raise BudgetError(
+            f"The budget is below the lowest peak found with gradient caching, {format_bytes(needed)}. Try a "
+            "smaller micro_batch=, or a smaller batch if the loss on all of its samples takes that much.",
+            needed,
+        )
 
     def _keep_diary(self, diary: Diary | None) -> None:
         self._diary = diary

@@ -315,7 +315,7 @@ def test_fit_counts_the_cache_and_the_loss_but_no_output_that_is_not_read():
     assert true_peak(build) == pytest.approx(found.peak_bytes, rel=0.01)
     with fxmem.optimize(model, torch.optim.AdamW(model.parameters()), budget="1MiB"):
         fxmem.accumulate(model, x[:50], micro_batch=4, loss=loss, target=y[:50])
-        with pytest.raises(fxmem.BudgetError):  # for the loss alone
+        with pytest.raises(fxmem.BudgetError, match="with gradient caching"):  # for the loss alone
             fxmem.accumulate(model, x.repeat(2, 1, 1), micro_batch=4, loss=loss, target=y.repeat(2, 1))
     with pytest.raises(fxmem.BudgetError, match="smaller effective batch"):
         fxmem.fit(model, x, budget="2MiB", effective_batch=1000, **step)
