@@ -28,6 +28,7 @@ def main():
     shares = []
     for budget in (None, "60%"):
         model = fxmem.wrap(case.model, sample_input=case.inputs, budget=budget, **case.step)
+        case.loop()()  # the first step shows the loop
         # All of a call but the planned forward, whose cost is the plan's own.
         patch_of(model).fronts["forward"].run = lambda *_: None
         call = seconds_each(lambda model=model: model(case.inputs), CALLS)

@@ -158,6 +158,17 @@ def test_with_a_step_the_first_one_keeps_the_budget_and_nothing_is_planned_again
     assert len(plannings) == 1
 
 
+def test_with_a_sample_the_first_step_leaves_room_for_a_second_view():
+    def with_sample(model, optimizer, budget):
+        fxmem.wrap(model, None, torch.zeros(ROWS, 8), budget=budget, optimizer=optimizer)
+
+    def two_views(model, x, optimizer):
+        F.mse_loss(model(x), model(-x)).backward()
+        update(optimizer)
+
+    assert_kept(tower, two_views, 0.6, with_sample, rows=(None, ROWS))
+
+
 def test_a_larger_batch_is_planned_for_in_the_whole_loop_before_it_runs(plannings):
     assert_kept(towers_by_name, towers, 0.6, rows=(ROWS // 2, ROWS // 4, ROWS // 2, ROWS))
     assert len(plannings) == 2

@@ -19,6 +19,7 @@ from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.errors import BudgetError, CaptureError
 from fxmem.optimizers import Optimizers, make_optimizer
 from fxmem.planning.planner import unplanned_recipe
+from fxmem.planning.recapture import prove
 from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import DECLINES, Forward
 from fxmem.rewrite.techniques.mixed_precision import Casts
@@ -57,6 +58,7 @@ class Follower(Scope):
         self._diary: Diary | None = None
         self._blocks: Recipe | None = None
         self._was_called = False
+        self._above_blocks: Arrangement | None = None  # a sample's, if every block as a region takes less
         self.is_described = False  # the calls that run now are those of `plan_described`
         self._running: tuple[Any, ...] = ()
         super().__init__(*args, **kwargs)
@@ -225,8 +227,10 @@ class Follower(Scope):
                 is_own = entry == "forward" and batch is None
                 self._turn_to(look, (self._options.autocast or autocast) if is_own else None)
                 self._plan_if_due(look, batch, entry, args, kwargs)
-                if diary is not None and self._has_limit and len(diary.events) > 1:
-                    self._run_on_blocks()
+                if diary is not None and self._has_limit:
+                    is_first = not diary.rounds and self.arrangement is self._above_blocks
+                    if len(diary.events) > 1 or (is_first and self.arrangement is not None):
+                        self._run_on_blocks()
             elif diary is not None and (diary.is_covered or not diary.is_plain):
                 self._plan_round(diary)
             elif diary is not None or (self._is_list and self.arrangement is None):
@@ -253,13 +257,28 @@ class Follower(Scope):
 
     def _run_on_blocks(self) -> None:
         """Until a round that no plan has seen is over, every block is a region."""
+        self._apply(self._every_block(), "forward")
+
+    def _plan_sample(self, subject: planning_copy.PlanningCopy) -> None:
+        """A sample does not say how many calls come before a backward, so the first round leaves room."""
+        super()._plan_sample(subject)
+        if self._diary is None or not self._has_limit or subject.options.step or self.arrangement is None:
+            return
+        blocks, plan = self._every_block(), self.arrangement.plan
+        if blocks.regions and {*map(type, blocks.techniques)} <= {*map(type, plan.recipe.techniques)}:
+            step = Step(subject.model, subject.example, subject.options, self._card(subject.example))
+            with planning_copy.unnoticed(subject), contextlib.suppress(CaptureError):
+                is_lower = prove(step, blocks).upper_bound_bytes < plan.peak_bytes
+                self._above_blocks = self.arrangement if is_lower else None
+
+    def _every_block(self) -> Recipe:
         if self._blocks is None:
             subject = planning_copy.of_example(self.model, None, self._options)
             step = Step(subject.model, None, subject.options, self._card(None))
             self._blocks, _ = unplanned_recipe(
                 step, self._planning_config(), fit_card=False, scaled_loss=True
             )
-        self._apply(self._blocks, "forward")
+        return self._blocks
 
     def _plan_round(self, diary: Diary) -> None:
         """Plan for the rest of a round, as an earlier one went on."""
@@ -316,6 +335,8 @@ class Follower(Scope):
             self._keep_diary(None)
             needs_no_plan = self.arrangement is not None or all(call.module() is root for call in calls)
         if needs_no_plan:
+            if self.arrangement is not None:
+                self._follow(self.arrangement, "forward")
             return
         is_new_form = all(len(events) != len(diary.rounds[-1]) for events in known)
         self._is_share_open |= is_new_form and self._options.step is None
