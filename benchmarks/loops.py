@@ -125,6 +125,8 @@ def distillation(device):
 def detector(device):
     from torchvision.models.detection import fasterrcnn_mobilenet_v3_large_fpn
 
+    if lane := sys.modules.get("host_cuda.kernels"):
+        lane.register_torchvision()
     sizes = {"min_size": 128, "max_size": 256, "box_batch_size_per_image": 16, "rpn_post_nms_top_n_train": 50}
     model = fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=5, **sizes).to(device)
 
