@@ -90,7 +90,8 @@ def _saved_names(kind: type) -> tuple[str, ...]:
 def saved_by(node: Any) -> list[torch.Tensor]:
     """Return the tensors that a node holds for backward, without unpacking any that a hook has packed."""
     found = []
-    for name in _saved_names(type(node)):
+    kind: Any = type(node)
+    for name in _saved_names(kind):
         with contextlib.suppress(RuntimeError):  # a backward has freed them
             raw = getattr(node, name)
             found += [each.data for each in (raw if isinstance(raw, tuple) else [raw])]

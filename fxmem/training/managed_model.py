@@ -362,8 +362,8 @@ class Scope:
             with planning_copy.unnoticed(subject):
                 calls = dict.fromkeys(replay.calls_of(step))
             self._sampled = [
-                (weakref.ref(self.model.get_submodule(path)), *rest)
-                for path, *rest in calls
+                (weakref.ref(self.model.get_submodule(path)), kind, shapes)
+                for path, kind, shapes in calls
                 if path or not self._is_list
             ]
 

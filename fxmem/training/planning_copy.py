@@ -113,7 +113,7 @@ def of_calls(model: nn.Module, example: Any, options: StepOptions) -> PlanningCo
 def keep_own_forwards(twin: nn.Module, paths: Iterable[str], casts: Sequence[Casts | None]) -> None:
     """Keep some modules from being traced, and give each of several networks its casts."""
     modules = dict(twin.named_modules())
-    for module in filter(lambda each: each is not None, map(modules.get, paths)):
+    for module in (modules[path] for path in paths if path in modules):
         vars(module).setdefault("forward", types.MethodType(type(module).forward, module))
     for network, its in zip(networks_of(twin), casts, strict=False):
         if its is not None and getattr(network.forward, "func", None) is not _with_casts:

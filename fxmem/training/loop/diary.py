@@ -90,8 +90,8 @@ class Diary:
             if not call.has_graph:  # a teacher's, or the start of an evaluation
                 last = self._aside.get(call.module)
                 if last is None or (last.kind, last.shapes) != (call.kind, call.shapes):
-                    links = (None,) * len(look.tensors)
-                    self._aside[call.module] = replace(call, links=links, arguments=Sketch(arguments))
+                    none = (None,) * len(look.tensors)
+                    self._aside[call.module] = replace(call, links=none, arguments=Sketch(arguments))
                 return False
             aside, self._aside = self._aside, {}
             for earlier in aside.values():
@@ -117,7 +117,8 @@ class Diary:
             tensors = named_tensors(result, "", is_kv_cache)
             has_own_loss = any(tensor.requires_grad and not tensor.dim() for tensor in tensors.values())
             for name, tensor in tensors.items():
-                if (node := tensor.grad_fn) is not None and self._source(node, tensor.output_nr) is None:
+                node: Any = tensor.grad_fn
+                if node is not None and self._source(node, tensor.output_nr) is None:
                     node.metadata.setdefault(_MARK, {})[tensor.output_nr] = token, name
                     entry.is_open = True
                     entry.result_bytes += 0 if has_own_loss else tensor.numel() * tensor.element_size()
@@ -219,7 +220,8 @@ class Diary:
         """Walk back to the results of earlier events. The graphs inside the calls are not visited."""
         roots = [root for root in roots if getattr(root, "requires_grad", True)]
         pending = list(zip(root_nodes(roots), (root.output_nr for root in roots), strict=True))
-        sources, seen, saved, largest = {}, set(), {}, 0
+        sources: dict[tuple[int, str] | None, None] = {}
+        seen, saved, largest = set(), {}, 0
         while pending:
             node, position = pending.pop()
             if node is None or node in seen or not node.next_functions:
@@ -232,7 +234,7 @@ class Diary:
             if measures:
                 largest = max(largest, autograd.gradient_bytes(node))
                 for tensor in autograd.saved_by(node):
-                    if tensor.grad_fn is None or _MARK not in tensor.grad_fn.metadata:
+                    if tensor.grad_fn is None or _MARK not in tensor.grad_fn.metadata:  # type: ignore[operator]
                         saved[dispatch.storage_id(tensor)] = tensor.untyped_storage().nbytes()
         return Link(tuple(filter(None, sources)), len(seen), sum(saved.values()), largest)
 

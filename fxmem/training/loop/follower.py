@@ -330,7 +330,7 @@ class Follower(Scope):
             return
         self._watch_parts(not diary.is_plain)
         calls = [event for event in diary.rounds[-1] if isinstance(event, Call)]
-        needs_no_plan = diary.is_plain or self._sampled
+        needs_no_plan = diary.is_plain or bool(self._sampled)
         if not self._has_limit:
             self._keep_diary(None)
             needs_no_plan = self.arrangement is not None or all(call.module() is root for call in calls)
@@ -353,7 +353,7 @@ class Follower(Scope):
         """Return a new scope for this one's networks and another's, if their calls show them in one loop."""
         if not self._has_limit or self.policy.scaled or self._options.parallel is not None:
             return None
-        other, before = _last.follower and _last.follower(), self._was_called
+        other, before = _last.follower() if _last.follower else None, self._was_called
         _last.follower, self._was_called = weakref.ref(self), True
         if other is self or other is None or other._diary is None or not other._is_whole():
             return None

@@ -30,7 +30,8 @@ def as_step(
 ) -> tuple[Any, StepOptions]:
     """Return an example and options. The networks at the positions `keeping` never lose their gradients."""
     paths = {id(module): path for path, module in model.named_modules()}
-    script, example, wholes, used = [], [], {}, Counter[int]()
+    example: list[list[Any]] = []
+    script, wholes, used = [], {}, Counter[int]()
     for events in rounds:
         script.append([(paths[id(e.module())] if isinstance(e, Call) else "", _Held(e)) for e in events])
         example.append([])
@@ -179,8 +180,8 @@ def _backward(
     if event.accumulates:
         return loss.backward(retain_graph=event.keeps_graph)
     inputs = inputs or [parameter for parameter in model.parameters() if parameter.requires_grad]
-    flags = {"retain_graph": event.keeps_graph, "create_graph": event.creates_graph}
-    return torch.autograd.grad(loss, inputs, allow_unused=True, **flags)  # type: ignore[arg-type]
+    flags: Any = {"retain_graph": event.keeps_graph, "create_graph": event.creates_graph}
+    return torch.autograd.grad(loss, inputs, allow_unused=True, **flags)
 
 
 def _reached(events: Any, start: int) -> set[int]:
@@ -197,7 +198,7 @@ def calls_of(step: Step) -> list[tuple[str, Hashable, Shapes]]:
     """Return the path, the kind and the shapes of each outermost call that a user's step makes."""
 
     def attempt(guesser: Guesser) -> list[tuple[str, Hashable, Shapes]]:
-        found, inside = [], []
+        found, inside = [], list[str]()
 
         def noted(path: str, module: nn.Module, call: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not inside:
