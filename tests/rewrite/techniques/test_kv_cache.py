@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-import transformers
 from accelerate import utils
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -17,6 +16,8 @@ from fxmem.recipes import Region
 from fxmem.rewrite import apply
 from tests.rewrite.architectures import gpt2, llama, lora, t5, tokens
 from tests.rewrite.rewriting import blockwise, check, held_bytes, look
+
+transformers = pytest.importorskip("transformers")
 
 
 def finely(model):

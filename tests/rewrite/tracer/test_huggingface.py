@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 
 import fxmem
@@ -17,6 +16,8 @@ from tests.random_models import assert_trains_alike
 from tests.rewrite import architectures
 from tests.rewrite.architectures import images, tokens
 from tests.rewrite.tracer.coarse import coarse_recipe, root_trace
+
+hf = pytest.importorskip("transformers")
 
 BODY = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
 TEXT = {**BODY, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
