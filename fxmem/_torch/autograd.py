@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -96,6 +97,16 @@ def saved_by(node: Any) -> list[torch.Tensor]:
             raw = getattr(node, name)
             found += [each.data for each in (raw if isinstance(raw, tuple) else [raw])]
     return [tensor for tensor in found if type(tensor) is torch.Tensor and tensor.layout is torch.strided]
+
+
+def live_results(nodes: set[Any]) -> list[torch.Tensor]:
+    """Return the nodes' results that Python still refers to, without views of other tensors."""
+    found = []
+    for tensor in [each for each in gc.get_objects() if type(each) is torch.Tensor]:
+        owner = tensor if tensor._base is None else tensor._base
+        with contextlib.suppress(RuntimeError):  # some views refuse `grad_fn` once their base has changed
+            found += [owner] * (owner.grad_fn in nodes and owner.layout is torch.strided)
+    return found
 
 
 def gradient_bytes(node: Any) -> int:

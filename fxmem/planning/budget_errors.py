@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 from fxmem._utils.units import format_bytes
+from fxmem.analysis.prediction import Prediction
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import format_budget
 from fxmem.capture.batch import Batch
@@ -14,6 +15,15 @@ from fxmem.errors import BudgetError, CaptureError, InputError
 from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.recapture import Proof, prove
 from fxmem.step import Step
+
+
+def refuse_sparse_state(prediction: Prediction) -> None:
+    if prediction.timeline.recording.has_sparse_state:
+        raise BudgetError(
+            "No budget holds: the momentum of a sparse gradient gains the rows of every batch. "
+            "Give such tables momentum=0, Adagrad or SparseAdam.",
+            prediction.peak_bytes,
+        )
 
 
 def refusal(

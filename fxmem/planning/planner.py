@@ -13,7 +13,7 @@ from fxmem.analysis.logits import logits_hints
 from fxmem.budgets import Budget
 from fxmem.config import Config, OptimizationMode
 from fxmem.errors import BudgetError
-from fxmem.planning.budget_errors import refusal
+from fxmem.planning.budget_errors import refusal, refuse_sparse_state
 from fxmem.planning.candidates import Limits
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
@@ -85,13 +85,8 @@ class Planner:
         """Return the cheapest plan within the budget; with none, one that fits the GPU or suits the mode."""
         limit = budget.limit(self._baseline.peak_bytes) if budget else None
         lowest = self._mode is OptimizationMode.AGGRESSIVE or (budget is not None and limit is None)
-        if limit is not None and self._baseline.timeline.recording.has_sparse_state:
-            raise BudgetError(
-                "No budget holds: the momentum of a sparse gradient gains the rows of every batch. "
-                "Give such tables momentum=0, Adagrad or SparseAdam.",
-                self._baseline.peak_bytes,
-            )
         if limit is not None:
+            refuse_sparse_state(self._baseline)
             choice = self._within(limit, lowest)
         elif fit_card and budget is None:
             choice = self._fitting(lowest)

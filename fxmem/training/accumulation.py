@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
+from fxmem._utils.pytree import map_tensors
 from fxmem._utils.units import parse_dtype
 from fxmem.analysis.samples import Verdict, check_samples, loss_of, signature
 from fxmem.capture.batch import Batch
@@ -57,13 +58,17 @@ def accumulate(
     >>> torch.allclose(model.weight.grad, whole, atol=1e-6)
     True
     """
-    with naming_the_line():
+    with naming_the_line(), contextlib.ExitStack() as stack:
         check_model(model)
         _check(loss, target, mean_over, per_micro_batch, backward)
         dtype = None if autocast is None else parse_dtype(autocast, "autocast")
         parts, sizes = _micro_batches(batch, target, micro_batch, batch_dim, mean_over)
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         ranks, verdict = Ranks(model, device, len(parts)), Verdict()
+        has_graph = any(tensor.grad_fn for tensor in tensors_by_name((batch, target)).values())
+        if has_graph and len(parts) > 1 and not ranks.groups:  # ranks would not reduce a later backward
+            batch, target = stack.enter_context(_cut_off((batch, target)))
+            parts, sizes = _micro_batches(batch, target, micro_batch, batch_dim, mean_over)
         if (len(parts) > 1 or ranks.groups) and per_micro_batch != "anything":  # all ranks go one way
             example = (batch, target) if micro_batch else parts[0]
             step = StepOptions(loss=loss, optimizer=None, autocast=dtype)
@@ -89,6 +94,15 @@ def accumulate(
                 (backward or torch.Tensor.backward)(weigher.weighted(index, value, watcher))
             del value, inputs, labels, args, kwargs
         return weigher.total()
+
+
+@contextlib.contextmanager
+def _cut_off(whole: Part) -> Iterator[Part]:
+    """Detach a batch from the graph that made it, whose backward then runs once, after all micro-batches."""
+    leaves = {t: t.detach().requires_grad_() for t in tensors_by_name(whole).values() if t.grad_fn}
+    yield map_tensors(lambda tensor: leaves.get(tensor, tensor), whole)
+    if gradients := {tensor: leaf.grad for tensor, leaf in leaves.items() if leaf.grad is not None}:
+        torch.autograd.backward(list(gradients), list(gradients.values()))
 
 
 def _check(loss: Any, target: Any, mean_over: Any, per_micro_batch: Any, backward: Any) -> None:

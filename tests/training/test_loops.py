@@ -142,6 +142,42 @@ def test_what_the_first_step_shows_later_steps_are_planned_for(make, step, share
     assert_kept(make, step, share, device=device)
 
 
+def test_logits_that_a_variable_holds_through_backward_are_counted():
+    def contrastive(model, x, optimizer):
+        z = model(x)
+        logits = z @ z.T
+        F.cross_entropy(logits, torch.arange(len(z))).backward()
+        update(optimizer)
+
+    assert_kept(lambda: tower(4), contrastive, 0.9)
+
+
+def test_one_of_several_networks_gets_regions_for_a_gradient_cached_step():
+    def cached(models, x, optimizers):
+        fxmem.accumulate(models[0], x, micro_batch=ROWS // 2, loss=lambda z: (z.T @ z).square().mean() / ROWS)
+        update(optimizers[0])
+
+    assert_kept(pair, cached, 0.8)
+
+
+@pytest.mark.parametrize(
+    "loss", [F.mse_loss, lambda z, y: (z @ y.T).logsumexp(1).mean()], ids=["mean", "mixing"]
+)
+def test_accumulate_passes_the_gradient_on_to_what_made_the_batch(loss):
+    stem, model, x = tower(1), tower(1), torch.randn(7, 8)
+    weights = [*stem.parameters(), *model.parameters()]
+    expected = torch.autograd.grad(loss(model(stem(x)), stem(-x)), weights)
+    fxmem.accumulate(model, stem(x), micro_batch=3, loss=loss, target=stem(-x))
+    torch.testing.assert_close([weight.grad for weight in weights], list(expected))
+
+
+def test_no_batch_keeps_a_budget_with_the_momentum_of_a_sparse_gradient():
+    model = nn.EmbeddingBag(64, 4, sparse=True)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    with pytest.raises(fxmem.BudgetError, match="momentum"):
+        fxmem.fit(model, torch.randint(64, (4, 2)), optimizer=optimizer, budget="1MiB", device="cpu")
+
+
 def test_networks_that_are_wrapped_one_by_one_count_each_other():
     def one_by_one(models, optimizers, budget):
         for model, optimizer in zip(models, optimizers, strict=True):

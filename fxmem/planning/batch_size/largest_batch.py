@@ -25,6 +25,7 @@ from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
 from fxmem.planning.batch_size.answers import Fit, Question, Size
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
 from fxmem.planning.batch_size.sizes import SIZES
+from fxmem.planning.budget_errors import refuse_sparse_state
 from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.planner import Planner
 from fxmem.planning.progress import Progress
@@ -232,6 +233,8 @@ class _Search:
     def _whole_run(self, prediction: Prediction, size: int) -> Prediction:
         """A part that has no figure would fail every size, so it only leaves its warning."""
         question = self._question
+        if question.goal.limit is not None:
+            refuse_sparse_state(prediction)
         generation = (
             question.run.recorded_generation(self._step(size)) if question.run.generate is not None else []
         )

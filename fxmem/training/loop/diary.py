@@ -131,14 +131,16 @@ class Diary:
         """Note a backward before it runs. Say whether it reaches this round."""
         if not self.is_open():
             return False
-        event = Backward(self._link(roots, measures=self._is_new), keeps, creates, accumulates)
+        event = Backward(
+            self._link(roots, measures=self._is_new, is_loss=self._is_new), keeps, creates, accumulates
+        )
         if not event.loss.sources:
             return False
-        known = self._match(event)
-        if self._is_new or type(known) is not Backward:
-            event = replace(event, loss=self._link(roots))
-        else:
+        was_new, known = self._is_new, self._match(event)
+        if not was_new and type(known) is Backward:
             event = replace(event, loss=known.loss._replace(sources=event.loss.sources))
+        elif not was_new:
+            event = replace(event, loss=self._link(roots, is_loss=True))
         self._add(event)
         pending = [] if keeps else [len(self._entries) - 1]
         while pending:
@@ -216,7 +218,7 @@ class Diary:
         entry = token and token.entry()
         return (self._entries[-1].number + 1 - entry.number, name) if entry in self._entries else None
 
-    def _link(self, roots: Sequence[Any], measures: bool = True) -> Link:
+    def _link(self, roots: Sequence[Any], measures: bool = True, is_loss: bool = False) -> Link:
         """Walk back to the results of earlier events. The graphs inside the calls are not visited."""
         roots = [root for root in roots if getattr(root, "requires_grad", True)]
         pending = list(zip(root_nodes(roots), (root.output_nr for root in roots), strict=True))
@@ -236,13 +238,16 @@ class Diary:
                 for tensor in autograd.saved_by(node):
                     if tensor.grad_fn is None or _MARK not in tensor.grad_fn.metadata:  # type: ignore[operator]
                         saved[dispatch.storage_id(tensor)] = tensor.untyped_storage().nbytes()
-        return Link(tuple(filter(None, sources)), len(seen), sum(saved.values()), largest)
+        alive = autograd.live_results(seen) if is_loss and largest > _SCALARS else []
+        held = {dispatch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in alive}
+        rest = sum(size for key, size in saved.items() if key not in held)
+        return Link(tuple(filter(None, sources)), len(seen), rest, largest, sum(held.values()))
 
 
 def _is_plain(events: Round, root: nn.Module | None, result_bytes: float) -> bool:
     """Cross-entropy saves as much as the result, and its labels."""
     match events:
         case (Call() as call, Backward(creates_graph=False) as backward) if call.module() is root:
-            saved = sum(link.saved_bytes for link in (*call.links, backward.loss) if link)
+            saved = sum(link.saved_bytes + link.held_bytes for link in (*call.links, backward.loss) if link)
             return max(saved / 1.5, backward.loss.largest_bytes) <= result_bytes + _SCALARS
     return False

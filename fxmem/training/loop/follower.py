@@ -15,7 +15,9 @@ from torch import nn
 from fxmem._torch import autograd
 from fxmem._utils.units import format_bytes
 from fxmem.budgets import Budget
+from fxmem.capture.assumed_loss import AssumedLoss
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
+from fxmem.capture.train_loop import as_call
 from fxmem.errors import BudgetError, CaptureError
 from fxmem.optimizers import Optimizers, make_optimizer
 from fxmem.planning.planner import unplanned_recipe
@@ -115,14 +117,27 @@ class Follower(Scope):
         """The planner sees no regions in calls that backward makes, so they are found in a plain call."""
         position, budget = networks_of(self.model).index(whole.model), self._budget_now()
         run: Any = whole.options.step
+        dtype = call.options.autocast
 
         def arranged(step: Step, budget: Budget | None, present: Arrangement | None) -> Arrangement:
             subject = planning_copy.of_example(self.model, step.example_input, step.options)
             return self._arrange(dataclasses.replace(subject, keeps_mode=True), budget, present)
 
+        def once(networks: Any, example: Any, _: Any) -> None:
+            args, kwargs = as_call(example[0])
+            with torch.autocast("cpu" if whole.card is None else "cuda", dtype, enabled=dtype is not None):
+                AssumedLoss()(networks[position](*args, **kwargs)).backward()
+
         if self._is_list:
             whole = whole.replace(step=lambda networks, *rest: run(networks[position], *rest))
-            return arranged(whole, budget, self.arrangement)
+            call = call.replace(
+                example_input=(call.example_input,),
+                step=once,
+                loss=None,
+                target=None,
+                accumulation=1,
+                autocast=None,
+            )
         if not self._has_limit:
             return arranged(whole, None, arranged(call, budget, None))
         with contextlib.suppress(BudgetError):

@@ -136,7 +136,7 @@ def _step(
         results: list[dict[str, torch.Tensor]] = []
         given: list[list[torch.Tensor]] = []
         waiting: dict[int, nn.Module] = {}
-        turns = Counter[str]()
+        turns = Counter[str | None]()  # calls by their path, and losses
         keys: dict[int, Any] = {}
         for at, ((path, each), arguments) in enumerate(zip(events, calls, strict=True)):
             event, result = each.event, None
@@ -158,6 +158,9 @@ def _step(
                 waiting.update({at: module} if event.has_graph else {})
             elif sources := _sources(event.loss, results):
                 inputs = [t for ago, _ in event.loss.sources if ago <= at for t in given[at - ago]]
+                held[None, turns[None]] = None
+                held[None, turns[None]] = sources[0].new_empty(event.loss.held_bytes, dtype=torch.uint8)
+                turns[None] += 1
                 result = _backward(event, sources, inputs, model)
                 if not event.keeps_graph:
                     for reached in _reached(events, at):

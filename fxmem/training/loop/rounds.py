@@ -22,11 +22,11 @@ class Link(NamedTuple):
     nodes: int = 0
     saved_bytes: int = 0
     largest_bytes: int = 0  # of its results
+    held_bytes: int = 0  # results that the loop's variables keep through backward, such as logits
 
     def scaled(self, factor: float) -> Link:
-        return self._replace(
-            saved_bytes=int(self.saved_bytes * factor), largest_bytes=int(self.largest_bytes * factor)
-        )
+        sizes = self.saved_bytes, self.largest_bytes, self.held_bytes
+        return Link(self.sources, self.nodes, *(int(size * factor) for size in sizes))
 
 
 @dataclass(frozen=True, slots=True)
