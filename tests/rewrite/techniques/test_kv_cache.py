@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-from accelerate import utils
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -18,6 +17,7 @@ from tests.rewrite.architectures import gpt2, llama, lora, t5, tokens
 from tests.rewrite.rewriting import blockwise, check, held_bytes, look
 
 transformers = pytest.importorskip("transformers")
+utils = pytest.importorskip("accelerate.utils")
 
 
 def finely(model):
