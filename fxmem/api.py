@@ -29,6 +29,7 @@ from fxmem.planning.advice import Adviser
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.planning.progress import Progress
+from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.rewrite import apply
@@ -240,7 +241,10 @@ def _planned(step: Step, budget: Any, config: Config, show_progress: bool | None
         has_limit = fit_card if parsed is None else bool(parsed.nbytes or parsed.share)
         for_good = has_limit and step.trainer is None
         found = Planner(step, config, progress, for_good=for_good).plan(parsed, fit_card)
-    return dataclasses.replace(found, recipe=with_coarse_graphs(step, found.recipe))
+    recipe = with_coarse_graphs(step, found.recipe)
+    if recipe != found.recipe and prove(step, recipe).upper_bound_bytes > found.upper_bound_bytes:
+        return found
+    return dataclasses.replace(found, recipe=recipe)
 
 
 def _here() -> str:

@@ -1,7 +1,8 @@
 """Graphs for the forwards that hold no checkpoint region: the model's, and its backbone's.
 
 They save no memory. They are there for `.graph`, so they are made once a plan is chosen and proven: the
-plan's peak is that of the modules' own forwards, which is what a call that fails a guard runs.
+plan's peak is that of the modules' own forwards, which is what a call that fails a guard runs. A graph may
+keep a tensor longer than those do, so a plan takes them only if a capture shows no higher peak.
 """
 
 from __future__ import annotations

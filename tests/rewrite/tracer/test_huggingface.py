@@ -249,3 +249,13 @@ def test_the_graph_runs_on_cuda(graph_calls):
     calls = graph_calls(lean, "model.layers.1")
     assert_trains_alike(lean, reference, [batch])
     assert calls and all(calls)
+
+
+def test_graphs_that_hold_no_region_never_raise_a_plans_peak():
+    backbone = hf.ResNetConfig(embedding_size=16, hidden_sizes=[16] * 4, depths=[1] * 4)
+    widths = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "num_queries": 4}
+    config = hf.DetrConfig(backbone_config=backbone, encoder_layers=1, decoder_layers=1, **widths)
+    model, x = hf.DetrForObjectDetection(config).train(), torch.randn(2, 3, 128, 128)
+    step = {"loss": lambda output: output.logits.mean() + output.pred_boxes.mean(), "device": "cpu"}
+    lean = fxmem.transform(model, x, budget="100%", **step)
+    assert fxmem.analyze(lean, x, **step).peak_bytes <= lean.plan.peak_bytes
