@@ -96,6 +96,8 @@ def _smaller_batch(
         cached = largest(functools.partial(with_gradient_cache, step, verdict.cut)) if verdict.cut else None
     except (CaptureError, InputError):
         return "A smaller batch may fit."  # the first dimension was not the batch
+    if found is None and options.step is not None and trainer is None:
+        return "A smaller batch may fit."  # the step may take sizes from elsewhere than its example
     if found is None:
         return (
             f"{'No smaller batch would fit' if sizes else 'The batch cannot be split'}: try smaller inputs, "

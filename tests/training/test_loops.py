@@ -142,14 +142,19 @@ def test_what_the_first_step_shows_later_steps_are_planned_for(make, step, share
     assert_kept(make, step, share, device=device)
 
 
-def test_logits_that_a_variable_holds_through_backward_are_counted():
+@pytest.mark.parametrize(
+    "loss",
+    [lambda logits: F.cross_entropy(logits, torch.arange(ROWS)), lambda logits: logits.abs().mean()],
+    ids=["cross-entropy", "element-wise"],
+)
+def test_logits_that_a_variable_holds_and_their_temporaries_are_counted(loss):
     def contrastive(model, x, optimizer):
         z = model(x)
         logits = z @ z.T
-        F.cross_entropy(logits, torch.arange(len(z))).backward()
+        loss(logits).backward()
         update(optimizer)
 
-    assert_kept(lambda: tower(4), contrastive, 0.9)
+    assert_kept(lambda: tower(3), contrastive, 0.92)
 
 
 def test_one_of_several_networks_gets_regions_for_a_gradient_cached_step():
@@ -157,7 +162,7 @@ def test_one_of_several_networks_gets_regions_for_a_gradient_cached_step():
         fxmem.accumulate(models[0], x, micro_batch=ROWS // 2, loss=lambda z: (z.T @ z).square().mean() / ROWS)
         update(optimizers[0])
 
-    assert_kept(pair, cached, 0.8)
+    assert_kept(lambda: [tower(2), tower(1)], cached, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +234,7 @@ def test_a_loop_that_cannot_keep_its_budget_raises_and_a_block_leaves_no_trace()
     models, engine = [tower(1), tower(1)], torch.autograd._engine_run_backward
     before = [dict(vars(module)) for model in models for module in model.modules()]
     optimizers = [sgd(model) for model in models]
-    with pytest.raises(fxmem.BudgetError), fxmem.optimize(models, optimizers, budget="100KiB"):
+    with pytest.raises(fxmem.BudgetError, match="step="), fxmem.optimize(models, optimizers, budget="100KiB"):
         gan(models, torch.randn(ROWS, 8), optimizers)
     assert [dict(vars(module)) for model in models for module in model.modules()] == before
     assert torch.autograd._engine_run_backward is engine and "step" not in vars(optimizers[0])

@@ -20,6 +20,9 @@ from fxmem.training.optimizer.backward_roots import root_nodes
 _MARK = "fxmem"  # in the metadata of a result's autograd node
 _MOST_ROUNDS = 8  # a plan is proven on all of them, one after another
 _SCALARS = 1024  # bytes; what weighting a few losses saves for backward
+# An element-wise backward holds a gradient, its result and one temporary. Cross-entropy's has no temporary,
+# and frees its saved log-softmax for those that follow.
+_TEMPORARIES = 3
 
 
 class _Entry:
@@ -223,7 +226,7 @@ class Diary:
         roots = [root for root in roots if getattr(root, "requires_grad", True)]
         pending = list(zip(root_nodes(roots), (root.output_nr for root in roots), strict=True))
         sources: dict[tuple[int, str] | None, None] = {}
-        seen, saved, largest = set(), {}, 0
+        seen, saved, largest, softmax = set(), {}, 0, 0
         while pending:
             node, position = pending.pop()
             if node is None or node in seen or not node.next_functions:
@@ -234,20 +237,23 @@ class Diary:
             seen.add(node)
             pending += node.next_functions
             if measures:
-                largest = max(largest, autograd.gradient_bytes(node))
+                size = autograd.gradient_bytes(node)
+                largest, softmax = max(largest, size), max(softmax, size * ("LogSoftmax" in node.name()))
                 for tensor in autograd.saved_by(node):
                     if tensor.grad_fn is None or _MARK not in tensor.grad_fn.metadata:  # type: ignore[operator]
                         saved[dispatch.storage_id(tensor)] = tensor.untyped_storage().nbytes()
         alive = autograd.live_results(seen) if is_loss and largest > _SCALARS else []
         held = {dispatch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in alive}
         rest = sum(size for key, size in saved.items() if key not in held)
-        return Link(tuple(filter(None, sources)), len(seen), rest, largest, sum(held.values()))
+        sizes = rest, largest, sum(held.values()), _TEMPORARIES * largest - softmax
+        return Link(tuple(filter(None, sources)), len(seen), *sizes)
 
 
 def _is_plain(events: Round, root: nn.Module | None, result_bytes: float) -> bool:
-    """Cross-entropy saves as much as the result, and its labels."""
+    """Cross-entropy saves as much as the result, and its labels. Its backward takes two more."""
     match events:
         case (Call() as call, Backward(creates_graph=False) as backward) if call.module() is root:
             saved = sum(link.saved_bytes + link.held_bytes for link in (*call.links, backward.loss) if link)
-            return max(saved / 1.5, backward.loss.largest_bytes) <= result_bytes + _SCALARS
+            at_once = saved + backward.loss.temporary_bytes
+            return max(saved / 1.5, backward.loss.largest_bytes, at_once / 3.5) <= result_bytes + _SCALARS
     return False

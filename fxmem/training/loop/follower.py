@@ -42,6 +42,7 @@ _ACCUMULATES = (
     "A forward pass met gradients that were still there, which the figures leave out. If the loop "
     "accumulates, or zeroes them only after the forward pass, pass accumulation=2."
 )
+_ESTIMATED = "The code between calls was estimated. Pass sample_input= and step= for an exact figure."
 _MOST_RETRIES = 4  # of calls whose outermost graph declines them. Two make it run its own forward.
 
 
@@ -316,7 +317,11 @@ class Follower(Scope):
             )
             keeping = range(len(self._networks)) if self._accumulates else self._keeping
             subject = planning_copy.of_calls(model, *replay.as_step(model, diary.rounds, keeping, options))
-            found = self._arrange(subject, self._budget_now(), self.arrangement if self._has_limit else None)
+            present = self.arrangement if self._has_limit else None
+            try:
+                found = self._arrange(subject, self._budget_now(), present)
+            except BudgetError as error:
+                raise BudgetError(f"{error}\n  {_ESTIMATED}", error.lowest_peak_bytes) from None
             self.arrangement, self._weights, self._planned_rounds = found, Weights(model), diary.rounds
             self.coverage, self._kept, self._is_share_open = Coverage(self._has_limit), {}, False
             diary.resizes = found.resizes

@@ -21,9 +21,6 @@ from fxmem.training.example_inputs import Shapes, with_shapes
 from fxmem.training.loop.calls import by_name, look_at
 from fxmem.training.loop.rounds import Backward, Call, Link, Round
 
-# An element-wise backward holds a gradient, its result and one temporary; so does a forward like `a * b + c`.
-_TEMPORARIES = 3
-
 
 def as_step(
     model: nn.Module, rounds: Sequence[Round], keeping: Collection[int], options: StepOptions
@@ -100,14 +97,16 @@ class _OwnCode(torch.autograd.Function):
     def forward(ctx: Any, link: Link, shape: Any, dtype: torch.dtype, *sources: torch.Tensor) -> Any:
         ctx.link, ctx.sources = link, [(t.shape, t.dtype) for t in sources]
         ctx.save_for_backward(sources[0].new_empty(link.saved_bytes, dtype=torch.uint8))
-        sources[0].new_empty((_TEMPORARIES - 1) * link.largest_bytes, dtype=torch.uint8)
+        sources[0].new_empty(2 * link.largest_bytes, dtype=torch.uint8)
         return sources[0].new_empty(shape, dtype=dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         (saved,) = ctx.saved_tensors
-        _scratch = saved.new_empty((_TEMPORARIES - 1) * ctx.link.largest_bytes)
-        return None, None, None, *(gradient.new_empty(shape, dtype=dtype) for shape, dtype in ctx.sources)
+        gradients = [gradient.new_empty(shape, dtype=dtype) for shape, dtype in ctx.sources]
+        returned = sum(each.numel() * each.element_size() for each in gradients)
+        saved.new_empty(max(ctx.link.temporary_bytes - returned, 2 * ctx.link.largest_bytes))
+        return None, None, None, *gradients
 
 
 def _sources(link: Link, results: list[dict[str, torch.Tensor]]) -> list[torch.Tensor]:

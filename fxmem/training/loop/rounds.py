@@ -23,9 +23,10 @@ class Link(NamedTuple):
     saved_bytes: int = 0
     largest_bytes: int = 0  # of its results
     held_bytes: int = 0  # results that the loop's variables keep through backward, such as logits
+    temporary_bytes: int = 0  # what its backward takes at once, with the gradients that it returns
 
     def scaled(self, factor: float) -> Link:
-        sizes = self.saved_bytes, self.largest_bytes, self.held_bytes
+        sizes = self.saved_bytes, self.largest_bytes, self.held_bytes, self.temporary_bytes
         return Link(self.sources, self.nodes, *(int(size * factor) for size in sizes))
 
 
