@@ -17,7 +17,7 @@ from fxmem.capture.cuda import as_cuda
 from fxmem.capture.cuda.flash_attention import flash_attention
 from fxmem.capture.cuda.flex_attention import flex_attention
 from fxmem.capture.cuda.triton import triton_launches
-from fxmem.capture.paths.course import Course
+from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.quantized_ops import bitsandbytes_ops
 from fxmem.capture.recorder import composites
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
@@ -75,8 +75,8 @@ class CaptureContext:
         with torch.set_grad_enabled(self.loop.options.training), self.loop.autocast():
             return self.loop.forward(model)
 
-    def course(self, call: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[Course]:
-        """Return the loop's course. `call` stands for one call of the loop."""
+    def driver(self, call: Callable[[], Any] | None = None) -> contextlib.AbstractContextManager[LoopDriver]:
+        """Return the loop's driver. `call` stands for one call of the loop."""
 
         def costed_call() -> int:
             self.recorder.start_step(build_graph=False)
@@ -89,7 +89,7 @@ class CaptureContext:
             self.recorder.tracker.settle()
             return sum(storage.nbytes for storage in self.recorder.tracker.alive)
 
-        return Course(self.loop, costed_call, self.recorder.guesser.draws, held).watching()
+        return LoopDriver(self.loop, costed_call, self.recorder.guesser.draws, held).watching()
 
     def name_optimizer_state(self) -> None:
         """Label what the optimizers hold now with the parameter that it belongs to."""

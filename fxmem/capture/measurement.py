@@ -15,7 +15,7 @@ from torch.autograd.profiler import profile, record_function
 
 from fxmem._torch import dispatch
 from fxmem._utils.units import format_bytes
-from fxmem.capture.paths.course import Course
+from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.backup import Backup
 from fxmem.capture.sandbox.patches import for_this_thread
@@ -98,22 +98,22 @@ def _watch(start: Callable[[], contextlib.AbstractContextManager[Loop]], backup:
             stack.enter_context(for_this_thread(*counter, lambda *_: 1))
         loop = stack.enter_context(start())
         backup.leave_out(loop.sandbox.replacements)
-        with backup, _course(loop) as course:
-            course.step()
-            _later_steps(course, steps)
+        with backup, _driver(loop) as driver:
+            driver.step()
+            _later_steps(driver, steps)
 
 
-def _course(loop: Loop) -> contextlib.AbstractContextManager[Course]:
-    return Course(loop, loop.step).watching()
+def _driver(loop: Loop) -> contextlib.AbstractContextManager[LoopDriver]:
+    return LoopDriver(loop, loop.step).watching()
 
 
-def _later_steps(course: Course, least: int) -> None:
+def _later_steps(driver: LoopDriver, least: int) -> None:
     """Run a step of each kind, and at least so many."""
-    while course.advance():
-        course.step()
+    while driver.advance():
+        driver.step()
         least -= 1
     for _ in range(least):
-        course.step()
+        driver.step()
 
 
 def _may_stop_in(filename: str) -> bool:
@@ -189,11 +189,11 @@ def _on_cpu(start: Callable[[], contextlib.AbstractContextManager[Loop]]) -> Mea
     # The profiler knows only of blocks made while it runs, so the copies are made, and freed, inside it.
     gc.collect()
     with _quiet_profiler(), profile(profile_memory=True, use_kineto=True) as profiler:
-        with start() as loop, _course(loop) as course:
-            course.step()
+        with start() as loop, _driver(loop) as driver:
+            driver.step()
             with record_function(_MARK):
-                _later_steps(course, 1)
-        del loop, course
+                _later_steps(driver, 1)
+        del loop, driver
         collect_cycles()
     events = dispatch.profiler_events(profiler)
     step = next(event for event in events if event.name() == _MARK)
@@ -217,10 +217,10 @@ def _on_gpu(
         dispatch.clear_blas_workspaces()
         torch.cuda.empty_cache()
         allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        with start() as loop, _course(loop) as course:
-            course.step()
+        with start() as loop, _driver(loop) as driver:
+            driver.step()
             torch.cuda.reset_peak_memory_stats()
-            _later_steps(course, _CUDA_STEPS)
+            _later_steps(driver, _CUDA_STEPS)
             torch.cuda.synchronize()
             peak, most_reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         # The step may also have used the free parts of segments that were there before it.

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.context import CaptureContext, capture_context
-from fxmem.capture.paths.course import Course
+from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
 from fxmem.capture.sandbox.process_state import EndlessStepError
@@ -134,22 +134,22 @@ def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
 
 
 def _record(step: Step, guesser: Guesser) -> Captures:
-    with capture_context(step, guesser) as run, run.course() as course:
+    with capture_context(step, guesser) as run, run.driver() as driver:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
-        course.step()
+        driver.step()
         run.name_optimizer_state()
         steady: dict[Hashable, Recording] = {}  # the last of each kind
-        while course.advance():
-            recording = _next_step(step, run, course)
-            if course.is_steady:
+        while driver.advance():
+            recording = _next_step(step, run, driver)
+            if driver.is_steady:
                 steady[tuple((op, *sizes) for op, sizes in _allocations(recording))] = recording
         captures = Captures([*reversed(steady.values())] or [recording], [])
         if step.options.parallel is None:  # DDP and FSDP need every gradient
             with contextlib.suppress(Exception):  # the optimizer needs a closure, or a step of the user's own
-                captures.worse += _with_every_gradient(step, run, course)
+                captures.worse += _with_every_gradient(step, run, driver)
         notes, logged = (step.trainer.notes, step.trainer.metrics_from) if step.trainer else ((), ())
         guesses = [text for text in guesser.guesses if not text.startswith(logged)]
         warnings = [*notes, *loop.warnings, *guesser.draws.warnings, *recorder.warnings, *guesses]
@@ -158,25 +158,25 @@ def _record(step: Step, guesser: Guesser) -> Captures:
         return captures
 
 
-def _with_every_gradient(step: Step, run: CaptureContext, course: Course) -> list[Recording]:
-    if not (rest := course.reach_the_rest(run.recorder.loader.with_gradient)):
+def _with_every_gradient(step: Step, run: CaptureContext, driver: LoopDriver) -> list[Recording]:
+    if not (rest := driver.reach_the_rest(run.recorder.loader.with_gradient)):
         return []
     names = run.loop.sandbox.roles[id(rest[0])].name + f" and {len(rest) - 1} more" * (len(rest) > 1)
-    recording = _next_step(step, run, course)
+    recording = _next_step(step, run, driver)
     recording.premise = (
         f"if another batch reaches {names}, which this one gives no gradient. Freeze what no batch reaches"
     )
     return [recording]
 
 
-def _next_step(step: Step, run: CaptureContext, course: Course) -> Recording:
+def _next_step(step: Step, run: CaptureContext, driver: LoopDriver) -> Recording:
     recorder, loop = run.recorder, run.loop
     recorder.tracker.settle()
     warmup = list(run.operations)
     recorder.start_step(build_graph=True)
     returned, builder = run.returned(), recorder.builder
     assert builder is not None
-    course.step()
+    driver.step()
     run.name_optimizer_state()
     if loop.assumed_loss.labels is not None:
         labels = run.storage_of(loop.assumed_loss.labels)

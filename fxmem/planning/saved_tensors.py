@@ -142,10 +142,10 @@ def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
 def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTrace:
     listener = _Listener()
     model: nn.Module = legal.marked(listener.mark)
-    with capture_context(step.replace(model=model), guesser) as run, run.course() as course:
+    with capture_context(step.replace(model=model), guesser) as run, run.driver() as driver:
         recorder = run.recorder
         run.loop.build_optimizer()
-        course.step()
+        driver.step()
 
         recorder.start_step(build_graph=True)
         assert recorder.builder is not None
@@ -155,8 +155,8 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
             attributes = vars(model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):
-            while course.advance():
-                course.step()
+            while driver.advance():
+                driver.step()
         recorder.tracker.settle()
         operations = run.operations[listener.first :]
         gone = set(recorder.builder.start.releases)

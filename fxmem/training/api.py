@@ -17,7 +17,7 @@ from fxmem.errors import InputError
 from fxmem.plans import Plan
 from fxmem.step import LoopKeywords, Networks, StepKeywords
 from fxmem.training.adapters import adapter_for
-from fxmem.training.loop.follower import Follower
+from fxmem.training.loop.scope import LoopScope
 from fxmem.training.managed_model import Scope
 from fxmem.training.model_patch import patch_of
 from fxmem.training.trainer_run import TrainerRun
@@ -51,7 +51,7 @@ def optimize(
             raise InputError(
                 "The second argument of optimize() is the optimizer. Pass the Config as config=."
             )
-        return Handle(Follower(model, optimizer, config, sample_input, budget, step))
+        return Handle(LoopScope(model, optimizer, config, sample_input, budget, step))
 
 
 class Handle:
@@ -151,7 +151,7 @@ def wrap(
             _wrap_trainer(model_or_trainer, config, sample_input, budget, dict(step))
         else:
             optimizer = step.pop("optimizer", None)
-            Follower(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()
+            LoopScope(model, optimizer, config, sample_input, budget, step, is_lasting=True).start()
         return model_or_trainer
 
 
@@ -182,7 +182,9 @@ def _wrap_trainer(trainer: Any, config: Any, sample_input: Any, budget: Any, ste
     def start(trainer: Any) -> Scope:
         settings, keywords, notes = adapter.configure(trainer, config, step)
         model, optimizer = adapter.model(trainer), given or adapter.optimizer(trainer)
-        scope = Follower(model, optimizer, settings, sample_input, budget, keywords, is_lasting=True, run=run)
+        scope = LoopScope(
+            model, optimizer, settings, sample_input, budget, keywords, is_lasting=True, run=run
+        )
         scope.notes += notes
         scope.start()
         return scope

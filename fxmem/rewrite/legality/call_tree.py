@@ -154,10 +154,10 @@ class Observer(private.DispatchMode):
             loop.build_optimizer()
         run = self.run.forward if loop.options.step is None else loop.step
         watched = partial(_Effects(self).run, run) if EffectWatch.is_possible() else run
-        with self.run.course(watched) as course, self:
-            course.step()
-            while course.may_vary and course.advance():
-                course.step()
+        with self.run.driver(watched) as driver, self:
+            driver.step()
+            while driver.may_vary and driver.advance():
+                driver.step()
         for attributes, forward in patched:
             attributes["forward"] = forward
             if forward is None:
@@ -214,7 +214,7 @@ class Observer(private.DispatchMode):
         return watched
 
 
-class Follower:
+class LoopScope:
     """Gives a trace what the example's call got from each child, and notes what the trace runs."""
 
     def __init__(self, observer: Observer, call: Event, tensors: list[torch.Tensor]) -> None:

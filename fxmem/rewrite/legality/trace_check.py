@@ -16,7 +16,7 @@ from torch import nn
 
 from fxmem._utils.bytecode import mentions
 from fxmem.capture.blocks import is_layer
-from fxmem.rewrite.legality.call_tree import Event, Follower, Observer, Transcript, flatten
+from fxmem.rewrite.legality.call_tree import Event, LoopScope, Observer, Transcript, flatten
 from fxmem.rewrite.legality.hazards import Hazards
 from fxmem.rewrite.state.arg_spec import layout_of, leaves, tensors_in
 from fxmem.rewrite.tracer import records
@@ -179,19 +179,19 @@ def checked_trace(
     """Trace one call, and refuse a graph that runs other ATen operations than that call did."""
     inputs: list[torch.Tensor] = []
     layout = layout_of(call.arguments, inputs)
-    follower = Follower(observer, call, inputs)
+    scope = LoopScope(observer, call, inputs)
     with call.settings.applied(), observer:  # type: ignore[union-attr]
-        traced = trace(module, layout, called, follower, coarse)
+        traced = trace(module, layout, called, scope, coarse)
     inlined = {id(module.get_submodule(path)) for path in traced.inlined}
     for part in () if coarse else (module, *map(module.get_submodule, sorted(traced.inlined))):
         if _may_have_filled_a_cache(part):
             raise Refusal("a new instance may first fill a cache", None if part is module else part)
-    if any(map(is_proxy, leaves([event.arguments for event in follower.events]))):
+    if any(map(is_proxy, leaves([event.arguments for event in scope.events]))):
         raise Refusal("it hands a tensor to compiled code", module if inlined else None)
-    results = [call.result, follower.result]
+    results = [call.result, scope.result]
     results = list(map(records.tensors_of, results)) if coarse else results
     real = Transcript(inputs, flatten(call, inlined), results[0], call)
-    run = Transcript(inputs, follower.events, results[1], call)
+    run = Transcript(inputs, scope.events, results[1], call)
     if run.lines != real.lines or run.outside != real.outside:
         pairs = zip_longest(run.lines, real.lines)
         ran, wanted = next((pair for pair in pairs if pair[0] != pair[1]), ("other tensors", "its own"))
@@ -203,6 +203,6 @@ def checked_trace(
             bisect_left(run.positions, stop),
             [run.numbers[id(tensor)] for tensor in tensors if id(tensor) in run.numbers],
         )
-        for stop, tensors in follower.steps
+        for stop, tensors in scope.steps
     ]
     return _Proof(traced, real.lines, steps)

@@ -212,15 +212,15 @@ def calls_of(step: Step) -> list[tuple[str, Hashable, Shapes]]:
             finally:
                 inside.pop()
 
-        with capture_context(step, guesser) as run, run.course() as course:
+        with capture_context(step, guesser) as run, run.driver() as driver:
             for path, module in step.model.named_modules():
                 vars(module)[CALL_OVERRIDE] = functools.partial(
                     noted, path, module, vars(module)[CALL_OVERRIDE]
                 )
             run.loop.build_optimizer()
-            course.step()
-            while course.may_vary and course.advance():
-                course.step()
+            driver.step()
+            while driver.may_vary and driver.advance():
+                driver.step()
             return list(found)
 
     return past_checks(attempt, step)

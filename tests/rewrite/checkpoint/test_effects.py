@@ -31,7 +31,7 @@ def test_a_block_that_advances_an_iterator_keeps_its_activations_and_says_so():
 
 
 @pytest.mark.parametrize("changes", ["shapes", "values"])
-def test_a_recomputation_that_takes_another_course_raises_and_the_region_then_keeps(changes, device):
+def test_a_recomputation_that_takes_another_driver_raises_and_the_region_then_keeps(changes, device):
     def scaled(x):
         size = sys.getrecursionlimit() % 7 + 1  # out of a region's sight
         return x * size if changes == "values" else x + x.repeat(1, size).tanh().mean()

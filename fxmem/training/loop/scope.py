@@ -29,8 +29,8 @@ from fxmem.step import Step
 from fxmem.training import example_inputs, planning_copy
 from fxmem.training.joint_plan import Arrangement
 from fxmem.training.loop import replay
+from fxmem.training.loop.call_log import CallLog
 from fxmem.training.loop.calls import by_name, look_at
-from fxmem.training.loop.diary import Diary
 from fxmem.training.loop.rounds import Call
 from fxmem.training.managed_model import ONLY_BLOCKS, Scope
 from fxmem.training.model_patch import FAILED, RUNNING, Outdated, Watcher
@@ -47,18 +47,18 @@ _MOST_RETRIES = 4  # of calls whose outermost graph declines them. Two make it r
 
 
 class _Last(threading.local):
-    follower: weakref.ref[Follower] | None = None  # the one whose network this thread called last
+    scope: weakref.ref[LoopScope] | None = None  # the one whose network this thread called last
 
 
 _last = _Last()
-_following: weakref.WeakSet[Follower] = weakref.WeakSet()  # those that see each backward
+_following: weakref.WeakSet[LoopScope] = weakref.WeakSet()  # those that see each backward
 
 
-class Follower(Scope):
-    """A loop of single calls is planned for call by call, and any other by the rounds in its diary."""
+class LoopScope(Scope):
+    """A loop of single calls is planned for call by call, and any other by the rounds in its log."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._diary: Diary | None = None
+        self._log: CallLog | None = None
         self._blocks: Recipe | None = None
         self._was_called = False
         self._above_blocks: Arrangement | None = None  # a sample's, if every block as a region takes less
@@ -73,16 +73,16 @@ class Follower(Scope):
             for front in patch.fronts.values():
                 front.watcher = self._watcher
         has_own_loop = self._run is not None or (len(self._patches[0].fronts) > 1 and not self._is_list)
-        self._keep_diary(None if has_own_loop or self.policy.in_backward else Diary())
+        self._keep_log(None if has_own_loop or self.policy.in_backward else CallLog())
 
     def _suspend(self, quietly: bool) -> None:
-        self._keep_diary(None)
+        self._keep_log(None)
         super()._suspend(quietly)
 
     def _forget_the_loop(self) -> None:
         self._blocks = None
-        if self._diary is not None:
-            self._diary.unlearn(())
+        if self._log is not None:
+            self._log.unlearn(())
 
     def _distrust(self) -> None:
         super()._distrust()
@@ -153,11 +153,11 @@ class Follower(Scope):
             needed,
         )
 
-    def _keep_diary(self, diary: Diary | None) -> None:
-        self._diary = diary
-        (_following.discard if diary is None else _following.add)(self)
+    def _keep_log(self, log: CallLog | None) -> None:
+        self._log = log
+        (_following.discard if log is None else _following.add)(self)
         (ENTRY.add if _following else ENTRY.remove)(_run_backward)
-        self._watch_parts(diary is not None)
+        self._watch_parts(log is not None)
 
     def _watch_parts(self, is_on: bool) -> None:
         for patch in self._patches:
@@ -174,19 +174,19 @@ class Follower(Scope):
         if not self._is_whole():
             self.stop(quietly=True)
             return False
-        if is_compiled and self._diary is not None:  # its results cannot be marked without a graph break
-            self._keep_diary(None)
+        if is_compiled and self._log is not None:  # its results cannot be marked without a graph break
+            self._keep_log(None)
         module, is_outermost, is_noted = module(), RUNNING.scope is None, False
-        if is_outermost and self._diary is not None:
+        if is_outermost and self._log is not None:
             if (joint := self._joined()) is not None:
                 return joint._begin(weakref.ref(module), entry, args, kwargs, is_compiled)
             self._settle()
-        diary, has_graph = self._diary if is_outermost else None, torch.is_grad_enabled()
+        log, has_graph = self._log if is_outermost else None, torch.is_grad_enabled()
         is_root = entry is not None and not self._is_list
-        if has_graph or (diary is not None and (not is_root or diary.is_open())):
+        if has_graph or (log is not None and (not is_root or log.is_open())):
             if has_graph:
                 self._review(entry or "forward")
-            is_noted = self._before_call(diary, module, is_root, args, kwargs)
+            is_noted = self._before_call(log, module, is_root, args, kwargs)
         if is_compiled or not is_outermost:
             return False
         RUNNING.scope, self._running = (
@@ -199,8 +199,8 @@ class Follower(Scope):
     def _end(self, result: Any) -> None:
         scope, RUNNING.scope = RUNNING.scope, None  # a joint scope, if this one has just handed over
         (DECLINES.listener, is_noted, _), scope._running = scope._running, ()
-        if is_noted and scope._diary is not None:
-            scope._diary.failed() if result is FAILED else scope._diary.returned(result)
+        if is_noted and scope._log is not None:
+            scope._log.failed() if result is FAILED else scope._log.returned(result)
 
     def _hear_decline(self, forward: Forward) -> bool:
         """A guard has failed for a reason that no check of the call showed."""
@@ -220,13 +220,13 @@ class Follower(Scope):
         return False
 
     def _before_call(
-        self, diary: Diary | None, module: nn.Module, is_root: bool, args: Any, kwargs: Any
+        self, log: CallLog | None, module: nn.Module, is_root: bool, args: Any, kwargs: Any
     ) -> bool:
-        """Plan for a call, if it needs that. Say whether the diary has it."""
+        """Plan for a call, if it needs that. Say whether the log has it."""
         entry, batch = self._called_entry, self._run.batch if self._run and self._run.is_followed else None
         own = by_name(module, args, kwargs) if entry == "forward" else (args, kwargs)
         look, autocast = look_at(own if batch is None else batch), _autocast_now()
-        if diary is not None and not diary.call(module, (args, kwargs), look, autocast):
+        if log is not None and not log.call(module, (args, kwargs), look, autocast):
             return False
         try:
             if self._sampled and not any(
@@ -237,25 +237,25 @@ class Follower(Scope):
             ):
                 self._sampled = []
             if self._sampled:
-                return diary is not None
+                return log is not None
             self._note_gradients()
-            if is_root and torch.is_grad_enabled() and (diary is None or diary.is_plain):
+            if is_root and torch.is_grad_enabled() and (log is None or log.is_plain):
                 is_own = entry == "forward" and batch is None
                 self._turn_to(look, (self._options.autocast or autocast) if is_own else None)
                 self._plan_if_due(look, batch, entry, args, kwargs)
-                if diary is not None and self._has_limit:
-                    is_first = not diary.rounds and self.arrangement is self._above_blocks
-                    if len(diary.events) > 1 or (is_first and self.arrangement is not None):
+                if log is not None and self._has_limit:
+                    is_first = not log.rounds and self.arrangement is self._above_blocks
+                    if len(log.events) > 1 or (is_first and self.arrangement is not None):
                         self._run_on_blocks()
-            elif diary is not None and (diary.is_covered or not diary.is_plain):
-                self._plan_round(diary)
-            elif diary is not None or (self._is_list and self.arrangement is None):
+            elif log is not None and (log.is_covered or not log.is_plain):
+                self._plan_round(log)
+            elif log is not None or (self._is_list and self.arrangement is None):
                 self._run_on_blocks()
         except BaseException:
-            if diary is not None:
-                diary.failed()
+            if log is not None:
+                log.failed()
             raise
-        return diary is not None
+        return log is not None
 
     def _note_gradients(self) -> None:
         """Gradients that are there at a call, as in accumulation or before a late `zero_grad`, take room."""
@@ -278,7 +278,7 @@ class Follower(Scope):
     def _plan_sample(self, subject: planning_copy.PlanningCopy) -> None:
         """A sample does not say how many calls come before a backward, so the first round leaves room."""
         super()._plan_sample(subject)
-        if self._diary is None or not self._has_limit or subject.options.step or self.arrangement is None:
+        if self._log is None or not self._has_limit or subject.options.step or self.arrangement is None:
             return
         blocks, plan = self._every_block(), self.arrangement.plan
         if blocks.regions and {*map(type, blocks.techniques)} <= {*map(type, plan.recipe.techniques)}:
@@ -296,42 +296,42 @@ class Follower(Scope):
             )
         return self._blocks
 
-    def _plan_round(self, diary: Diary) -> None:
+    def _plan_round(self, log: CallLog) -> None:
         """Plan for the rest of a round, as an earlier one went on."""
-        known = diary.rounds
+        known = log.rounds
         for grows in (True, False):
-            if not diary.is_covered and not diary.foresee(grows):
+            if not log.is_covered and not log.foresee(grows):
                 return self._run_on_blocks()
             try:
-                return self._plan_rounds(diary)
+                return self._plan_rounds(log)
             except (BudgetError, CaptureError) as error:
-                diary.unlearn(known)
+                log.unlearn(known)
                 if not grows or isinstance(error, BudgetError):  # else a size grew that is not the batch's
                     raise
 
-    def _plan_rounds(self, diary: Diary) -> None:
-        if self._planned_rounds is not diary.rounds:
+    def _plan_rounds(self, log: CallLog) -> None:
+        if self._planned_rounds is not log.rounds:
             model, options = self.model, dataclasses.replace(self._options, step=None)
             options = planning_copy.as_it_runs(
-                model, dataclasses.replace(options, optimizer=self._optimizers(diary))
+                model, dataclasses.replace(options, optimizer=self._optimizers(log))
             )
             keeping = range(len(self._networks)) if self._accumulates else self._keeping
-            subject = planning_copy.of_calls(model, *replay.as_step(model, diary.rounds, keeping, options))
+            subject = planning_copy.of_calls(model, *replay.as_step(model, log.rounds, keeping, options))
             present = self.arrangement if self._has_limit else None
             try:
                 found = self._arrange(subject, self._budget_now(), present)
             except BudgetError as error:
                 raise BudgetError(f"{error}\n  {_ESTIMATED}", error.lowest_peak_bytes) from None
-            self.arrangement, self._weights, self._planned_rounds = found, Weights(model), diary.rounds
+            self.arrangement, self._weights, self._planned_rounds = found, Weights(model), log.rounds
             self.coverage, self._kept, self._is_share_open = Coverage(self._has_limit), {}, False
-            diary.resizes = found.resizes
+            log.resizes = found.resizes
         assert self.arrangement is not None
         self._follow(self.arrangement, "forward")
 
-    def _optimizers(self, diary: Diary) -> Optimizers:
+    def _optimizers(self, log: CallLog) -> Optimizers:
         """Return the loop's optimizers, and an assumed one for each network that trains without."""
         found = list(self.optimizers)
-        calls = (event for events in diary.rounds for event in events if isinstance(event, Call))
+        calls = (event for events in log.rounds for event in events if isinstance(event, Call))
         trained = {id(call.module()) for call in calls if call.has_graph}
         for scope in self._members or [self]:
             for network in () if scope.optimizers else networks_of(scope.model):
@@ -342,45 +342,45 @@ class Follower(Scope):
 
     def _settle(self) -> None:
         """If a round is over, and was a new one, plan for it."""
-        diary = self._diary
-        if diary is None:
+        log = self._log
+        if log is None:
             return
-        known, root = diary.rounds, None if self._is_list else self.model
-        if not diary.finish(root, self._options.loss is not None):
+        known, root = log.rounds, None if self._is_list else self.model
+        if not log.finish(root, self._options.loss is not None):
             return
-        self._watch_parts(not diary.is_plain)
-        calls = [event for event in diary.rounds[-1] if isinstance(event, Call)]
-        needs_no_plan = diary.is_plain or bool(self._sampled)
+        self._watch_parts(not log.is_plain)
+        calls = [event for event in log.rounds[-1] if isinstance(event, Call)]
+        needs_no_plan = log.is_plain or bool(self._sampled)
         if not self._has_limit:
-            self._keep_diary(None)
+            self._keep_log(None)
             needs_no_plan = self.arrangement is not None or all(call.module() is root for call in calls)
         if needs_no_plan:
             if self.arrangement is not None:
                 self._follow(self.arrangement, "forward")
             return
-        is_new_form = all(len(events) != len(diary.rounds[-1]) for events in known)
+        is_new_form = all(len(events) != len(log.rounds[-1]) for events in known)
         self._is_share_open |= is_new_form and self._options.step is None
         try:
-            self._plan_rounds(diary)
+            self._plan_rounds(log)
         except (BudgetError, CaptureError) as error:
-            diary.unlearn(known)
+            log.unlearn(known)
             if self._has_limit:
                 raise
             self.notes.append(f"{ONLY_BLOCKS} {error}")
             self._failures.append(self.notes[-1])
 
-    def _joined(self) -> Follower | None:
+    def _joined(self) -> LoopScope | None:
         """Return a new scope for this one's networks and another's, if their calls show them in one loop."""
         if not self._has_limit or self.policy.scaled or self._options.parallel is not None:
             return None
-        other, before = _last.follower() if _last.follower else None, self._was_called
-        _last.follower, self._was_called = weakref.ref(self), True
-        if other is self or other is None or other._diary is None or not other._is_whole():
+        other, before = _last.scope() if _last.scope else None, self._was_called
+        _last.scope, self._was_called = weakref.ref(self), True
+        if other is self or other is None or other._log is None or not other._is_whole():
             return None
-        assert self._diary is not None
-        if not (before or other._diary.is_open()) or device_of(other.model) != device_of(self.model):
+        assert self._log is not None
+        if not (before or other._log.is_open()) or device_of(other.model) != device_of(self.model):
             return None
-        diaries = other._diary, self._diary
+        logs = other._log, self._log
         members = tuple(member for scope in (other, self) for member in scope._members or [scope])
         for scope in (other, self):
             if scope._members:
@@ -395,7 +395,7 @@ class Follower(Scope):
             "device": first._options.device,
             "accumulation": max(m._options.accumulation for m in members),
         }
-        joint = Follower(
+        joint = LoopScope(
             networks, optimizers or None, first._planning_config(casts=False), None, None, settings
         )
         joint._budget = Budget(nbytes=min(sizes)) if sizes else Budget(share=min(shares)) if shares else None
@@ -405,11 +405,11 @@ class Follower(Scope):
         joint._watcher.sees_compiled = True
         joint._distrust()
         joint.start()
-        assert joint._diary is not None
-        joint._diary.take_over(diaries)
+        assert joint._log is not None
+        joint._log.take_over(logs)
         for member in members:
             member.joint = joint
-        _last.follower = weakref.ref(joint)
+        _last.scope = weakref.ref(joint)
         return joint
 
 
@@ -428,7 +428,7 @@ def _run_backward(
     )
     scopes = [scope for scope in _following if scope._is_whole()] if is_real else []
     reached = [
-        s for s in scopes if s._diary and s._diary.backward(roots, keeps, creates, kwargs["accumulate_grad"])
+        s for s in scopes if s._log and s._log.backward(roots, keeps, creates, kwargs["accumulate_grad"])
     ]
     for scope in reached:
         if not scope._sampled:
@@ -437,8 +437,8 @@ def _run_backward(
     for scope in scopes:
         if scope not in reached:
             scope._watch_parts(True)  # the loop may have found another way into the model
-        elif scope._diary is not None:
-            scope._diary.returned(result if creates else None)
+        elif scope._log is not None:
+            scope._log.returned(result if creates else None)
             scope._settle()
     if not _following:
         ENTRY.remove(_run_backward)

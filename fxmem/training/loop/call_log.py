@@ -42,7 +42,7 @@ class _Token:
         self.entry = weakref.ref(entry)
 
 
-class Diary:
+class CallLog:
     """`rounds` are the costliest seen. It holds no tensor, no graph and no module."""
 
     __slots__ = (
@@ -76,8 +76,8 @@ class Diary:
                 self._dropped.append(entry)
         return any(entry.is_open for entry in self._entries)
 
-    def take_over(self, others: Iterable[Diary]) -> None:
-        """Go on with the rounds that other diaries are in."""
+    def take_over(self, others: Iterable[CallLog]) -> None:
+        """Go on with the rounds that other logs are in."""
         for other in others:
             self._aside.update(other._aside)
             for entry in other._entries if other.is_open() else ():

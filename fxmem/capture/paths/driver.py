@@ -31,7 +31,7 @@ _PILES = (
 )
 
 
-class Course:
+class LoopDriver:
     """`call` makes one call of the loop, and may return its cost. With no `draws` they are left to chance."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Course:
         self._has_ended_well = self._was_steady = False
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[Course]:
+    def watching(self) -> Iterator[LoopDriver]:
         thread, loop = threading.get_ident(), self._loop
 
         def note(optimizer: Any, *_: Any) -> None:
