@@ -7,6 +7,8 @@ import pytest
 
 from tests import host_cuda
 
+WORKSPACE_CONFIG = os.environ.get("CUBLAS_WORKSPACE_CONFIG")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -77,6 +79,13 @@ def default_workspace():
     from fxmem._torch.allocator import workspaces
 
     workspaces("cublas", (8, 0))
+
+
+@pytest.fixture(autouse=True)
+def own_workspace_config():
+    """Importing MONAI sets it, which changes every later figure for a GPU."""
+    if WORKSPACE_CONFIG is None:
+        os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
 
 
 @pytest.fixture(autouse=True)

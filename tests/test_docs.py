@@ -36,7 +36,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", MODULES)
 def test_a_modules_examples_give_what_they_show(name):
-    result = doctest.testmod(importlib.import_module(name), verbose=False)
+    module = importlib.import_module(name)
+    for library in re.findall(r">>> from (\w+) import", Path(module.__file__).read_text(encoding="utf-8")):
+        pytest.importorskip(library)
+    result = doctest.testmod(module, verbose=False)
     assert result.attempted and not result.failed
 
 
