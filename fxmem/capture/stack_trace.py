@@ -89,6 +89,13 @@ def _runs_itself(frame: FrameType, inner: Any) -> bool:
     return inner is frame
 
 
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield a frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def _innermost(frame: FrameType | None, in_file: Callable[[str], bool]) -> FrameType | None:
     while frame is not None and not in_file(frame.f_code.co_filename):
         frame = frame.f_back

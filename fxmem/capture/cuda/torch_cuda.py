@@ -19,7 +19,7 @@ from fxmem.capture.cuda.streams import host_generators, idle_streams
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.storage_tracker import StorageTracker
 from fxmem.capture.sandbox.patches import for_this_thread
-from fxmem.capture.stack_trace import PACKAGE, is_installed, is_users, user_line
+from fxmem.capture.stack_trace import PACKAGE, frames_from, is_installed, is_users, user_line
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.reductions import resident_threads
 from fxmem.errors import CaptureError
@@ -142,14 +142,8 @@ def _properties(card: Card) -> dict[str, Any]:
     }
 
 
-def _frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def _step_frames(depth_at_start: int) -> list[types.FrameType]:
-    frames = list(_frames(sys._getframe(1)))
+    frames = list(frames_from(sys._getframe(1)))
     return frames[: len(frames) - depth_at_start]
 
 
@@ -190,7 +184,7 @@ def cuda_runtime(recorder: Recorder, card: Card, device: torch.device) -> Iterat
     has_gpu = torch.cuda.is_available()
     # The step's frames all lie below the innermost frame that is the user's now.
     outer = itertools.dropwhile(
-        lambda frame: not is_users(frame.f_code.co_filename), _frames(sys._getframe())
+        lambda frame: not is_users(frame.f_code.co_filename), frames_from(sys._getframe())
     )
     depth = sum(1 for _ in outer) - 1
     may_be_told = functools.partial(_may_be_told, depth)

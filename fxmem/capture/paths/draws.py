@@ -20,7 +20,7 @@ import torch
 
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import Reachable
-from fxmem.capture.stack_trace import is_users
+from fxmem.capture.stack_trace import frames_from, is_users
 from fxmem.capture.tensors.lazy_values import Steer
 
 _LOW, _MEDIAN, _HIGH = 2**-24, 0.5, 1 - 2**-24
@@ -54,12 +54,6 @@ def _is_in_while(code: types.CodeType, number: int) -> bool:
 
 def _are_few(numbers: Any) -> bool:
     return numbers.ndim == 1 and len(numbers) <= _MOST_NUMBERS
-
-
-def _frames(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 class Draws:
@@ -193,7 +187,7 @@ class Draws:
         is_single, picks = result.numel() == 1, name.startswith(("randint", "multinomial"))
         if name not in _TORCH or not (is_single or (_are_few(result) and not picks)):
             return None
-        frame = next((f for f in _frames(sys._getframe()) if is_users(f.f_code.co_filename)), None)
+        frame = next((f for f in frames_from(sys._getframe()) if is_users(f.f_code.co_filename)), None)
         if frame is None:
             return None
         quantile_of = self._drawing(frame)

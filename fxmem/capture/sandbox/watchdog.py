@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-from fxmem.capture.stack_trace import is_users, runs_the_step, user_line
+from fxmem.capture.stack_trace import frames_from, is_users, runs_the_step, user_line
 from fxmem.errors import InputError
 
 # With no tensor operation, a step may compute this long in CPU time, or wait this long, as for a disk.
@@ -32,11 +32,7 @@ class Endless(BaseException):
 
 def _frames(frame: FrameType | None) -> list[FrameType]:
     """Return a stack, outermost frame first."""
-    frames = []
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
+    return list(frames_from(frame))[::-1]
 
 
 class Limits:
