@@ -174,10 +174,10 @@ class GRPOAdapter(TRLAdapter):
         tokens, tokenize = batch["prompt_ids"].tolist(), trainer._tokenize_prompts
 
         def tokenize_with_padding(prompts: list[Any]) -> Any:
-            ids, images, fields = tokenize(prompts)
-            if images is None and not fields:  # models skip the attention mask if there is no padding
+            ids, *media = tokenize(prompts)
+            if not any(media):  # models skip the attention mask if there is no padding
                 ids = [tokens, *[tokens[1:] or tokens] * (len(ids) - 1)]
-            return ids, images, fields
+            return ids, *media
 
         special = {*trainer._tokenizer.all_special_ids, *getattr(trainer, "eos_token_ids", ())}
         word = next((token for token in reversed(tokens) if token not in special), tokens[-1])
