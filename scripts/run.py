@@ -15,6 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = ["-m", "pytest", "--numprocesses", "2", "--dist", "loadfile"]
+CONSTRAINTS = Path("scripts", "constraints.txt")
 NO_TESTS = 5  # pytest's exit status
 
 # The environment, what pip installs in it, and what Python then runs.
@@ -49,16 +50,17 @@ def find_pip(environment):
 
 
 def install(job):
-    """Install what `job` needs, unless that was done for this pyproject.toml in this place."""
+    """Install what `job` needs, unless that was done for these requirements in this place."""
     environment, requirements = ROOT / JOBS[job][0], JOBS[job][1]
-    wanted = hashlib.sha256(repr((str(ROOT), requirements)).encode() + (ROOT / "pyproject.toml").read_bytes())
+    files = [(ROOT / name).read_bytes() for name in ("pyproject.toml", CONSTRAINTS)]
+    wanted = hashlib.sha256(repr((str(ROOT), requirements, files)).encode())
     stamp = environment / f"installed-{job}"
     is_current = stamp.is_file() and stamp.read_text() == wanted.hexdigest()
     if is_current and succeeds(python_of(environment), "-c", ""):
         return
     print(f"Installing into {environment}. The first time, torch can take several GB.", flush=True)
-    arguments = ["install", "--disable-pip-version-check", "--editable", *requirements]
-    subprocess.run([*find_pip(environment), *arguments], cwd=ROOT, check=True)
+    arguments = ["install", "--disable-pip-version-check", "--constraint", str(CONSTRAINTS), "--editable"]
+    subprocess.run([*find_pip(environment), *arguments, *requirements], cwd=ROOT, check=True)
     stamp.write_text(wanted.hexdigest())
 
 
