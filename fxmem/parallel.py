@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,6 +39,10 @@ class DDP:
         if cap is not None and not (type(cap) in (int, float) and 0 <= cap < math.inf):
             raise InputError(f"bucket_cap_mb={cap!r} must be a number of MiB, or None for torch's default.")
 
+    @property
+    def data_ranks(self) -> int:
+        return self.world_size
+
 
 @dataclass(frozen=True)
 class FSDP:
@@ -62,20 +66,120 @@ class FSDP:
 
     def __post_init__(self) -> None:
         _check(self, "no_sync")
-        ranks = self.reshard_after_forward
-        divides = type(ranks) is int and ranks >= 1 and self.world_size % ranks == 0
+        object.__setattr__(self, "units", self.mesh.units)
+
+    @property
+    def data_ranks(self) -> int:
+        return self.world_size
+
+    @property
+    def mesh(self) -> Mesh:
+        """The same layout as a `Mesh`, but that `fully_shard` is called for one rank too."""
+        options = {name: value for name, value in vars(self).items() if name != "world_size"}
+        return Mesh(shard=self.world_size, **options)
+
+
+DEGREES = ("replicate", "shard", "tensor", "context", "pipeline", "expert")
+SCHEDULES = ("1f1b", "gpipe")
+
+
+@dataclass(frozen=True, repr=False)
+class Mesh:
+    """Ranks along several dimensions, whose product, without `expert`, is the world size.
+
+    The example is the batch of one data-parallel rank, which its `tensor`, `context` and `pipeline` ranks
+    share. docs/reference/parallel.md says what each option means.
+
+    >>> mesh = Mesh(shard=4, tensor=8, sequence_parallel=True)
+    >>> mesh, mesh.world_size, mesh.data_ranks
+    (Mesh(shard=4, tensor=8, sequence_parallel=True), 32, 4)
+    """
+
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+    context: int = 1  # weights are sharded over these ranks too
+    pipeline: int = 1
+    expert: int = 1  # taken from the `shard` x `context` ranks
+    _: KW_ONLY
+    tp_plan: Mapping[str, Any] | None = field(default=None, hash=False)  # path pattern to style
+    parallelize: Callable[..., Any] | None = None  # of (model, tensor dimension's mesh), in place of a plan
+    sequence_parallel: bool = False
+    loss_parallel: bool = False
+    schedule: str = "1f1b"
+    micro_batches: int | None = None  # that a pipeline cuts the example into; by default one for each stage
+    reshard_after_forward: bool | int | None = None
+    mp_policy: MixedPrecisionPolicy | None = None
+    cpu_offload: bool = False
+    units: Any = None
+    no_sync: bool = False
+
+    def __post_init__(self) -> None:
+        for name in (*DEGREES, *(["micro_batches"] if self.micro_batches is not None else [])):
+            if type(getattr(self, name)) is not int or getattr(self, name) < 1:
+                raise InputError(f"{name}={getattr(self, name)!r} must be a whole number, 1 or more.")
+        _check(self, "sequence_parallel", "loss_parallel", "cpu_offload", "no_sync")
+        self._check_sharding()
+        self._check_tensor()
+        self._check_pipeline()
+
+    @property
+    def world_size(self) -> int:
+        return self.replicate * self.shard * self.tensor * self.context * self.pipeline
+
+    @property
+    def data_ranks(self) -> int:
+        """How many different batches one step takes."""
+        return self.replicate * self.shard
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether `fully_shard` is called. Replicas with no other dimension or option are DDP's."""
+        has_options = self.mp_policy is not None or self.cpu_offload or self.units is not None
+        return has_options or self.shard * self.context > 1 or 1 < self.replicate < self.world_size
+
+    def __repr__(self) -> str:
+        given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        return f"Mesh({', '.join(f'{name}={getattr(self, name)!r}' for name in given)})"
+
+    def _check_sharding(self) -> None:
+        ranks, sharing = self.reshard_after_forward, self.shard * self.context
+        divides = type(ranks) is int and ranks >= 1 and sharing % ranks == 0
         if not (ranks is None or isinstance(ranks, bool) or divides):
             raise InputError(
-                f"reshard_after_forward={ranks!r} must be True, False, None or a divisor of the world size, "
-                f"{self.world_size}."
+                f"reshard_after_forward={ranks!r} must be True, False, None or a divisor of the {sharing} "
+                "ranks that share a weight."
+            )
+        if sharing % self.expert:
+            raise InputError(
+                f"expert={self.expert} must divide shard x context, {sharing}, whose ranks hold the experts."
             )
         if self.mp_policy is not None:
             _check_policy(self.mp_policy)
         if self.units is not None:
             object.__setattr__(self, "units", _parse_units(self.units))
 
+    def _check_tensor(self) -> None:
+        plan = self.tp_plan
+        if plan is not None and not (isinstance(plan, Mapping) and all(isinstance(k, str) for k in plan)):
+            raise InputError('tp_plan= must map module paths to styles, as {"layers.*.up": "colwise"} does.')
+        if self.parallelize is not None and not callable(self.parallelize):
+            raise InputError("parallelize= must be a function of the model and a DeviceMesh.")
+        if self.parallelize is not None and (plan is not None or self.sequence_parallel):
+            raise InputError("parallelize= does the work of tp_plan= and sequence_parallel=; pass it alone.")
 
-Parallel = DDP | FSDP
+    def _check_pipeline(self) -> None:
+        if not isinstance(self.schedule, str) or self.schedule.lower() not in SCHEDULES:
+            raise InputError(f"schedule={self.schedule!r} must be {' or '.join(map(repr, SCHEDULES))}.")
+        object.__setattr__(self, "schedule", self.schedule.lower())
+        if self.schedule == "1f1b" and (self.micro_batches or self.pipeline) < self.pipeline:
+            raise InputError(
+                f"1F1B needs a micro-batch for each of the {self.pipeline} stages, and micro_batches is "
+                f"{self.micro_batches}."
+            )
+
+
+Parallel = DDP | FSDP | Mesh
 
 
 def _check(parallel: Parallel, *switches: str) -> None:
