@@ -10,9 +10,10 @@ from torch import nn
 
 import fxmem
 from benchmarks.meter import true_peak
-from fxmem.training import managed_model, model_patch
+from fxmem.training import model_patch
 from fxmem.training.loop.calls import least_padded, look_at
 from fxmem.training.replan import is_covered
+from fxmem.training.scope import arranging
 from tests.truth import without_absent_workspaces
 
 ROWS = 512
@@ -121,8 +122,8 @@ def assert_kept(make, step, share, enter=None, device="cpu", rows=(ROWS, ROWS)):
 
 @pytest.fixture
 def plannings(monkeypatch):
-    seen, arrange = [], managed_model.arrange
-    monkeypatch.setattr(managed_model, "arrange", lambda *given: seen.append(1) or arrange(*given))
+    seen, arrange = [], arranging.arrange
+    monkeypatch.setattr(arranging, "arrange", lambda *given: seen.append(1) or arrange(*given))
     return seen
 
 

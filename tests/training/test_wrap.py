@@ -16,8 +16,9 @@ import fxmem
 from benchmarks.meter import true_peak
 from fxmem.devices.catalogue import resolve_device
 from fxmem.rewrite.techniques.mixed_precision import Casts
-from fxmem.training import example_inputs, managed_model
+from fxmem.training import example_inputs
 from fxmem.training.replan import Coverage, is_within
+from fxmem.training.scope import arranging
 from tests.training.loops import IN_BACKWARD, adamw, batch, holding_step, mlp, turn
 from tests.truth import SCALARS
 
@@ -45,13 +46,13 @@ def assert_same_gradients(model, plain, loss_of):
 @pytest.fixture
 def plannings(monkeypatch):
     """The shapes of each batch that is planned for or proven."""
-    seen, arrange = [], managed_model.arrange
+    seen, arrange = [], arranging.arrange
 
     def noting(step, *rest):
         seen.append(example_inputs.shapes_of(step.example_input))
         return arrange(step, *rest)
 
-    monkeypatch.setattr(managed_model, "arrange", noting)
+    monkeypatch.setattr(arranging, "arrange", noting)
     return seen
 
 
