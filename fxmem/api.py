@@ -14,6 +14,7 @@ from torch import nn
 from typing_extensions import Unpack
 
 from fxmem._utils.privacy import Redactor
+from fxmem._utils.progress import Progress
 from fxmem.analysis import predict
 from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.waste import find_waste
@@ -28,7 +29,6 @@ from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
 from fxmem.planning.planner import Planner, unplanned_recipe
-from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
 from fxmem.report import Report

@@ -8,13 +8,13 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fxmem._utils.progress import Progress
 from fxmem.budgets import Budget
 from fxmem.capture.assumed_loss import OWN_LOSSES
 from fxmem.config import Config
 from fxmem.graph import Category
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
-from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import Proof, prove
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fxmem._utils.progress import Progress
 from fxmem.analysis import Prediction
 from fxmem.analysis.logits import MOVE_THE_LOSS, logits_hints
 from fxmem.errors import FxmemError
@@ -17,7 +18,6 @@ from fxmem.planning.advice.gpu_count import cards_of, more_cards
 from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion
 from fxmem.planning.advice.variants import Variant, collect_prediction, starting_point
-from fxmem.planning.progress import Progress
 from fxmem.planning.weightless_copy import Kept
 from fxmem.step import Step
 

@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from fxmem._utils.privacy import Redactor
+from fxmem._utils.progress import Progress
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.run_peaks import Run
@@ -28,7 +29,6 @@ from fxmem.planning.batch_size.sizes import SIZES
 from fxmem.planning.budget_errors import refuse_sparse_state
 from fxmem.planning.micro_batches import with_gradient_cache
 from fxmem.planning.planner import Planner
-from fxmem.planning.progress import Progress
 from fxmem.planning.recapture import prove
 from fxmem.planning.weightless_copy import Kept
 from fxmem.plans import Plan
