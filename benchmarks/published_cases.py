@@ -495,3 +495,24 @@ def pretraining(
         (),
         {"step": step, "optimizer": lambda weights: torch.optim.Adam(weights, weight_decay=1e-4)},
     )
+
+
+def gpt2_zero3() -> Case:
+    from transformers import GPT2Config
+
+    config = GPT2Config(n_embd=1600, n_layer=48, n_head=25, use_cache=False)
+    with torch.device("cpu"):
+        built = fxmem.build_model(config, attention="eager")
+    built.gradient_checkpointing_enable({"use_reentrant": True})
+
+    def step(engine: Any, batch: tuple[Tensor, Tensor], _: Any) -> None:
+        def loss(logits: Tensor) -> Tensor:
+            return F.cross_entropy(logits[:, :-1].contiguous().flatten(0, 1), batch[0][:, 1:].flatten())
+
+        engine.backward(loss(engine(input_ids=batch[0], attention_mask=batch[1]).logits))
+        engine.step()
+
+    lightnings = {"overlap_comm": True, "reduce_bucket_size": 2e8, "sub_group_size": 1e12}
+    settings = {"fp16": {"enabled": True}, "optimizer": {"type": "Adam"}, "zero_optimization": lightnings}
+    batch = _ids(40, 1024), torch.ones(40, 1024, dtype=torch.int64, device="cpu")
+    return built, batch, {"step": step, "parallel": fxmem.ZeRO(4, stage=3, config=settings)}

@@ -9,7 +9,7 @@ from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
 from fxmem.devices.registry import register_memory_rule
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
-from fxmem.parallel import DDP, FSDP, Mesh
+from fxmem.parallel import DDP, FSDP, Mesh, ZeRO
 from fxmem.planning.batch_size.largest_batch import Fit
 from fxmem.plans import Plan
 from fxmem.report import Report
@@ -32,6 +32,7 @@ __all__ = [
     "PlanError",
     "Report",
     "RewriteError",
+    "ZeRO",
     "accumulate",
     "analyze",
     "build_model",

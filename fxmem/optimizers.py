@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import functools
 import importlib
 import importlib.util
 import types
@@ -64,6 +65,17 @@ def make_optimizer(make: Callable[..., Any], model: nn.Module, trainable: list[n
         return SparseAdamWithAdamW(trainable)
     sees_model = isinstance(make, TrainerOptimizer) or getattr(make, "fxmem_sees_model", False) is True
     return make(trainable, model) if sees_model else make(trainable)
+
+
+def deepspeeds_optimizer(name: str, is_torchs: bool) -> Any:
+    """Return what allocates as the optimizer that a DeepSpeed config names. Its own Adam is fused."""
+    if name.lower() in ("adam", "adamw"):
+        return torch.optim.AdamW if is_torchs else functools.partial(torch.optim.AdamW, fused=True)
+    if name.lower() not in map(str.lower, vars(torch.optim)):
+        raise InputError(
+            f"fxmem does not model DeepSpeed's optimizer {name!r}. Pass a like one as optimizer=."
+        )
+    return _named(name)
 
 
 def seeing_the_model(make: Any) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
+from fxmem._utils.deepspeed_config import ZERO, DeepSpeedConfig
 from fxmem.errors import InputError
 
 if TYPE_CHECKING:
@@ -179,7 +180,62 @@ class Mesh:
             )
 
 
-Parallel = DDP | FSDP | Mesh
+@dataclass(frozen=True)
+class ZeRO:
+    """DeepSpeed's ZeRO on `world_size` ranks, each with a batch like the example.
+
+    `config` is a DeepSpeed config, as a path or a dict. `stage`, `offload_optimizer` and `offload_param`
+    stand for its entries of those names.
+
+    >>> ZeRO(8, config={"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}}).offload_param
+    True
+    """
+
+    world_size: int
+    stage: int | None = None
+    config: Any = field(default=None, hash=False)
+    _: KW_ONLY
+    offload_optimizer: bool | None = None
+    offload_param: bool | None = None
+    no_sync: bool = field(default=False, repr=False)  # the built-in loop sets it
+
+    def __post_init__(self) -> None:
+        config = self.settings
+        if self.config is not None:
+            object.__setattr__(self, "config", config.entries)
+        written = {
+            name: bool(config.offload(name)) or None for name in ("offload_optimizer", "offload_param")
+        }
+        for name, value in {"stage": config.count(f"{ZERO}.stage"), **written}.items():
+            given = getattr(self, name)
+            if None not in (given, value) and given != value:
+                raise InputError(f"{name}={given!r} contradicts the config, by which it is {value}.")
+            object.__setattr__(self, name, value if given is None else given)
+        if type(self.stage) is not int or not 1 <= self.stage <= 3:
+            found = "none" if self.stage is None else repr(self.stage)
+            hint = " Stage 0 shards nothing: use DDP." * (self.stage == 0)
+            raise InputError(
+                f"ZeRO needs a stage of 1, 2 or 3, by stage= or in its config, and has {found}.{hint}"
+            )
+        _check(self, "no_sync", *(name for name in written if getattr(self, name) is not None))
+        if self.offload_param and self.stage < 3 and not written["offload_param"]:  # a config's is ignored
+            raise InputError("offload_param= needs stage 3.")
+
+    @property
+    def data_ranks(self) -> int:
+        return self.world_size
+
+    @property
+    def settings(self) -> DeepSpeedConfig:
+        return DeepSpeedConfig({} if self.config is None else self.config)
+
+    def with_precision(self, asked: torch.dtype | None) -> ZeRO:
+        """Fill in the config's "auto" for bf16 and fp16, as a trainer does with its own setting."""
+        name = {torch.bfloat16: "bf16", torch.float16: "fp16", None: None}[self.settings.precision(asked)]
+        return replace(self, config={**(self.config or {}), name: {"enabled": True}}) if name else self
+
+
+Parallel = DDP | FSDP | Mesh | ZeRO
 
 
 def _check(parallel: Parallel, *switches: str) -> None:

@@ -16,8 +16,8 @@ from fxmem._torch.cuda import tensors_in
 from fxmem._utils.units import parse_dtype
 from fxmem.devices.catalogue import Card, resolve_device
 from fxmem.errors import InputError
-from fxmem.optimizers import parse_optimizer
-from fxmem.parallel import Parallel
+from fxmem.optimizers import deepspeeds_optimizer, parse_optimizer
+from fxmem.parallel import Parallel, ZeRO
 
 
 class LoopKeywords(TypedDict, total=False):
@@ -74,6 +74,8 @@ class StepOptions:
         for name in ("dtype", "autocast"):
             if keywords.get(name) is not None:
                 keywords[name] = parse_dtype(keywords[name], name)
+        if isinstance(keywords.get("parallel"), ZeRO):
+            keywords = _under_deepspeed(keywords["parallel"], keywords)
         keywords["optimizer"] = parse_optimizer(keywords.get("optimizer", "adamw"))
         options = cls(**keywords)
         options._check()
@@ -116,6 +118,23 @@ class StepOptions:
                         f"{name}= describes the built-in loop, which step= replaces. "
                         "Do it inside your step, and pass its tensors in example_input."
                     )
+
+
+def _under_deepspeed(zero: ZeRO, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The config gives the defaults. Its 16-bit weights take the place of autocast, as under Accelerate."""
+    zero = zero.with_precision(keywords.get("autocast") or keywords.get("dtype"))
+    config, is_built_in = zero.settings, keywords.get("step") is None
+    defaults: dict[str, Any] = (
+        {"accumulation": config.accumulation(zero.world_size) or 1} if is_built_in else {}
+    )
+    if "optimizer" not in keywords and (name := config.value("optimizer.type")):
+        defaults["optimizer"] = deepspeeds_optimizer(
+            str(name), bool(config.switch("optimizer.params.torch_adam"))
+        )
+    keywords = {**defaults, **keywords, "parallel": dataclasses.replace(zero, no_sync=is_built_in)}
+    if keywords.get("optimizer", "") is None and keywords.get("training", True):
+        raise InputError("ZeRO trains through an optimizer, so it takes no optimizer=None.")
+    return keywords | ({"autocast": None} if config.precision(None) else {})
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

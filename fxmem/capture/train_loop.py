@@ -127,7 +127,7 @@ class Loop:
             self.optimizer = make_optimizer(given, self.model, trainable)
             if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
                 raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
-        for optimizer in self.sandbox.optimizers if options.step else instances or [self.optimizer]:
+        for optimizer in (self.sandbox.optimizers if options.step else instances) or [self.optimizer]:
             if self._rank is not None and optimizer is not None:
                 self._rank.adopt(optimizer)
             wrapped_models.lend(optimizer)
