@@ -176,7 +176,12 @@ def hollow_tensor(cls: type[Any]) -> Any:
 def is_saved_as_input(tensor: torch.Tensor) -> bool:
     """In a pack hook: is this other than an output of the operation that saves it?"""
     node = tensor.grad_fn
-    return node is None or node._sequence_nr() < torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
+    return node is None or node._sequence_nr() < nodes_made() - 1
+
+
+def nodes_made() -> int:
+    """Return how many autograd nodes this thread has made. An operation makes its node before it saves."""
+    return torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
 
 
 def called_module(frame: types.FrameType) -> nn.Module | None:

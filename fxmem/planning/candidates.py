@@ -79,10 +79,17 @@ class Chain:
                 self._options[before:] = self._ever_chosen(call, self._options[before:])
                 own = [option.choice.regions for option in self._options[before:] if option.choice]
                 useful[signature] = [_Kind(outer.nodes, bool(rest)) for outer, *rest in own]
-            if limits.host_bytes and call.path in legal.wholes:
-                kinds = [_Kind(None, nested, offload=True) for nested in (False, True)]
+            if limits.host_bytes and call.path in legal.offloads:
+                kinds = [_Kind(None, nested, offload=True) for nested in (False, call.path in legal.wholes)]
                 rationed = limits.offloads
-                self._offer(call, [k for k in kinds if rationed is None or (call.path, k.nested) in rationed])
+                self._offer(
+                    call,
+                    [
+                        k
+                        for k in dict.fromkeys(kinds)
+                        if rationed is None or (call.path, k.nested) in rationed
+                    ],
+                )
 
     def solutions(self) -> list[Solution]:
         """Return the pass's best trades, lowest peak first."""
@@ -161,6 +168,7 @@ class Chain:
             kept = sum(change for time, change in changes.items() if time <= self._crest)
             if kept < 0:
                 peak = self._simulator.peak([effect], changes, self._windows(start, stop))
+                peak += sum(size for _, size in effect.loads[-1:])  # on its way for a like call before it
                 regions = (region, *(other for choice in inner for other in choice.regions))
                 self._options.append(Option(start, stop, peak, kept, effect.seconds, Choice(regions, effect)))
 

@@ -21,6 +21,7 @@ def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> Leg
     found = find_legal_regions(alone, config, scales_loss)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
+    found.offloads -= (holders | {""}) if units else set()
     found.graphs = {
         path: _between_calls(graph, units | holders)
         for path, graph in found.graphs.items()

@@ -151,7 +151,7 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
         assert recorder.builder is not None
         listener.run, listener.first = run, len(run.operations)
         residents = list(recorder.tracker.alive)
-        for path in legal.wholes | legal.graphs.keys():
+        for path in legal.wholes | legal.offloads | legal.graphs.keys():
             attributes = vars(model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby, pairwise
 
 from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.graph import Category, Operation, Phase, Storage
@@ -37,12 +37,21 @@ class Effect:
     flops: int
     seconds: float
     host_bytes: int = 0
+    loads: tuple[
+        tuple[int, int], ...
+    ] = ()  # of an offload, in forward's order: when backward asks, and bytes
+    in_flight: tuple[tuple[Storage, int], ...] = ()  # until which operation a copy to the host holds each
 
 
 def _is_out_of_reach(storage: Storage, maker: Operation) -> bool:
     """Gathered weights and their buffers come and go around a module's forward, whatever regions it has."""
     in_forward = maker.phase is Phase.FORWARD and storage.category is Category.TEMPORARIES
     return in_forward or storage.category is Category.PARAMETERS
+
+
+def _travels(storage: Storage) -> bool:
+    is_weight = storage.category in (Category.PARAMETERS, Category.BUFFERS)
+    return storage.counted and storage.nbytes >= SMALLEST_OFFLOAD and not is_weight
 
 
 def _recomputations(saves: Sequence[Save], when: int) -> Iterator[tuple[int, list[int]]]:
@@ -120,31 +129,60 @@ class Simulator:
 
     def _offload(self, start: Point, stop: Point, inner: Sequence[Effect]) -> Effect:
         """Return the effect of sending to the host what a call saves, its regions' inputs included."""
-        assert self._link_bandwidth is not None
         saves = self._saves(start, stop, inner)
-        moved: dict[Storage, list[Save]] = defaultdict(list)
-        for save in saves:
-            storage = save.storage
-            is_weight = storage.category in (Category.PARAMETERS, Category.BUFFERS)
-            if storage.counted and storage.nbytes >= SMALLEST_OFFLOAD and not is_weight:
-                moved[storage].append(save)
-        copies = [copy for region in inner for copy in region.copies]
-        for storage, users in moved.items():
-            if asked := [save.unpacked for save in users if save.unpacked is not None]:
-                copies.append((min(asked), max(save.dropped for save in users), storage.nbytes))
-        sizes = [storage.nbytes for storage in moved]
+        travelling = [save for save in saves if _travels(save.storage)]
+        sent = [list(load) for _, load in groupby(travelling, key=lambda save: save.packed)]
+        ends = [*(load[0].packed for load in sent[1:]), stop.time][: len(sent)]
+        in_flight: dict[Storage, int] = {}
+        outward, asked = [], {}
+        for load, end in zip(sent, ends, strict=True):
+            new = {save.storage for save in load} - in_flight.keys()
+            in_flight.update(dict.fromkeys(new, end - 1))
+            outward.append((sum(s.nbytes for s in new), self.seconds[end] - self.seconds[load[0].packed]))
+            for save in load:
+                if save.unpacked is not None:
+                    asked[save.storage] = min(save.unpacked, asked.get(save.storage, self.end))
+        # A fetched tensor goes after its last use. A region's input stays if the recomputation saves it.
+        used = dict(asked)
+        for save in self.saved.saves[start.saves : stop.saves]:
+            if save.storage in used and save.uses:
+                used[save.storage] = max(used[save.storage], save.uses[-1][1])
+        back: dict[int, int] = defaultdict(int)
+        for storage, time in asked.items():
+            back[time] += storage.nbytes
+        loads = sorted(back.items(), reverse=True)
+        held_until = max((save.dropped for save in saves), default=0)
+        recomputing = sum(region.seconds for region in inner)
+        times = [*(time for time, _ in loads[:1]), *(time for time, _ in loads)]
+        # A load comes during the backward of the next. The call's last is taken to have one like its first.
+        windows = [self.seconds[a] - self.seconds[b] for a, b in pairwise(times)]
+        if loads:
+            windows[0] = recomputing + self.seconds[min(held_until + 1, self.end)] - self.seconds[times[0]]
+        inward = [
+            (size, window) for (_, size), window in zip(loads, [*windows[1:], *windows[:1]], strict=True)
+        ]
         return Effect(
             start,
             stop,
-            inputs=tuple(dict.fromkeys(save.storage for save in saves if save.storage not in moved)),
+            inputs=tuple(dict.fromkeys(save.storage for save in saves if save.storage not in in_flight)),
             recomputed_at=None,
-            held_until=max((save.dropped for save in saves), default=0),
-            copies=tuple(copies),
+            held_until=held_until,
+            copies=(
+                *(copy for region in inner for copy in region.copies),
+                *((asked[storage], used[storage], storage.nbytes) for storage in asked),
+            ),
             spikes=tuple(spike for region in inner for spike in region.spikes),
             flops=sum(region.flops for region in inner),
-            seconds=REGION_SECONDS + sum(r.seconds for r in inner) + 2 * sum(sizes) / self._link_bandwidth,
-            host_bytes=pinned_bytes(sizes),
+            seconds=REGION_SECONDS + recomputing + self._stalls([*outward, *inward]),
+            host_bytes=pinned_bytes(storage.nbytes for storage in in_flight),
+            loads=tuple(loads),
+            in_flight=tuple(in_flight.items()),
         )
+
+    def _stalls(self, copies: Iterable[tuple[int, float]]) -> float:
+        """Return how long computation waits for copies, given the bytes of each and the work beside it."""
+        assert self._link_bandwidth is not None
+        return sum(max(size / self._link_bandwidth - beside, 0.0) for size, beside in copies)
 
     def _saves(self, start: Point, stop: Point, inner: Sequence[Effect]) -> list[Save]:
         saves, position = [], start.saves
@@ -176,9 +214,15 @@ class Simulator:
         for effect in effects:
             for storage in effect.inputs:
                 last[storage] = max(last.get(storage, 0), effect.held_until)
+            for storage, time in effect.in_flight:
+                last[storage] = max(last.get(storage, 0), time)
             for first, final, size in effect.copies:
                 changes[first] += size
                 changes[final + 1] -= size
+        for (due, size), (early, _) in pairwise(load for effect in effects for load in effect.loads):
+            if early < due:  # it is fetched when backward comes to the load after it
+                changes[early] += size
+                changes[due] -= size
         for storage, held in last.items():
             if storage in self.born:
                 drops = [

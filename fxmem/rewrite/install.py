@@ -15,6 +15,7 @@ from fxmem.rewrite.codegen import Generated, Span, generate
 from fxmem.rewrite.forwards import PATCH, Forward, call_patch
 from fxmem.rewrite.graph_data import from_data, refuse_call
 from fxmem.rewrite.techniques import load_recipe, techniques_of
+from fxmem.rewrite.techniques.offload import Overlap
 from fxmem.rewrite.tracer.trace import Refusal, Traced, retrace, unshared
 
 
@@ -100,10 +101,12 @@ def install(
 
     for key, forward in forwards.items():
         regions = forward.recipe.regions + ((Region(""),) if forward.whole else ())
+        techniques = forward.recipe.techniques
         if key in offloaded:
+            techniques += (Overlap(),) if Overlap.of(recipe) else ()
             regions += (Region("", offload=True),)
             forward.whole_when_compiled = sum(not wrapper.is_traced for wrapper in forward.wrappers) == 1
-        forward.recipe = dataclasses.replace(forward.recipe, regions=regions)
+        forward.recipe = dataclasses.replace(forward.recipe, regions=regions, techniques=techniques)
         attributes = vars(forward.module())
         if _is_patch(attributes.get("forward")):
             attributes[PATCH] = attributes["forward"]

@@ -62,6 +62,11 @@ class Hazards:
     def allows_call(self, call: Event) -> bool:
         return self.limits(call.start, [([call], tensors_in(call.arguments))]) == [1]
 
+    def allows_offload(self, call: Event) -> bool:
+        """Nothing runs twice, so values, effects and caches do not matter. Uncounted writes do."""
+        stretch = call.start, call.stop, list(tensors_in(call.arguments))
+        return not (self._is_bypassed(*stretch) or self._touches_logits(*stretch))
+
     def limits(self, position: int, steps: Sequence[Step]) -> list[int]:
         """Return, for each step, the largest stop of a region that starts there."""
         starts, spans = [], []

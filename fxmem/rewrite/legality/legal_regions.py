@@ -30,6 +30,7 @@ from fxmem.rewrite.structural_copy import check_model, structural_copy
 from fxmem.rewrite.techniques import propose_techniques
 from fxmem.rewrite.techniques.base import Context, Technique
 from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.rewrite.techniques.offload import Overlap
 from fxmem.rewrite.tracer.graph_builder import STEP
 from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
 from fxmem.step import Step
@@ -47,6 +48,7 @@ class LegalRegions:
     graphs: dict[str, ForwardGraph]
     techniques: tuple[Technique, ...]  # that the config asks for; the regions go with them
     warnings: list[str]
+    offloads: set[str] = field(default_factory=set)  # the modules whose call may offload; `wholes` and more
 
     def holds_a_technique(self, path: str) -> bool:
         return any(is_within(inner, path) for technique in self.techniques for inner in technique.modules)
@@ -66,11 +68,13 @@ class LegalRegions:
         regions = tuple(dict.fromkeys(regions))
         for region in regions:
             graph = self.graphs.get(region.module)
-            if not (graph and graph.allows(*region.nodes) if region.nodes else region.module in self.wholes):
+            calls = self.wholes | self.offloads if region.offload else self.wholes
+            if not (graph and graph.allows(*region.nodes) if region.nodes else region.module in calls):
                 raise RewriteError(f"{region} is not one that this model allows.")
         paths = dict.fromkeys(region.module for region in regions if region.nodes is not None)
         techniques = self.techniques if techniques is None else techniques
         needed = tuple(technique for technique in techniques if regions or not technique.serves_regions)
+        needed += (Overlap(),) if any(region.offload for region in regions) else ()
         return Recipe(regions, self._traces(paths), needed)
 
     def marked(self, mark: Callable[..., None]) -> nn.Module:
@@ -170,12 +174,15 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
         calls = [call for call in observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
         if path and calls and all(map(hazards.allows_call, calls)):
             result.wholes.add(path)
+        if path in result.wholes or (calls and all(map(hazards.allows_offload, calls))):
+            result.offloads.add(path)
         if graph := prover.graph(path, module):
             result.graphs[path] = graph
             inlined.update(id(module.get_submodule(inner)) for inner in graph.traced.inlined)
     for path, module in modules.items():
         if id(module) in inlined:  # by a graph that comes later, through another path
             result.wholes.discard(path)
+            result.offloads.discard(path)
             result.graphs.pop(path, None)
     called = [path for path in result.blocks if id(modules[path]) in observer.calls]
     if refused := [

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from fxmem.capture.tensors.standin import StandIn
+from fxmem.rewrite.techniques.transfers import Transfer, has_streams, side_stream
 
 PAGE_BYTES = 2**22  # about 0.1 ms on the fastest PCIe link, so that starting a copy takes less than it runs
 _ALIGNMENT = 512
@@ -55,17 +56,26 @@ def pinned_bytes(sizes: Iterable[int]) -> int:
     return _rounded(sum(_rounded(size, _ALIGNMENT) for size in sizes), PAGE_BYTES)
 
 
+# The GPUs whose copies may still run on pages that have gone back to torch's cache.
+_RETURNED: set[torch.device] = set()
+
+
 class _Page:
     """It goes back to torch's cache with the last tensor that has a piece of it."""
 
-    def __init__(self, memory: torch.Tensor | None) -> None:
-        self.memory = memory
-        self._usage = (_USAGE.get() if memory is None else None) or Usage()
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._gpu = tensor.device if has_streams(tensor) else None
+        self._usage = (_USAGE.get() if isinstance(tensor, StandIn) else None) or Usage()
         self._usage.now += PAGE_BYTES
         self._usage.peak = max(self._usage.peak, self._usage.now)
+        self._returned = _RETURNED  # a page may outlive this module's globals
+        if not isinstance(tensor, StandIn):
+            self.memory = torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
 
     def __del__(self) -> None:
         self._usage.now -= PAGE_BYTES
+        if self._gpu is not None:
+            self._returned.add(self._gpu)
 
 
 class _Piece(NamedTuple):
@@ -82,14 +92,19 @@ class Pages:
         self._used = 0
 
     def take(self, tensor: torch.Tensor) -> list[_Piece]:
-        is_real, left, pieces = not isinstance(tensor, StandIn), tensor.nbytes, []
-        if self._last is None and is_real and tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
-            # torch reuses a page once the copies from it have run. A host that is a step ahead of the
-            # device would otherwise pin a second set.
-            torch.cuda.current_stream(tensor.device).synchronize()
+        left, pieces = tensor.nbytes, []
+        if (
+            has_streams(tensor)
+            and tensor.device in _RETURNED
+            and not torch.cuda.is_current_stream_capturing()
+        ):
+            # torch reuses a page once its copies have run. A host that is a step ahead of the device would
+            # otherwise pin a second set.
+            _RETURNED.discard(tensor.device)
+            side_stream(tensor.device).synchronize()
         while left:
             if self._last is None or self._used == PAGE_BYTES:
-                self._last, self._used = _Page(_memory_for(tensor) if is_real else None), 0
+                self._last, self._used = _Page(tensor), 0
             pieces.append(_Piece(self._last, self._used, min(left, PAGE_BYTES - self._used)))
             left -= pieces[-1].nbytes
             self._used += _rounded(pieces[-1].nbytes, _ALIGNMENT)
@@ -100,38 +115,30 @@ class Pages:
 
 
 class HostCopy:
-    """A flat tensor's contents. Both copies are queued on the stream that computes, in its order."""
+    """The place of a flat tensor's contents."""
 
     def __init__(self, flat: torch.Tensor, pages: Pages) -> None:
         self._count, self._dtype, self._device = len(flat), flat.dtype, flat.device
         self._pieces = pages.take(flat)
         # One copy has the same effect on the device's memory as thousands, and is recorded faster.
-        self._whole = _host_tensor_like(flat).copy_(flat) if isinstance(flat, StandIn) else None
-        if self._whole is None:
-            for on_host, on_device in self._beside(flat):
-                on_host.copy_(on_device, non_blocking=True)
+        is_real = not isinstance(flat, StandIn)
+        self._whole = None if is_real else torch.empty(len(flat), dtype=flat.dtype, device="cpu")
 
-    def fetch(self) -> torch.Tensor:
+    def send(self, flat: torch.Tensor) -> Transfer:
+        return Transfer(flat, self._beside(flat))
+
+    def fetch(self) -> Transfer:
         if self._whole is not None:
-            return self._whole.to(self._device)
+            return Transfer(self._whole.to(self._device), ())
         flat = torch.empty(self._count, dtype=self._dtype, device=self._device)
-        for on_host, on_device in self._beside(flat):
-            on_device.copy_(on_host, non_blocking=True)
-        return flat
+        return Transfer(flat, [(on_device, on_host) for on_host, on_device in self._beside(flat)])
 
-    def _beside(self, flat: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _beside(self, flat: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if self._whole is not None:
+            return [(self._whole, flat)]
         parts = flat.view(torch.uint8).split([piece.nbytes for piece in self._pieces])
-        for (page, start, nbytes), part in zip(self._pieces, parts, strict=True):
-            assert page.memory is not None
-            yield page.memory.narrow(0, start, nbytes), part
-
-
-def _memory_for(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(PAGE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=tensor.is_cuda)
-
-
-def _host_tensor_like(flat: torch.Tensor) -> torch.Tensor:
-    return torch.empty(len(flat), dtype=flat.dtype, device="cpu")
+        places = (page.memory.narrow(0, start, nbytes) for page, start, nbytes in self._pieces)
+        return list(zip(places, parts, strict=True))
 
 
 def _rounded(nbytes: int, unit: int) -> int:

@@ -29,7 +29,9 @@ def device(device, monkeypatch):
 
 
 def assert_offloads_alike(model, x, regions):
-    assert_trains_alike(apply(copy.deepcopy(model), Recipe(regions)), copy.deepcopy(model), [x, x, x])
+    for techniques in ([offload.Overlap()], []):
+        lean = apply(copy.deepcopy(model), Recipe(regions, (), techniques))
+        assert_trains_alike(lean, copy.deepcopy(model), [x, x])
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -47,6 +49,11 @@ def test_offloading_a_region_and_parts_of_one_storage_that_change_in_turn(device
     )
 
 
+def test_noise_that_is_drawn_after_it_is_saved_comes_back_drawn(device):
+    model = nn.Sequential(nn.Linear(32, 32), nn.RReLU(), nn.Linear(32, 32)).to(device)
+    assert_offloads_alike(model, torch.randn(8, 32, device=device), (Region("", offload=True),))
+
+
 def test_a_weight_that_changes_before_backward_is_noticed(device):
     model, x = stack(depth=1, batch=8)
     loss = apply(model.to(device), Recipe((Region("0", offload=True),)))(x.to(device)).sum()
@@ -62,7 +69,9 @@ def test_tensors_of_any_dtype_and_size_come_back_whole(device):
     counts = [512, 1, 2048, *(draw.randint(1, 3000) for _ in range(30))]
     tensors = [torch.randint(-9, 9, (count,)).to(draw.choice(dtypes)).to(device) for count in counts]
     copies = [pinned_pages.HostCopy(tensor, pages) for tensor in tensors]
-    torch.testing.assert_close([each.fetch() for each in copies], tensors, rtol=0, atol=0)
+    for each, tensor in zip(copies, tensors, strict=True):
+        each.send(tensor)
+    torch.testing.assert_close([each.fetch().result() for each in copies], tensors, rtol=0, atol=0)
 
 
 class Aliased(nn.Linear):
