@@ -30,7 +30,8 @@ class Config:
     mode: OptimizationMode = OptimizationMode.BALANCED
     use_mixed_precision: bool = False
     mixed_precision_dtype: torch.dtype | None = None
-    use_chunked_loss: bool | None = None  # None: on in AGGRESSIVE mode only, as is the next
+    use_chunked_loss: bool | None = None  # None: on in AGGRESSIVE mode only, as are the next two
+    use_tiling: bool | None = None
     use_offloading: bool | None = None
     offload_limit_bytes: int | None = None  # of pinned host memory; None: half of this machine's memory
     use_optimizer_in_backward: bool = False
@@ -45,7 +46,7 @@ class Config:
         for name in ("use_mixed_precision", "use_optimizer_in_backward"):
             if not isinstance(getattr(self, name), bool):
                 raise InputError(f"{name}={getattr(self, name)!r} must be True or False.")
-        for name in ("use_chunked_loss", "use_offloading"):
+        for name in ("use_chunked_loss", "use_tiling", "use_offloading"):
             if not isinstance(getattr(self, name), bool | None):
                 raise InputError(f"{name}={getattr(self, name)!r} must be True, False or None.")
         limit = self.offload_limit_bytes
@@ -60,6 +61,10 @@ class Config:
     @property
     def chunks_loss(self) -> bool:
         return self._or_aggressive(self.use_chunked_loss)
+
+    @property
+    def tiles(self) -> bool:
+        return self._or_aggressive(self.use_tiling)
 
     @property
     def offloads(self) -> bool:

@@ -88,3 +88,8 @@ class Intercept(Mode):
     def run(self, kernel: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> Any:
         with python_dispatch_on(), self:
             return kernel(*args, **kwargs)
+
+
+def gradient_types(node: Any) -> list[tuple[list[int], torch.dtype]]:
+    """Return the shape and dtype of each gradient that an autograd node takes."""
+    return [(each.shape, each.dtype) for each in node._input_metadata]

@@ -142,8 +142,9 @@ class Chain:
             yield None
 
     def _kinds(self, call: ModuleCall) -> Iterator[_Kind]:
+        """Tiles do what nested regions would, and recompute nothing twice."""
         for nodes in self._ranges(call):
-            yield from (_Kind(nodes, nested, False) for nested in (False, True))
+            yield from (_Kind(nodes, nested) for nested in dict.fromkeys((False, not self._legal.tiles)))
 
     def _offer(self, call: ModuleCall, kinds: Iterable[_Kind]) -> None:
         known = len(self._options)

@@ -8,9 +8,10 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
+from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.devices.catalogue import Card
 from fxmem.graph import Phase
 from fxmem.planning.candidates import Chain, Limits, span_of
@@ -32,23 +33,27 @@ class Estimate:
     extra_flops: float
     slowdown: float
     host_bytes: int
+    frontier: ParetoFrontier = field(compare=False, repr=False)  # whose techniques go with the regions
 
 
 class ParetoFrontier:
     """Estimates sets of regions for one step."""
 
-    def __init__(self, saved: SavedTensorTrace, legal: LegalRegions, card: Card | None) -> None:
+    def __init__(
+        self, saved: SavedTensorTrace, legal: LegalRegions, card: Card | None, plain: Simulator | None = None
+    ) -> None:
+        """If the techniques recompute, `plain` is the step without those."""
         self.simulator = Simulator(saved, card.link_bandwidth if card else None)
         self._least_gain = 0 if card is None else _LEAST_GAIN_ON_A_CARD
-        self._saved, self._legal = saved, legal
+        self._saved, self.legal, self._plain = saved, legal, plain or self.simulator
         self._calls: dict[str, list[tuple[int, ModuleCall]]] = defaultdict(list)
         for order, call in enumerate(saved.calls):
             self._calls[call.path].append((order, call))
         self._effects: dict[tuple[object, ...], Effect] = {}
 
-    def curve(self, limits: Limits, known: Estimate) -> list[Estimate]:
-        """Return ever lower peaks at ever higher cost. The curve is nowhere worse than `known`."""
-        estimates = [known, *map(self.estimate, dict.fromkeys([(), *self._solved(limits)]))]
+    def curve(self, limits: Limits, known: Iterable[Estimate]) -> list[Estimate]:
+        """Return ever lower peaks at ever higher cost. The curve is nowhere worse than those `known`."""
+        estimates = [*known, *map(self.estimate, dict.fromkeys([(), *self._solved(limits)]))]
         if any(estimate.host_bytes > limits.host_bytes for estimate in estimates):
             lowest = min(estimates, key=lambda estimate: estimate.peak)
             rationed = replace(limits, offloads=self._first_offloads(lowest.regions, limits.host_bytes))
@@ -64,7 +69,7 @@ class ParetoFrontier:
         return curve
 
     def _solved(self, limits: Limits) -> list[tuple[Region, ...]]:
-        chains = (Chain(self.simulator, self._legal, calls, turn, limits) for calls, turn in self._passes())
+        chains = (Chain(self.simulator, self.legal, calls, turn, limits) for calls, turn in self._passes())
         passes = [chain.solutions() for chain in chains]
         sets = []
         for peak in sorted({solution.peak for solutions in passes for solution in solutions}):
@@ -88,9 +93,12 @@ class ParetoFrontier:
         regions = tuple(regions)
         simulator, effects = self.simulator, self.effects(regions)
         peak = simulator.peak(effects, simulator.changes(effects), [(0, simulator.end)])
-        flops = sum(effect.flops for effect in effects) / max(simulator.flops[-1], 1)
-        slowdown = sum(effect.seconds for effect in effects) / simulator.seconds[-1]
-        return Estimate(regions, peak, flops, slowdown, sum(effect.host_bytes for effect in effects))
+        plain_flops, plain_seconds = self._plain.flops[-1], self._plain.seconds[-1]
+        flops = sum(effect.flops for effect in effects) + max(simulator.flops[-1] - plain_flops, 0)
+        seconds = sum(effect.seconds for effect in effects) + max(simulator.seconds[-1] - plain_seconds, 0)
+        seconds += REGION_SECONDS * sum(self.legal.tiles.values())
+        host_bytes = sum(effect.host_bytes for effect in effects)
+        return Estimate(regions, peak, flops / max(plain_flops, 1), seconds / plain_seconds, host_bytes, self)
 
     def spare_bytes(self, estimate: Estimate, shape: tuple[int, ...]) -> int | None:
         """Return the room below the estimate's peak while tensors of a shape are made; None if none is."""

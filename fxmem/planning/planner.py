@@ -66,18 +66,27 @@ class Planner:
         self._baseline = self._proofs[Recipe()] = prove(step, Recipe())
         progress("tracing modules")
         self._legal = legal_regions_for_step(step, config, scaled_loss)
+        ways = [self._legal]
+        if self._legal.tiles:  # they cost time, so they have to earn their place
+            ways.insert(0, legal_regions_for_step(step, replace(config, use_tiling=False), scaled_loss))
         progress("finding what backward needs")
         real_values = step.options.real_values or self._baseline.timeline.recording.has_real_sizes
-        saved = record_saved_tensors(step.replace(real_values=real_values), self._legal)
+        self._frontiers: list[ParetoFrontier] = []
+        for legal in ways:
+            saved = record_saved_tensors(step.replace(real_values=real_values), legal)
+            plain = self._frontiers[0].simulator if self._frontiers else None
+            self._frontiers.append(ParetoFrontier(saved, legal, card, plain))
         progress("weighing regions")
-        self._frontier = ParetoFrontier(saved, self._legal, card)
-        self._default = self._frontier.estimate(self._legal.default_regions())
+        defaults = (each.estimate(each.legal.default_regions()) for each in self._frontiers)
+        self._default = min(defaults, key=lambda estimate: estimate.peak)
         self._host_limit = host_limit_bytes(config, step.options.parallel) if config.offloads and card else 0
         self._solve(max(self._host_limit - SMALL_COPIES_BYTES, 0))
 
     def _solve(self, host_bytes: int) -> None:
         limits = Limits(self._mode is not OptimizationMode.CONSERVATIVE, host_bytes)
-        self._curve = self._frontier.curve(limits, self._default)
+        self._curve = [self._default]
+        for frontier in self._frontiers:
+            self._curve = frontier.curve(limits, self._curve)
         self._start = self._choice(self._curve[0])
         vars(self).pop("_lowest", None)
 
@@ -172,10 +181,8 @@ class Planner:
         return None if index is None else self._choice(self._curve[index])
 
     def _choice(self, estimate: Estimate) -> _Choice:
-        spare_bytes = partial(self._frontier.spare_bytes, estimate)
-        recipe = self._legal.recipe(
-            estimate.regions, [each.tune(spare_bytes) for each in self._legal.techniques]
-        )
+        legal, spare_bytes = estimate.frontier.legal, partial(estimate.frontier.spare_bytes, estimate)
+        recipe = legal.recipe(estimate.regions, [each.tune(spare_bytes) for each in legal.techniques])
         if recipe not in self._proofs:
             self._progress(f"proving a plan with {len(recipe.regions)} regions")
             proof = prove(self._step, recipe)
@@ -227,21 +234,22 @@ class Planner:
             mode=self._mode.value,
             model=type(self._step.model).__name__,
             fingerprint=fingerprint_of(self._step.model),
-            regions=tuple(map(self._described_region, proof.recipe.regions)),
+            regions=tuple(_described_region(estimate.frontier, each) for each in proof.recipe.regions),
             curve=tuple(CurvePoint(max(p.peak + offset, 0), p.extra_flops, p.slowdown) for p in self._curve),
             warnings=tuple(dict.fromkeys(warnings)),
             recipe=proof.recipe,
         )
 
-    def _described_region(self, region: Region) -> PlannedRegion:
-        text = "whole call"
-        if region.nodes is not None:
-            nodes = self._legal.graphs[region.module].nodes[slice(*region.nodes)]
-            text = nodes[0].text if len(nodes) == 1 else f"{nodes[0].text} .. {nodes[-1].text}"
-        saved, flops = self._frontier.worth(region)
-        reason = "recomputes matmuls to reach the peak" if flops else "nearly free: recomputes no matmul"
-        reason = "offloads what it saves to the host" if region.offload else reason
-        return PlannedRegion(region.module, text, saved, flops, reason)
+
+def _described_region(frontier: ParetoFrontier, region: Region) -> PlannedRegion:
+    text = "whole call"
+    if region.nodes is not None:
+        nodes = frontier.legal.graphs[region.module].nodes[slice(*region.nodes)]
+        text = nodes[0].text if len(nodes) == 1 else f"{nodes[0].text} .. {nodes[-1].text}"
+    saved, flops = frontier.worth(region)
+    reason = "recomputes matmuls to reach the peak" if flops else "nearly free: recomputes no matmul"
+    reason = "offloads what it saves to the host" if region.offload else reason
+    return PlannedRegion(region.module, text, saved, flops, reason)
 
 
 def _without_padding(step: Step) -> Step | None:

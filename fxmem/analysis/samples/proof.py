@@ -99,8 +99,12 @@ class _Proof:
         most = min(size, _MOST, _MOST_ELEMENTS // max(1, sum(tensor.numel() for tensor in sample)))
         tensors = [*model.parameters(), *model.buffers(), *sample]
         taken = {length + step for tensor in tensors for length in tensor.shape for step in (-1, 0, 1)} - {0}
-        first = _prime(_FEWEST, taken)
-        self._step, self._batch, self._counts = step, batch, (first, _prime(max(first + 1, most), taken))
+        first = prime_beside(_FEWEST, taken)
+        self._step, self._batch, self._counts = (
+            step,
+            batch,
+            (first, prime_beside(max(first + 1, most), taken)),
+        )
         self._modes = [(module, module.training) for module in model.modules()] if as_it_is else []
 
     def verdict(self) -> Verdict:
@@ -218,7 +222,7 @@ def check_step(step: Step, dim: int = 0) -> Verdict:
         return Verdict(str(error))
 
 
-def _prime(least: int, taken: set[int]) -> int:
+def prime_beside(least: int, taken: set[int]) -> int:
     primes = (n for n in itertools.count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     return next(prime for prime in primes if all(length % prime for length in taken))
 

@@ -31,6 +31,7 @@ from fxmem.rewrite.techniques import propose_techniques
 from fxmem.rewrite.techniques.base import Context, Technique
 from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.rewrite.techniques.offload import Overlap
+from fxmem.rewrite.techniques.tiling.technique import Tiling
 from fxmem.rewrite.tracer.graph_builder import STEP
 from fxmem.rewrite.tracer.trace import Refusal, Traced, trace
 from fxmem.step import Step
@@ -49,6 +50,12 @@ class LegalRegions:
     techniques: tuple[Technique, ...]  # that the config asks for; the regions go with them
     warnings: list[str]
     offloads: set[str] = field(default_factory=set)  # the modules whose call may offload; `wholes` and more
+
+    @functools.cached_property
+    def tiles(self) -> dict[str, int]:
+        """The tiled modules, with their number of tiles. Those are their only regions."""
+        tiling = Tiling.of(Recipe(techniques=self.techniques))
+        return dict(zip(tiling.paths, tiling.tiles, strict=True)) if tiling else {}
 
     def holds_a_technique(self, path: str) -> bool:
         return any(is_within(inner, path) for technique in self.techniques for inner in technique.modules)
@@ -167,7 +174,7 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
     hazards = Hazards(observer.run, modules[""], replaced, observer.exposures)
     wrapped = [path for technique in result.techniques for path in technique.modules]
     prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *wrapped)])
-    inlined: set[int] = set()
+    inlined = {id(inner) for path in result.tiles for inner in modules[path].modules()}
     for path, module in modules.items():
         if id(module) in inlined:
             continue

@@ -101,4 +101,7 @@ def build(layout: Layout, make_tensor: Callable[[], Any], make_text: Callable[..
             return make_text(layout, visit)
         raise ValueError("an object other than a tensor, a number, a string or a plain container")
 
-    return visit(layout)
+    try:
+        return visit(layout)
+    finally:
+        del visit  # it refers to itself, and that cycle would hold the tensors
