@@ -127,6 +127,7 @@ class Planner:
         return choice or self._lowest
 
     def _fitting(self, lowest: bool) -> _Choice:
+        refuse_sparse_state(self._baseline)
         card = self._baseline.timeline.card
         assert card is not None
         if self._start[1].fits and not lowest:

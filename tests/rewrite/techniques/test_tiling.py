@@ -1,0 +1,197 @@
+"""Tiles give eager's loss, gradients and random state, and only where tokens are proved to stay apart."""
+
+import copy
+import pickle
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxmem
+from benchmarks.meter import true_peak
+from fxmem.recipes import Recipe, Region
+from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.tiling.technique import Tiling
+
+WIDTH = 8
+
+
+class Mlp(nn.Module):
+    def __init__(self, inner=None, width=WIDTH):
+        super().__init__()
+        self.up, self.gate = nn.Linear(width, 4 * width), nn.Linear(width, 4 * width)
+        self.down, self.inner, self.mixes = nn.Linear(4 * width, width), inner, False
+
+    def forward(self, x):
+        h = F.silu(self.gate(x)) * self.up(x)
+        h = self.inner(self, h) if self.inner else h
+        return self.down(h.cumsum(1) if self.mixes else h)
+
+
+class Block(nn.Module):
+    def __init__(self, *args, **kwargs):
+        super().__init__()
+        self.mlp = Mlp(*args, **kwargs)
+
+    def forward(self, x):
+        return x + self.mlp(x + x.roll(1, 1))
+
+
+def tiled(model, *regions, tiles=3):
+    recipe = Recipe(tuple(map(Region, regions)), techniques=(Tiling(("0.mlp",), (tiles,)),))
+    return apply(copy.deepcopy(model), recipe)
+
+
+def results(model, x, autocast=None):
+    torch.manual_seed(1), random.seed(1)
+    model.zero_grad()
+    x = x.clone().requires_grad_()
+    with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+        loss = model(x).float().square().mean()
+    loss.backward()
+    return [loss, x.grad, *(p.grad for p in model.parameters()), torch.rand(1, device=x.device)]
+
+
+def tokens(length=200, batch=2):
+    return torch.randn(batch, length, WIDTH, generator=torch.Generator().manual_seed(0))
+
+
+def not_tiled(caplog):
+    return [record.getMessage() for record in caplog.records if "is not tiled" in record.getMessage()]
+
+
+@pytest.mark.parametrize("regions", [(), ("0",)])
+def test_dropout_draws_eagers_masks(device, regions, caplog):
+    model = nn.Sequential(Block(lambda _, h: F.dropout(F.dropout(h, 0.5).flatten(0, 1), 0.2).view_as(h)))
+    model.to(device)[0].mlp.up.requires_grad_(False)
+    lean = tiled(model, *regions)
+    for x in (tokens(), tokens(401, 1), tokens(5)):
+        torch.testing.assert_close(results(lean, x.to(device)), results(model, x.to(device)))
+    assert not not_tiled(caplog)
+
+
+class Normalized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h):
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+def hooked(_, h):
+    h.register_hook(lambda gradient: gradient / gradient.norm())
+    return h
+
+
+def counting(self, h):
+    self.calls = getattr(self, "calls", 0) + 1
+    return h * self.calls
+
+
+def late(_, h):
+    h = h.clone()
+    h[:, 150:] = 0
+    return h
+
+
+MIXERS = {
+    "mean": lambda _, h: h - h.mean(1, keepdim=True),
+    "shift": lambda _, h: h.roll(1, 1),
+    "batch norm": lambda _, h: F.batch_norm(h.transpose(1, 2), None, None, training=True).transpose(1, 2),
+    "position": lambda _, h: h * torch.arange(h.shape[1])[:, None],
+    "length": lambda _, h: h / h.shape[1],
+    "length as a tensor": lambda _, h: h / torch.tensor(h.shape[1]),
+    "last position": lambda _, h: h / torch.arange(h.shape[1])[-1],
+    "only when long": lambda _, h: h.flip(1) if h.shape[1] > 150 else h,
+    "late tokens": late,
+    "value": lambda _, h: h * 2 if h[0, 0, 0] > 0 else h,
+    "shared mask": lambda _, h: h * h.new_empty(len(h), 1, 1).bernoulli_(0.9),
+    "noise": lambda _, h: h + torch.randn_like(h),
+    "python's generator": lambda _, h: h * 2 if random.random() < 1e-9 else h,
+    "backward": lambda _, h: Normalized.apply(h),
+    "gradient hook": hooked,
+    "counter": counting,
+}
+
+
+@pytest.mark.parametrize("name", MIXERS)
+def test_a_call_that_is_not_position_wise_runs_whole(name, caplog):
+    model = nn.Sequential(Block(MIXERS[name]))
+    torch.testing.assert_close(results(tiled(model), tokens()), results(model, tokens()), rtol=0, atol=0)
+    assert len(not_tiled(caplog)) == 1
+
+
+@pytest.mark.parametrize("change", ["attribute", "hook"])
+def test_a_later_change_needs_a_new_proof(change, caplog):
+    model = nn.Sequential(Block())
+    lean, seen = tiled(model, "0"), []
+    torch.testing.assert_close(results(lean, tokens()), results(model, tokens()))
+    assert not not_tiled(caplog)
+    for each in (lean, model):
+        if change == "hook":
+            each[0].mlp.up.register_forward_hook(lambda _, __, out: seen.append(out.shape[1]))
+        else:
+            each[0].mlp.mixes = True
+    torch.testing.assert_close(results(lean, tokens()), results(model, tokens()), rtol=0, atol=0)
+    assert not_tiled(caplog) and seen == [200, 200] * (change == "hook")
+
+
+@pytest.mark.parametrize("autocast", [None, torch.bfloat16])
+def test_gradients_add_up_in_float32_and_reach_their_hooks_once(autocast):
+    model, x = nn.Sequential(Block()), tokens(128, 1).repeat(1, 64, 1)
+    if autocast is None:
+        model, x = model.bfloat16(), x.bfloat16()
+    lean, calls = tiled(model, tiles=64), []
+    lean[0].mlp.up.weight.register_hook(calls.append)
+    lean[0].mlp.up.weight.register_post_accumulate_grad_hook(calls.append)
+    # The tiles are alike, so their exact sum is what a 64th of the tokens gives.
+    found, wanted = results(lean, x, autocast), results(model, x[:, :128], autocast)
+    torch.testing.assert_close(found[2:], wanted[2:], rtol=0, atol=0)
+    assert len(calls) == 2
+
+
+def test_second_derivatives_and_torchs_own_checkpoint():
+    def gradients(model):
+        x = tokens().double().requires_grad_()
+        (first,) = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        loss = first.square().sum() + checkpoint(model, x, use_reentrant=False).sum()
+        return torch.autograd.grad(loss, [x, *model.parameters()])
+
+    model = nn.Sequential(Block()).double()
+    torch.testing.assert_close(gradients(tiled(model)), gradients(model))
+
+
+def test_an_overwritten_input_is_refused():
+    x = tokens().requires_grad_() * 1
+    lean = tiled(nn.Sequential(Block()))
+    y = lean[0].mlp(x)
+    x.mul_(2)
+    with pytest.raises(fxmem.RewriteError, match="inplace"):
+        y.sum().backward()
+
+
+def test_a_plan_goes_below_regions_and_holds(device):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(Block(width=32), Block(width=32)).to(device), torch.randn(1, 2048, 32).to(device)
+
+    step = {"loss": torch.sum, "optimizer": None, "device": device, "keep_output": False}
+    plan = fxmem.plan(*build(), config=fxmem.Config(use_tiling=True), budget="min", **step)
+    assert Tiling.of(plan.recipe).paths == ("0.mlp", "1.mlp") and plan.to_dict()["recipe"]["version"] == 2
+    assert plan.peak_bytes < fxmem.plan(*build(), budget="min", **step).peak_bytes
+    assert not Tiling.of(
+        fxmem.plan(*build(), config=fxmem.Config(use_tiling=True), budget="99%", **step).recipe
+    )
+
+    def start():
+        model, x = build()
+        lean = fxmem.transform(model, plan=plan)
+        return lambda: (lean(x).sum().backward(), lean.zero_grad())
+
+    assert true_peak(start, device) == pytest.approx(plan.peak_bytes, rel=0.02)
+    assert "tiles_in" in pickle.loads(pickle.dumps(fxmem.transform(build()[0], plan=plan))).code
