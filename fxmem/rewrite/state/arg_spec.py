@@ -104,4 +104,4 @@ def build(layout: Layout, make_tensor: Callable[[], Any], make_text: Callable[..
     try:
         return visit(layout)
     finally:
-        del visit  # it refers to itself, and that cycle would hold the tensors
+        visit = make_tensor  # type: ignore[assignment]  # ends its cycle, which would hold the tensors

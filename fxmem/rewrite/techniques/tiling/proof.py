@@ -1,7 +1,7 @@
 """Prove from its operations that one kind of call acts on each token alone.
 
-The call is captured on a prime number of tokens, which are followed as samples are. At the call's own length and
-at those of its tiles it must then run the same operations, with the same numbers and with shapes in proportion.
+The call is captured on a prime number of tokens, which are followed as samples are. At its own length and
+at those of its tiles it must then run the same operations, with the same numbers and shapes in proportion.
 """
 
 from __future__ import annotations
@@ -157,9 +157,9 @@ class _Run(private.DispatchMode):
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        with self._tracker or contextlib.nullcontext(), self:
-            with for_this_thread(StandIn, "_contents", functools.partial(_refuse, _READS)):
-                yield
+        unread = for_this_thread(StandIn, "_contents", functools.partial(_refuse, _READS))
+        with self._tracker or contextlib.nullcontext(), self, unread:
+            yield
 
     def _forward(self, tensors: list[torch.Tensor]) -> Any:
         module, effects = self._run.loop.model, EffectWatch()

@@ -1,4 +1,4 @@
-"""Tiling as a technique: its settings, and the wrapper that proves each new kind of call before it tiles it."""
+"""Tiling as a technique: its settings, and the wrapper that proves each new kind of call first."""
 
 from __future__ import annotations
 
