@@ -180,6 +180,78 @@ class Mesh:
             )
 
 
+STRATEGIES = (
+    "FULL_SHARD",
+    "SHARD_GRAD_OP",
+    "NO_SHARD",
+    "HYBRID_SHARD",
+    "HYBRID_SHARD_ZERO2",
+)  # in torch's order
+
+
+@dataclass(frozen=True)
+class FSDP1:
+    """`FullyShardedDataParallel` on `world_size` ranks, each with a batch like the example.
+
+    The options are that class's own, and an enum's name will do. It wraps `units`, which are like `FSDP`'s,
+    unless there is an `auto_wrap_policy`. A hybrid strategy shards over `ranks_per_machine`, by default 8.
+
+    >>> FSDP1(8, sharding_strategy="shard_grad_op").sharding_strategy
+    'SHARD_GRAD_OP'
+    """
+
+    world_size: int
+    _: KW_ONLY
+    sharding_strategy: Any = "FULL_SHARD"
+    units: Any = None
+    auto_wrap_policy: Any = None
+    mixed_precision: Any = None
+    cpu_offload: bool = False
+    backward_prefetch: Any = "BACKWARD_PRE"
+    forward_prefetch: bool = False
+    use_orig_params: bool = False
+    ranks_per_machine: int | None = None
+    no_sync: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "cpu_offload", getattr(self.cpu_offload, "offload_params", self.cpu_offload))
+        _check(self, "cpu_offload", "forward_prefetch", "use_orig_params", "no_sync")
+        choices = {
+            "sharding_strategy": STRATEGIES,
+            "backward_prefetch": ("BACKWARD_PRE", "BACKWARD_POST", None),
+        }
+        for name, known in choices.items():
+            given = getattr(self, name)
+            word = None if given is None else str(getattr(given, "name", given)).upper().lstrip("_")
+            if word not in known:
+                raise InputError(f"{name}={given!r} must be one of {', '.join(map(str, known))}.")
+            object.__setattr__(self, name, word)
+        if self.mixed_precision is not None and not hasattr(self.mixed_precision, "buffer_dtype"):
+            kind = type(self.mixed_precision).__name__
+            raise InputError(f"mixed_precision= must be a torch.distributed.fsdp.MixedPrecision, not {kind}.")
+        ranks = self.ranks_per_machine
+        if ranks is not None and not (type(ranks) is int and ranks >= 1):
+            raise InputError(f"ranks_per_machine={ranks!r} must be a whole number, 1 or more.")
+        if self.world_size % self.shard:
+            raise InputError(
+                f"{self.world_size} ranks do not fill machines of {self.shard}: pass ranks_per_machine=."
+            )
+        if self.units is not None:
+            if self.auto_wrap_policy is not None:
+                raise InputError("auto_wrap_policy= does the work of units=; pass one of them.")
+            object.__setattr__(self, "units", _parse_units(self.units))
+
+    @property
+    def data_ranks(self) -> int:
+        return self.world_size
+
+    @property
+    def shard(self) -> int:
+        """How many ranks form a group that gathers a weight."""
+        is_hybrid = self.sharding_strategy.startswith("HYBRID")
+        return min(self.ranks_per_machine or 8, self.world_size) if is_hybrid else self.world_size
+
+
 @dataclass(frozen=True)
 class ZeRO:
     """DeepSpeed's ZeRO on `world_size` ranks, each with a batch like the example.

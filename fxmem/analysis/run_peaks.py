@@ -119,6 +119,17 @@ def offloaded_bytes(timeline: Timeline) -> int:
     return max(accumulate(changes, initial=0))
 
 
+def resident_host_bytes(timeline: Timeline) -> int:
+    """Return the weights, gradients and optimizer state that a parallel layout keeps on the host."""
+    kinds = Category.PARAMETERS, Category.GRADIENTS, Category.OPTIMIZER
+    changes = (
+        sign * sum(s.nbytes for s in storages if not s.counted and s.category in kinds and s.value.dim())
+        for op in timeline.operations
+        for sign, storages in ((1, op.allocates), (-1, op.releases))
+    )
+    return max(accumulate(changes, initial=0))
+
+
 def _levels(operations: Sequence[Operation], timeline: Timeline) -> list[int]:
     """Return the allocated bytes during each operation, from an empty device on."""
     asked = requests(operations, timeline.card, worst=False)

@@ -118,6 +118,9 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--ddp", type=_count, metavar="RANKS", help="one rank of DistributedDataParallel")
     add("--fsdp", type=_count, metavar="RANKS", help="one rank of fully_shard")
+    add("--zero", type=_count, metavar="RANKS", help="one rank of DeepSpeed, with --deepspeed")
+    add("--accelerate", metavar="YAML", help="one rank of what this config of Accelerate launches")
+    group.add_argument("--deepspeed", metavar="CONFIG", help="a DeepSpeed config, or a stage: 1, 2 or 3")
 
     add = command.add_argument_group("fine-tuning a Hugging Face model", _FINE_TUNING).add_argument
     add("--lora", type=_count, metavar="RANK", help="train LoRA adapters alone")

@@ -28,7 +28,7 @@ from fxmem.cli.exit_status import Status, show, tell, writable
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
 from fxmem.errors import InputError
-from fxmem.parallel import DDP, FSDP
+from fxmem.parallel import DDP, FSDP, ZeRO
 from fxmem.report import Report
 from fxmem.step import StepOptions
 
@@ -101,13 +101,22 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
         step["expandable_segments"] = True
     if options.ddp or options.fsdp:
         step["parallel"] = DDP(options.ddp) if options.ddp else FSDP(options.fsdp)
+    if bool(options.zero) != bool(options.deepspeed):
+        raise InputError("--zero RANKS and --deepspeed CONFIG go together.")
+    if options.zero:
+        is_stage = options.deepspeed.isdecimal()
+        step["parallel"] = ZeRO(
+            options.zero, *((int(options.deepspeed),) if is_stage else (None, options.deepspeed))
+        )
+    if options.accelerate:
+        step["parallel"] = options.accelerate
     return step
 
 
 def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[Path]:
     """Refuse what is wrong with the flags before the model is built, and return the files to write."""
     fine_tune.check(options)
-    StepOptions.parse(**flags)
+    StepOptions.parse(**flags | {"parallel": None})
     resolve_device(flags.get("device", "cpu"))
     if (
         options.budget is not None
@@ -172,7 +181,7 @@ def _config(options: argparse.Namespace) -> Config:
 
 def _headline(subject: Example) -> str:
     """Say what was built, since the defaults that went into it are not on the command line."""
-    options = StepOptions.parse(**subject.step)
+    options = StepOptions.parse(**subject.step | {"parallel": None})
     counts: Counter[str] = Counter()
     for parameter in subject.model.parameters():
         state = getattr(parameter, "quant_state", None)  # two 4-bit weights are stored in a byte

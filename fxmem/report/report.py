@@ -19,7 +19,7 @@ from fxmem._utils import display
 from fxmem._utils.privacy import Redactor, data_without_folders
 from fxmem.analysis import Prediction
 from fxmem.analysis.roofline import step_seconds
-from fxmem.analysis.run_peaks import offloaded_bytes
+from fxmem.analysis.run_peaks import offloaded_bytes, resident_host_bytes
 from fxmem.analysis.waste import Waste
 from fxmem.diagnose.saved_report import completed, read_report
 from fxmem.errors import FxmemError, InputError
@@ -164,7 +164,8 @@ class Report:
     @_saved
     def host_bytes(self) -> int:
         """The host memory that one rank offloads or pages to."""
-        return max(self._pinned_bytes, offloaded_bytes(self._timeline)) + self.paged_bytes
+        kept = resident_host_bytes(self._timeline) if self._prediction.parallel else 0
+        return max(self._pinned_bytes, offloaded_bytes(self._timeline)) + max(self.paged_bytes, kept)
 
     @_saved
     def step_seconds(self) -> float:

@@ -36,9 +36,15 @@ def step_of(
     """A trainer's step is on a plain copy of its model. If `rewritten`, that gets the model's recipe."""
     adapter = adapter_for(target)
     batch = None if example_input is MISSING else example_input
+    if launch := adapter.launch(target, keywords.get("parallel")):
+        keywords = launch.keywords(adapter.model(target), keywords)
     step = adapter.step(target, batch, keywords, default_device, loader)
     if step.example_input is None and example_input is MISSING:
         raise InputError(f"A {type(target).__name__} needs an example input. Only a trainer has its own.")
+    if launch and rewritten and (recipe := launch.checkpointing(step.model)):
+        model = adapter.model(target)
+        if STATE not in vars(model) and patch_of(model) is None:
+            return step.replace(model=apply(step.model, recipe))
     if step.trainer is None or not rewritten:
         return step
     model = adapter.model(target)

@@ -11,6 +11,7 @@ from fxmem.capture.stages import Stage
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.errors import InputError
 from fxmem.step import Step, StepOptions
+from fxmem.training.adapters.launch import Launch, launch_of
 
 
 class TrainerAdapter:
@@ -25,6 +26,10 @@ class TrainerAdapter:
                 f"Expected a torch.nn.Module or a Hugging Face Trainer, not a {type(target).__name__}.{hint}"
             )
         return target
+
+    def launch(self, target: Any, parallel: Any) -> Launch | None:
+        """Return how the run is launched, if `parallel=` is a launcher's config or the target knows."""
+        return launch_of(parallel)
 
     def step(
         self, target: Any, batch: Any, keywords: Mapping[str, Any], default_device: str, loader: Any = None

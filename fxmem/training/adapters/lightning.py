@@ -23,7 +23,7 @@ from fxmem.capture.stages.checkpoints import resume_stage, save_stage
 from fxmem.capture.stages.plain import RunOptions, autocast_for
 from fxmem.errors import CaptureError, InputError
 from fxmem.optimizers import seeing_the_model
-from fxmem.parallel import FSDP
+from fxmem.parallel import DDP, FSDP1, Parallel, ZeRO
 from fxmem.rewrite.structural_copy import structural_copy
 from fxmem.step import Step, StepOptions, TrainerSetup
 from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
@@ -77,7 +77,7 @@ class LightningAdapter(TrainerAdapter):
             return super().stages(target, step, options)
         trainer = vars(target)[_TRAINER]
         stages = _validation(target, step, step.trainer.arguments["precision"], options.evaluate)
-        is_sharded = isinstance(step.options.parallel, FSDP)
+        is_sharded = not isinstance(step.options.parallel, DDP | None)
         if (options.resume or (trainer is not None and trainer.checkpoint_callbacks)) and not is_sharded:
             stages += [
                 save_stage(step),
@@ -271,7 +271,27 @@ def _arguments(module: Any, batch: Any) -> tuple[Any, ...]:
 def _keywords_of(trainer: Any) -> dict[str, Any]:
     if trainer is None:
         return {}
-    return {"accumulation": trainer.accumulate_grad_batches, **_precision(trainer.precision)}
+    keywords = {"accumulation": trainer.accumulate_grad_batches, **_precision(trainer.precision)}
+    return keywords | ({"parallel": parallel} if (parallel := _parallel_of(trainer)) else {})
+
+
+def _parallel_of(trainer: Any) -> Parallel | None:
+    strategy, ranks = trainer.strategy, trainer.num_devices * trainer.num_nodes
+    kinds = {cls.__name__ for cls in type(strategy).__mro__}
+    if "DeepSpeedStrategy" in kinds:
+        return ZeRO(ranks, config=strategy.config)
+    if "FSDPStrategy" not in kinds:
+        return DDP(ranks) if "DDPStrategy" in kinds and ranks > 1 else None
+    passed = ("auto_wrap_policy", "backward_prefetch", "forward_prefetch", "use_orig_params")
+    return FSDP1(
+        ranks,
+        sharding_strategy=strategy.sharding_strategy,
+        units=None if strategy.kwargs.get("auto_wrap_policy") else (),
+        mixed_precision=strategy.mixed_precision_config,
+        cpu_offload=strategy.cpu_offload.offload_params,
+        ranks_per_machine=trainer.num_devices,
+        **{name: strategy.kwargs[name] for name in passed if name in strategy.kwargs},
+    )
 
 
 def _precision(precision: Any) -> dict[str, Any]:

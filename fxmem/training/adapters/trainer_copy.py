@@ -54,7 +54,8 @@ def quiet_copy(trainer: Any) -> Any:
     own.accelerator = _with(own.accelerator, _models=[], _optimizers=[], _schedulers=[], _dataloaders=[])
     own.gather_function = None
     own._memory_tracker = type(own._memory_tracker)(True)  # or it starts a thread
-    own.is_fsdp_enabled = False
+    own.is_fsdp_enabled = own.is_deepspeed_enabled = False
+    own.deepspeed = None
     return own
 
 
@@ -99,7 +100,8 @@ def running(trainer: Any, model: nn.Module, optimizer: Any) -> Iterator[Any]:
     """Yield a further copy that is ready to train this model, alone, on the device of its parameters."""
     device, own = next(model.parameters()).device, rebound(trainer)
     vars(own).update(trainer._fxmem.datasets, model=model, model_wrapped=model, is_in_train=True)
-    precision = precision_of(trainer.args)
+    # DeepSpeed's engine has 16-bit weights in place of autocast.
+    precision = "no" if hasattr(model, "zero_optimization_stage") else precision_of(trainer.args)
     with (
         _alone_on(device, precision) as state,
         trainer._fxmem.patches.applied(),

@@ -23,13 +23,14 @@ from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config
 from fxmem.errors import InputError
 from fxmem.optimizers import seeing_the_model
-from fxmem.parallel import DDP, FSDP, Parallel
+from fxmem.parallel import DDP, Parallel, ZeRO
 from fxmem.rewrite import apply
 from fxmem.rewrite.structural_copy import STATE
-from fxmem.step import Step, TrainerSetup
+from fxmem.step import Step, StepOptions, TrainerSetup
 from fxmem.training.adapters import trainer_copy
 from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
 from fxmem.training.adapters.evaluation import evaluation_stages
+from fxmem.training.adapters.launch import Launch, launch_of
 from fxmem.training.adapters.longest_batch import Collate, Rows, only_row, rows_of
 
 _OWN_LOSS = (
@@ -57,11 +58,23 @@ class TransformersAdapter(TrainerAdapter):
             optimizer = optimizer.optimizer
         return optimizer
 
+    def launch(self, target: Any, parallel: Any) -> Launch | None:
+        is_own = parallel is None and (target.is_deepspeed_enabled or target.is_fsdp_enabled)
+        launch = launch_of(target.accelerator if is_own else parallel)
+        return launch and dataclasses.replace(
+            launch, precision=_autocast(target.args) or launch.precision, accumulation=None
+        )
+
     def step(
         self, target: Any, batch: Any, keywords: Mapping[str, Any], default_device: str, loader: Any = None
     ) -> Step:
         refuse_loop_keywords(keywords, type(target).__name__)
-        _refuse_deepspeed(target)
+        if isinstance(zero := keywords.get("parallel"), ZeRO):
+            if zero.settings.accumulation(zero.world_size):
+                keywords = {"accumulation": zero.settings.accumulation(zero.world_size), **keywords}
+            if zero.settings.value("optimizer.type") and "optimizer" not in keywords:
+                keywords = {**keywords, "optimizer": StepOptions.parse(parallel=zero).optimizer}
+            keywords = {"autocast": _autocast(target.args), **keywords}
         given = Step.parse(target.model, batch, keywords, "cpu" if target.args.use_cpu else default_device)
         options, trainer = given.options, trainer_copy.quiet_copy(target)
         trainer._train_batch_size //= max(target.args.n_gpu, 1)
@@ -81,7 +94,7 @@ class TransformersAdapter(TrainerAdapter):
         )
         if "accumulation" in keywords:
             self.set_arguments(trainer, {"gradient_accumulation_steps": options.accumulation})
-        if "autocast" in keywords:
+        if "autocast" in keywords and not isinstance(parallel, ZeRO):
             self.set_arguments(trainer, _precision(options.autocast))
         return self._described(step, trainer, [*notes, *self.notes(target)], rebatch=batch is None)
 
@@ -91,7 +104,7 @@ class TransformersAdapter(TrainerAdapter):
         trainer.data_collator = target.data_collator
         stages = evaluation_stages(self, step, trainer, options.evaluate, arguments)
         parallel = step.options.parallel
-        if (target.args.save_strategy != "no" or options.resume) and not isinstance(parallel, FSDP):
+        if (target.args.save_strategy != "no" or options.resume) and isinstance(parallel, DDP | None):
             is_adapted = hasattr(step.model, "peft_config")
             weights, state = "adapters" if is_adapted else "mapped", None if parallel else "cpu"
             stages += [
@@ -280,7 +293,8 @@ class TransformersAdapter(TrainerAdapter):
                 "On several GPUs in one process the Trainer uses nn.DataParallel, which a wrapped model does "
                 "not support. Launch with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
-        _refuse_deepspeed(target)
+        if target.is_deepspeed_enabled:
+            raise InputError("fxmem cannot wrap a Trainer under DeepSpeed. analyze and fit predict it.")
         if keywords.get("step") is None:
             loop = {"accumulation": target.args.gradient_accumulation_steps, "keep_output": False}
             if target.accelerator.native_amp:
@@ -367,12 +381,11 @@ def _precision(autocast: torch.dtype | None) -> dict[str, bool]:
 
 def _parallel_of(trainer: Any) -> Parallel | None:
     ranks = trainer.args.world_size
-    return None if ranks == 1 else FSDP(ranks) if trainer.is_fsdp_enabled else DDP(ranks)
+    return None if ranks == 1 else DDP(ranks)
 
 
-def _refuse_deepspeed(trainer: Any) -> None:
-    if trainer.is_deepspeed_enabled:
-        raise InputError("fxmem cannot plan for DeepSpeed, which moves weights itself. Use DDP or FSDP2.")
+def _autocast(arguments: Any) -> torch.dtype | None:
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(trainer_copy.precision_of(arguments))
 
 
 def _library_class(item: Any) -> type:

@@ -48,6 +48,7 @@ class EngineRank(Rank):
         self._width = _hidden_size(model)
         self._optimizer: Any = None
         self._in_backward, self._micro_batch = False, 0
+        self._backwards = self._backwards_before = 0  # in this step, and in the last
         self._describe()
         if self.dtype.itemsize == 2:
             model.register_forward_pre_hook(self._cast_inputs, prepend=True, with_kwargs=True)
@@ -148,12 +149,28 @@ class EngineRank(Rank):
         ]
         self.prepare([(group, members) for group, members in groups if members])
         # A scheduler wraps a method, and looks for its own mark on it.
-        vars(optimizer)["step"] = types.MethodType(lambda *_, **__: self._update(step), optimizer)
+        vars(optimizer)["step"] = types.MethodType(
+            lambda _, closure=None: self._step(step, closure), optimizer
+        )
         vars(optimizer.step).update(getattr(step, "__dict__", {}))
+
+    @property
+    def is_last(self) -> bool:
+        """Is this the backward before an update? A loop that does not say takes as many as last time."""
+        return self.syncs and self._backwards >= self._backwards_before
+
+    def _step(self, step: Any, closure: Any) -> Any:
+        loss = closure and closure()
+        self._update(step)
+        return loss
 
     @torch.no_grad()
     def _update(self, step: Any) -> None:
         optimizer, groups = self._optimizer, self._optimizer.param_groups
+        came_early, self._backwards_before = not self.is_last, self._backwards
+        if came_early:
+            self.end_backward()
+        self._backwards = 0
         self.before_update()
         try:
             optimizer.param_groups = []
@@ -171,6 +188,7 @@ class EngineRank(Rank):
     def watch_backward(self) -> None:
         if not self._in_backward:
             self._in_backward = True
+            self._backwards += 1
             private.after_backward(self._end_backward)
 
     @torch.no_grad()

@@ -39,6 +39,7 @@ class WholeWeightsRank(EngineRank):
         self._waiting_size = 0
         self._reduced: torch.Tensor | None = None  # this backward's gradients of those parameters
         self._sums: list[Any] = []  # what holds the step's gradients
+        self._host_sums: list[torch.Tensor] = []
         self._leftovers: list[Any] = []  # until backward ends
 
     def prepare(self, groups: list[tuple[dict[str, Any], list[nn.Parameter]]]) -> None:
@@ -61,7 +62,6 @@ class WholeWeightsRank(EngineRank):
         for on_host in (True, False) if self.offloads else ():
             size, name = max(p.numel() for p in self._slices), "ZeRO's buffer for offloading gradients"
             self.held.append(self.buffer(size, self.dtype, name, Category.GRADIENTS, on_host=on_host))
-        self._host_sums: list[torch.Tensor] = []
 
     def take_gradient(self, parameter: nn.Parameter) -> None:
         if parameter not in self._slices:
@@ -71,16 +71,17 @@ class WholeWeightsRank(EngineRank):
                 self.buffer(self._capacity, self.dtype, "ZeRO's bucket of gradients", Category.GRADIENTS)
                 for _ in range(1 + self._overlaps)
             ]
-        if self.options.stage == 2 or (self._overlaps and self.syncs):
+        if self.options.stage == 2 or (self._overlaps and self.is_last):
             self._enqueue(parameter)
 
     def end_backward(self) -> None:
-        if self.options.stage == 1 and not self.syncs:
+        if self.options.stage == 1 and not self.is_last:
             return
-        for parameter in self._slices if self.options.stage == 1 and not self._overlaps else ():
+        self._reduce()
+        for parameter in self._slices if self.options.stage == 1 else ():
             self._enqueue(parameter)
         self._reduce()
-        if self.offloads and self._is_wide and self.syncs:
+        if self.offloads and self._is_wide and self.is_last:
             self._norm()
             self._sums.clear()
         if self._reduced is not None and not self._sums:
@@ -167,7 +168,7 @@ class WholeWeightsRank(EngineRank):
                 sizes = []
 
     def _offload(self, parameter: nn.Parameter) -> None:
-        if self.syncs:
+        if self.is_last:
             size = max(self._slices[parameter].values(), default=0)
             self.buffer(
                 size, NORM_DTYPE, "a gradient in fp64, for its norm", stream=REDUCE_STREAM * self._overlaps

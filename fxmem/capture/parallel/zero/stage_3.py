@@ -105,7 +105,7 @@ class ShardedWeightsRank(EngineRank):
             held.append(
                 None if self.on_cpu else buffer(max(sizes), self.accumulation_dtype, "a gradient's shard")
             )
-            if self.syncs:
+            if self.is_last:
                 buffer(min(max(sizes), _NORM_CHUNK), NORM_DTYPE, "a gradient in fp64, for its norm")
         for parameter in waiting:
             parameter.grad = None
