@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -22,6 +21,7 @@ RUN_BACKWARD = torch.autograd, "_engine_run_backward"  # both `backward` and `gr
 SCHEDULER_MARK = "_wrapped_by_lr_sched"  # on the `step` that a scheduler sets on its optimizer
 STEP_CALLED = "_opt_called"  # what that `step` sets, for the scheduler's check of the order of calls
 keep_version = torch.autograd.grad_mode._unsafe_preserve_version_counter
+dict_version = _C._dynamo.guards.dict_version  # rises with each change of a dict
 current_backward = _C._current_graph_task_id  # -1 outside backward
 
 
@@ -99,20 +99,31 @@ def saved_by(node: Any) -> list[torch.Tensor]:
     return [tensor for tensor in found if type(tensor) is torch.Tensor and tensor.layout is torch.strided]
 
 
-def live_results(nodes: set[Any]) -> list[torch.Tensor]:
-    """Return the nodes' results that Python still refers to, without views of other tensors."""
+def live_tensors() -> list[tuple[torch.Tensor, Any]]:
+    """Return the dense tensors that Python refers to, each with the node that made it or its base."""
     found = []
     for tensor in [each for each in gc.get_objects() if type(each) is torch.Tensor]:
         owner = tensor if tensor._base is None else tensor._base
         with contextlib.suppress(RuntimeError):  # some views refuse `grad_fn` once their base has changed
-            found += [owner] * (owner.grad_fn in nodes and owner.layout is torch.strided)
+            if tensor.layout is torch.strided and not tensor.is_nested and _C._has_storage(tensor):
+                found.append((tensor, owner.grad_fn))
     return found
 
 
-def gradient_bytes(node: Any) -> int:
-    """Return the size of the gradients that a node takes, which is that of its forward's results."""
-    dense = (each for each in node._input_metadata if not each.is_nested_tensor)
-    return sum(math.prod(each.shape) * each.dtype.itemsize for each in dense)
+def result_forms(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Return the shape and dtype of each gradient that a node takes, which are its forward's results'."""
+    return [
+        ((0,) if each.is_nested_tensor else tuple(each.shape), each.dtype) for each in node._input_metadata
+    ]
+
+
+def is_plain_formula(node: Any) -> bool:
+    """Say whether calling a node runs only ATen's operations: no custom function, and no unpack hook."""
+    kind: Any = type(node)
+    if getattr(_C._functions, kind.__name__, None) is not kind or not kind.__name__[-1].isdigit():
+        return False
+    raws = (getattr(node, name) for name in _saved_names(kind))
+    return all(each.unpack_hook is None for raw in raws for each in (raw if type(raw) is tuple else [raw]))
 
 
 def call_without_override(module: nn.Module, args: Any, kwargs: Any) -> Any:

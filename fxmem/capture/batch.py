@@ -44,6 +44,9 @@ class Batch:
         self.graphs = Graphs.among(inputs, target)
         self.shape: tuple[int, ...] = ()  # of the first tensor
         self.length: int | None = None
+        self.images: tuple[
+            int, ...
+        ] = ()  # for a detector's list, the shape that it has when padded and stacked
         if self.graphs is not None:
             self.size, self._is_listed = self.graphs.count, False
             return
@@ -60,6 +63,9 @@ class Batch:
         self._is_listed = count is not None
         self.size = lead.shape[dim] if count is None else count
         self.shape = () if self._is_listed else tuple(lead.shape)
+        if self._is_listed and first.dim() == 3:
+            images = [tensor.shape for tensor in shaped[: self.size] if tensor.dim() == 3]
+            self.images = self.size, *map(max, zip(*images, strict=True))
         self.length = next(iter(_without(self.shape, dim)), None)
         if not self.size:
             raise InputError("The batch is empty.")
@@ -164,7 +170,7 @@ class Batch:
     @property
     def sides(self) -> tuple[int, ...]:
         """The first tensor's dimensions after the channels."""
-        return self.shape[2:] if self.dim < 2 else ()
+        return (self.images or self.shape)[2:] if self.dim < 2 else ()
 
     def scaled(self, sides: tuple[int, ...]) -> tuple[Any, Any]:
         """Return images or volumes with other `sides`, to analyse. Whatever has their proportions follows.
@@ -173,6 +179,8 @@ class Batch:
         >>> tuple(images.shape), tuple(masks.shape)
         ((2, 3, 12, 6), (2, 6, 3))
         """
+        if self.images:
+            return self._scaled_list(sides)
         old, count = self.sides, len(sides)
 
         def follows(shape: torch.Size, start: int) -> bool:
@@ -203,6 +211,26 @@ class Batch:
             return _like(result, tensor)
 
         return self._each_tensor(lambda samples: samples, change)
+
+    def _scaled_list(self, sides: tuple[int, ...]) -> tuple[Any, Any]:
+        """Scale each of a detector's images alike, with its masks and its boxes."""
+        images = list(named_tensors(self._inputs).values())[: self.size]
+        maps = {image.shape[-2:] for image in images}
+
+        def change(tensor: Any, name: str) -> Any:
+            if not isinstance(tensor, torch.Tensor):
+                return tensor
+            result = tensor.detach()
+            if name.endswith("['boxes']") and tensor.is_floating_point() and tensor.shape[-1:] == (4,):
+                down, across = (after / before for before, after in zip(self.sides, sides, strict=True))
+                return result * result.new_tensor([across, down] * 2)
+            if tensor.shape[-2:] not in maps:
+                return tensor
+            for dim, (before, after) in enumerate(zip(self.sides, sides, strict=True), tensor.dim() - 2):
+                result = _stretched(result, dim, max(1, tensor.shape[dim] * after // before))
+            return _like(result, tensor)
+
+        return self._map(change, lambda _: False)
 
     def _listed_samples(self, first: torch.Tensor) -> int | None:
         """Count a batch that is a list of tensors beside a list of mappings, as a detector's is."""

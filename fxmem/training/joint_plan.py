@@ -12,6 +12,7 @@ from fxmem._utils.progress import Progress
 from fxmem.budgets import Budget
 from fxmem.capture.assumed_loss import OWN_LOSSES
 from fxmem.config import Config
+from fxmem.errors import PlanError
 from fxmem.graph import Category
 from fxmem.planning.host_limit import host_limit_bytes
 from fxmem.planning.planner import Planner
@@ -80,9 +81,11 @@ def arrange(
             budget = Budget(nbytes=budget.limit(baseline.peak_bytes))
 
         found = None
+        proof = None
         if present is not None:
-            with _noting(declined):
+            with _noting(declined), contextlib.suppress(PlanError):  # the model's code may have changed
                 proof = proof_of(present.plan.recipe, in_pieces=present.in_pieces)
+        if present is not None and proof is not None:
             fits = proof.fits if budget is None else budget.nbytes and proof.safe_bytes <= budget.nbytes
             room = host_limit_bytes(target.config, step.options.parallel)
             if fits and not declined and proof.host_bytes <= room:

@@ -25,9 +25,10 @@ from fxmem.training.loop import replay
 from fxmem.training.loop.calls import Look, by_name, look_at
 from fxmem.training.loop.rounds import Round
 from fxmem.training.planning_copy import PlanningCopy, networks_of
-from fxmem.training.replan import Coverage, Hooks, Weights
+from fxmem.training.replan import Attributes, Coverage, Hooks, Weights
 from fxmem.training.run_budget import check_module
 from fxmem.training.scope.arranging import Arranging
+from fxmem.training.scope.compiled_calls import Planned
 from fxmem.training.scope.settings import ASSUMED_OPTIMIZER
 
 logger = logging.getLogger("fxmem")
@@ -52,6 +53,9 @@ class Scope(Arranging):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._declined: set[str] = set()  # since the last call
         self._is_outdated = False
+        self._own_call: tuple[list[torch.dtype], tuple[bool, ...], bool] | None = (
+            None  # its dtypes, flags, autocast
+        )
         super().__init__(*args, **kwargs)
 
     def _forget(self) -> None:
@@ -63,6 +67,7 @@ class Scope(Arranging):
         self._failures: list[str] = []
         self._weights: Weights | None = None
         self._hooks, self._hook_count = Hooks(self.model), 0
+        self._attributes = Attributes(networks_of(self.model) if self._has_limit else [])
         self._gradients = [Weights(network) for network in networks_of(self.model)]
         self._keeping: set[int] = set()  # the networks that have had gradients at a call or a backward
         self._constants: dict[Hashable, set[Any]] = {}
@@ -125,11 +130,11 @@ class Scope(Arranging):
         elif entry != self._entry or has_moved or self._is_for_another_mode(is_training):
             self._forget()
         self._called_entry = entry
+        if self._attributes.have_changed() and self.arrangement is not None and not self._is_settling():
+            self._is_outdated = True
+            self._distrust()
         if self._is_outdated:
-            self._declines.update(self._declined)
-            self._is_outdated, self._declined = False, set()
-            for patch in self._patches:
-                patch.forget()
+            self._retrace()
         if self._weights is not None and self._weights.are_more_trained():
             self._distrust()
             self._forget_the_loop()
@@ -137,6 +142,19 @@ class Scope(Arranging):
             self._gradients = [Weights(network) for network in networks_of(self.model)]
         if self._has_limit and (count := self._hooks.count()) != self._hook_count:
             self._hook_count, self._planned_rounds, self._sampled = count, (), []
+
+    def _retrace(self) -> None:
+        self._declines.update(self._declined)
+        self._is_outdated, self._declined = False, set()
+        for patch in self._patches:
+            patch.forget()
+
+    def _is_settling(self) -> bool:
+        """Say whether the loop is taking for the first time a step that was planned as a whole."""
+        return False
+
+    def _after_call(self) -> None:
+        self._attributes.ignore_own_changes()
 
     def _plan_if_due(self, look: Look, batch: Any, entry: str, args: Any, kwargs: Any) -> None:
         is_training = self.model.training
@@ -166,6 +184,10 @@ class Scope(Arranging):
             fresh = self.arrangement, Coverage(self._has_limit)
             self._kind, (self.arrangement, self.coverage) = kind, self._kept.get(kind, fresh)
             self.arrangement = self.arrangement or fresh[0]
+            is_own = self._run is None and self._called_entry == "forward"
+            dtypes = [tensor.dtype for tensor in look.tensors]
+            self._own_call = (dtypes, look.flags, autocast is not None) if is_own else None
+            self._tell_the_compiler()
 
     def _is_for_another_mode(self, is_training: bool) -> bool:
         if is_training or self._is_provisional:
@@ -211,7 +233,7 @@ class Scope(Arranging):
         if is_own and subject.options.step is not None and self._has_limit:
             step = Step(subject.model, subject.example, subject.options, self._card(subject.example))
             with planning_copy.unnoticed(subject):
-                calls = dict.fromkeys(replay.calls_of(step))
+                calls = replay.calls_of(step)
             self._sampled = [
                 (weakref.ref(self.model.get_submodule(path)), kind, shapes)
                 for path, kind, shapes in calls
@@ -297,7 +319,15 @@ class Scope(Arranging):
     def _tell_the_compiler(self) -> None:
         """Compiled code breaks its graph only for a call that has to be looked at."""
         is_settled = self.arrangement is not None or len(self._failures) >= _ATTEMPTS
-        most = self.coverage.elements if self._has_limit else math.inf
+        coverage = self.coverage
+        planned = Planned(coverage.elements if self._has_limit else math.inf)
+        if self._has_limit and self._own_call is not None:
+            dtypes, flags, autocast = self._own_call
+            proven = (shapes for shapes in coverage.proven if len(shapes) == len(dtypes))
+            batches = tuple(tuple(zip(dtypes, shapes, strict=True)) for shapes in proven)
+            device = self._weights.device if self._weights else None
+            casts = device.type if device and autocast else ""
+            planned = Planned(coverage.elements, batches, flags, casts, coverage.resizes)
         for patch in self._patches:
             for front in patch.fronts.values():
-                front.unwatched = most if is_settled and not self.policy.in_backward else -1
+                front.unwatched = planned if is_settled and not self.policy.in_backward else Planned()

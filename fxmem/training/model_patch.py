@@ -24,12 +24,12 @@ from fxmem.errors import InputError, RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import PATCH, Forward
 from fxmem.rewrite.install import install
-from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.rewrite.structural_copy import STATE, InPlacePatch
 from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.step import Networks
 from fxmem.training.adapters import adapter_for
 from fxmem.training.method_root import MethodRoot, in_its_mode
+from fxmem.training.scope.compiled_calls import Planned, is_planned
 
 FAILED: Any = object()  # in place of a call's result
 _ABSENT: Any = object()
@@ -99,12 +99,12 @@ class Front(InPlacePatch):
         self.expect: Callable[..., None] = _nothing  # a capture calls it first
         self.run: Callable[..., Any] | None = None  # in place of the plain method
         self.watcher: Watcher | None = None
-        self.unwatched: float = -1  # a compiled call of no more elements is not watched, a graph break
+        self.unwatched = Planned()  # to watch a compiled call is a graph break
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         watcher = self.watcher
         if watcher is not None and not watcher.sees_compiled and torch.compiler.is_compiling():
-            if _elements((args, kwargs)) > self.unwatched:
+            if not is_planned((args, kwargs), self.unwatched):
                 watcher.begin(self._model, self._name, args, kwargs, True)
         elif watcher is not None and watcher.begin(self._model, self._name, args, kwargs, False):
             result = FAILED
@@ -364,10 +364,6 @@ def _put_back(patches: Sequence[ModelPatch], keys: Sequence[Any]) -> bool:
 
 def patch_of(model: nn.Module) -> ModelPatch | None:
     return vars(model).get(_OWNER)
-
-
-def _elements(call: Any) -> int:
-    return sum([leaf.numel() for leaf in leaves(call) if isinstance(leaf, torch.Tensor)])
 
 
 def _nothing(*_: Any) -> None:

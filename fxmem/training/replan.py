@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fxmem._torch.rewrite import CALL_HOOKS, global_forward_hooks
+from fxmem._torch.autograd import dict_version
+from fxmem._torch.rewrite import CALL_HOOKS, children, global_forward_hooks
 from fxmem.training.example_inputs import Shapes
 
-_GROWTH = 1.5  # of the elements, so batches that keep growing are planned for a logarithmic number of times
+GROWTH = 1.5  # of the elements, so batches that keep growing are planned for a logarithmic number of times
 _LOOKED_AT = 8  # parameters, to tell whether gradients are there
+_MOST_VALUES = 3  # of one attribute that each bring a plan
+_FIRST_CALLS = 16
+_PLAIN = (bool, int, float, str, type(None))
 _ALIGNMENT = 32  # strided networks need multiples of a power of two, and none common needs more
 
 
@@ -22,7 +28,7 @@ class Coverage:
 
     def __init__(self, has_limit: bool) -> None:
         self._has_limit = has_limit
-        self._proven: list[Shapes] = []
+        self.proven: list[Shapes] = []
         self._refused: list[Shapes] = []
         self.last: Shapes | None = None  # the last real batch that was planned for
         self.elements = -1
@@ -31,16 +37,16 @@ class Coverage:
     def holds_for(self, shapes: Shapes) -> bool:
         if not self._has_limit:
             return elements_of(shapes) <= self.elements
-        return any(is_covered(shapes, proven, self.resizes) for proven in self._proven)
+        return any(is_covered(shapes, proven, self.resizes) for proven in self.proven)
 
     def add(self, shapes: Shapes, roomy: Shapes, same_plan: bool) -> None:
         """Note that a real batch was planned for, with a proof for `roomy`, which is nowhere smaller."""
         if self._has_limit:
-            rest = (p for p in self._proven if same_plan and not is_covered(p, roomy, self.resizes))
-            self._proven = [roomy, *rest]
-            self.elements = max(map(elements_of, self._proven))
+            rest = (p for p in self.proven if same_plan and not is_covered(p, roomy, self.resizes))
+            self.proven = [roomy, *rest]
+            self.elements = max(map(elements_of, self.proven))
         else:
-            self.elements = int(elements_of(shapes) * (1 if self.last is None else _GROWTH))
+            self.elements = int(elements_of(shapes) * (1 if self.last is None else GROWTH))
         self.last = shapes
 
     def refuse(self, roomy: Shapes) -> None:
@@ -50,7 +56,7 @@ class Coverage:
         """Yield batches that go on growing where this one has grown, each half as far as the one before."""
         if not self._has_limit or self.last is None or [*map(len, self.last)] != [*map(len, shapes)]:
             return
-        growth = _GROWTH
+        growth = GROWTH
         while not self.resizes:
             roomy = tuple(_grown(old, new, growth) for old, new in zip(self.last, shapes, strict=True))
             if roomy == shapes:
@@ -61,8 +67,8 @@ class Coverage:
 
     def rows(self) -> list[tuple[str, str]]:
         rows = [] if self.last is None else [("Figures for", _text(self.last))]
-        if self._proven and self._proven[0] != self.last:
-            rows.append(("Within the limit up to", _text(self._proven[0])))
+        if self.proven and self.proven[0] != self.last:
+            rows.append(("Within the limit up to", _text(self.proven[0])))
         return rows
 
 
@@ -70,24 +76,71 @@ class Weights:
     """A model's parameters as they were when it was planned, to be looked at in each call."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._references = [weakref.ref(parameter) for parameter in model.parameters()]
-        self._device = next((parameter.device for parameter in model.parameters()), None)
-        trained = [weakref.ref(parameter) for parameter in model.parameters() if parameter.requires_grad]
-        self._some = trained[:: len(trained) // _LOOKED_AT + 1]
-        self._trained = self._count_trained()
+        parameters = list(model.parameters())
+        self._first = weakref.ref(parameters[0]) if parameters else None
+        self.device = parameters[0].device if parameters else None
+        self._frozen = [weakref.ref(parameter) for parameter in parameters if not parameter.requires_grad]
+        self._trained = [weakref.ref(parameter) for parameter in parameters if parameter.requires_grad]
+        self._some = self._trained[:: len(self._trained) // _LOOKED_AT + 1]
 
     def have_moved(self) -> bool:
-        first = self._references[0]() if self._references else None
-        return first is not None and first.device != self._device
+        first = self._first and self._first()
+        return first is not None and first.device != self.device
 
     def are_more_trained(self) -> bool:
-        return self._count_trained() > self._trained
+        thawed = _count_trained(self._frozen)
+        return thawed > 0 and thawed + _count_trained(self._trained) > len(self._trained)
 
     def have_gradients(self) -> bool:
         return any(p is not None and p.grad is not None for p in [each() for each in self._some])
 
-    def _count_trained(self) -> int:
-        return len([p for each in self._references if (p := each()) is not None and p.requires_grad])
+
+def _count_trained(references: list[weakref.ref[nn.Parameter]]) -> int:
+    return len([p for each in references if (p := each()) is not None and p.requires_grad])
+
+
+class Attributes:
+    """The modules' public settings and children. One that keeps taking new values is taken for data."""
+
+    __slots__ = ("_calls", "_networks", "_seen", "_tables", "_total", "_versions")
+
+    def __init__(self, networks: Sequence[nn.Module]) -> None:
+        modules = [module for network in networks for module in network.modules()]
+        tables = self._tables = [*map(vars, modules), *filter(None, map(children, modules))]
+        self._networks = [weakref.ref(each, lambda _: tables.clear()) for each in networks]  # free it at once
+        self._seen: list[dict[str, set[Any] | None]] = [{} for _ in tables]
+        self._versions, self._total, self._calls = [-1] * len(tables), -1, 0
+        self.have_changed()
+
+    def have_changed(self, is_data: bool = False) -> bool:
+        """Say whether one has a value that it has not had before."""
+        if sum(map(dict_version, self._tables)) == self._total:
+            return False
+        versions, found = [*map(dict_version, self._tables)], False
+        for table, seen, old, new in zip(self._tables, self._seen, self._versions, versions, strict=False):
+            for name, value in _settings(table) if old != new else ():
+                values = seen.setdefault(name, set())
+                if values is not None and value not in values:
+                    seen[name] = None if is_data or len(values) >= _MOST_VALUES else values | {value}
+                    found = True
+        self._versions, self._total = versions, sum(versions)
+        return found
+
+    def ignore_own_changes(self) -> None:
+        """After a call. A capture follows what the model changes itself, such as a counter."""
+        if self._calls < _FIRST_CALLS:
+            self._calls += 1
+            self.have_changed(is_data=True)
+
+
+def _settings(table: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in table.items():
+        if name.startswith("_") or name in ("training", "forward"):
+            continue
+        if isinstance(value, nn.Module | FunctionType | BuiltinFunctionType):
+            yield name, id(value)
+        elif all(type(each) in _PLAIN for each in (value if type(value) is tuple else [value])):
+            yield name, value
 
 
 class Hooks:

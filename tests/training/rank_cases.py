@@ -308,6 +308,23 @@ def a_wrapped_model_plans_on_each_rank_alone(engine):
     assert assert_trains_as(copy.deepcopy(model), engine(wrapped(model)), steps=1) is None
 
 
+@case
+def a_list_of_networks_counts_each_ones_buckets_and_averages_its_gradients():
+    plain = [nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8)) for _ in range(2)]
+    batches, plans = torch.randn(2, 16, 8), []
+    for engine in (lambda network: network, ddp):
+        networks = fxmem.wrap(copy.deepcopy(plain), budget="1MiB", optimizer="sgd")
+        first, second = map(engine, networks)
+        for _ in range(2):
+            first.zero_grad(), second.zero_grad()
+            second(first(batches[dist.get_rank()])).square().mean().backward()
+        plans.append(fxmem.handle_of(networks).plan)
+    plain[1](plain[0](batches)).square().mean().backward()
+    torch.testing.assert_close([*map(gradients, networks)], [*map(gradients, plain)])
+    buckets = sum(weight.nbytes for network in plain for weight in network.parameters())
+    assert plans[1].baseline_peak_bytes - plans[0].baseline_peak_bytes == buckets
+
+
 @case(transformed=(rewritten,), wrapped=(wrapped,))
 def accelerate_trains_with_the_plain_gradients(rewrite):
     accelerate = pytest.importorskip("accelerate")

@@ -177,11 +177,14 @@ def test_accumulate_passes_the_gradient_on_to_what_made_the_batch(loss):
     torch.testing.assert_close([weight.grad for weight in weights], list(expected))
 
 
-def test_no_batch_keeps_a_budget_with_the_momentum_of_a_sparse_gradient():
+@pytest.mark.parametrize(
+    "limit", [{"budget": "1MiB", "device": "cpu"}, {"device": "T4"}], ids=["budget", "gpu"]
+)
+def test_no_batch_keeps_a_limit_with_the_momentum_of_a_sparse_gradient(limit):
     model = nn.EmbeddingBag(64, 4, sparse=True)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     with pytest.raises(fxmem.BudgetError, match="momentum"):
-        fxmem.fit(model, torch.randint(64, (4, 2)), optimizer=optimizer, budget="1MiB", device="cpu")
+        fxmem.fit(model, torch.randint(64, (4, 2)), optimizer=optimizer, **limit)
 
 
 def test_networks_that_are_wrapped_one_by_one_count_each_other():

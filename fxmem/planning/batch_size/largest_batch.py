@@ -233,8 +233,7 @@ class _Search:
     def _whole_run(self, prediction: Prediction, size: int) -> Prediction:
         """A part that has no figure would fail every size, so it only leaves its warning."""
         question = self._question
-        if question.goal.limit is not None:
-            refuse_sparse_state(prediction)
+        refuse_sparse_state(prediction)
         generation = (
             question.run.recorded_generation(self._step(size)) if question.run.generate is not None else []
         )

@@ -149,6 +149,11 @@ class Sides(Samples):
             raise InputError(
                 'vary="size" needs a first tensor with a batch, channels and at least one more dimension.'
             )
+        if self._batch.images:
+            self.notes.append(
+                "The size is that of the images as they are passed. A detector that scales them itself, as "
+                "torchvision's do, takes what its own min_size and max_size ask for."
+            )
         self._longest, self.power = max(sides), len(sides)
         # Sides that are equal stay so. The user's function is given the longest alone.
         self._strides = {
@@ -191,8 +196,9 @@ class Sides(Samples):
 
     def shape_at(self, size: int) -> tuple[int, ...]:
         if self._question.resize is None:
-            return (*self._batch.shape[:2], *self._sides_at(size))
-        return Batch(*self._made(size), self._batch.dim).shape
+            return (*(self._batch.images or self._batch.shape)[:2], *self._sides_at(size))
+        made = Batch(*self._made(size), self._batch.dim)
+        return made.images or made.shape
 
     def step(self, size: int, accumulation: int) -> Step:
         return self._with(self._made(size), accumulation)

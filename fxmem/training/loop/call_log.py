@@ -11,27 +11,39 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._torch import autograd, dispatch
+from fxmem._torch import autograd
 from fxmem._utils.pytree import is_kv_cache, named_tensors
+from fxmem.recipes import Recipe
+from fxmem.training.example_inputs import Shapes
+from fxmem.training.loop import own_code
 from fxmem.training.loop.calls import Look, Sketch
-from fxmem.training.loop.rounds import Backward, Call, Event, Link, Round, continued, is_part_of, place_of
+from fxmem.training.loop.rounds import (
+    Backward,
+    Call,
+    Event,
+    Link,
+    Round,
+    continued,
+    is_part_of,
+    place_of,
+    resized,
+)
 from fxmem.training.optimizer.backward_roots import root_nodes
 
 _MARK = "fxmem"  # in the metadata of a result's autograd node
 _MOST_ROUNDS = 8  # a plan is proven on all of them, one after another
-_SCALARS = 1024  # bytes; what weighting a few losses saves for backward
-# An element-wise backward holds a gradient, its result and one temporary. Cross-entropy's has no temporary,
-# and frees its saved log-softmax for those that follow.
-_TEMPORARIES = 3
 
 
 class _Entry:
     """An event of the present round. Its graph is alive for as long as a node holds its `token`."""
 
-    __slots__ = ("__weakref__", "event", "is_open", "number", "result_bytes", "token")
+    __slots__ = ("__weakref__", "event", "is_open", "number", "recipe", "result", "tensors", "token")
 
     def __init__(self, event: Event, number: int) -> None:
-        self.event, self.number, self.is_open, self.result_bytes = event, number, False, 0
+        self.event, self.number, self.is_open = event, number, False
+        self.recipe: Recipe | None = None  # that the call ran under
+        self.result = 0, 0  # the bytes of its largest result, and of labels for it
+        self.tensors: list[weakref.ref[torch.Tensor]] = []  # its arguments and results
         self.token: Any = None
 
 
@@ -46,8 +58,8 @@ class CallLog:
     """`rounds` are the costliest seen. It holds no tensor, no graph and no module."""
 
     __slots__ = (
-        *("_aside", "_dropped", "_entries", "_is_new", "_places"),
-        *("is_plain", "resizes", "rounds"),
+        *("_aside", "_dropped", "_entries", "_is_new", "_places", "_trained"),
+        *("_has_repeated", "is_in_first_step", "is_plain", "resizes", "rounds", "strayed"),
     )
 
     def __init__(self) -> None:
@@ -59,10 +71,22 @@ class CallLog:
         self._dropped: list[_Entry] = []
         self._places: dict[int, int] = {}  # how far the present round has come in each that covers it
         self._is_new = False  # it has an event that was not covered when it came
+        self.strayed: set[str] = set()  # the modules whose graphs have declined a call in it
+        # The first step lasts until a round repeats, or trains nothing that no earlier one did.
+        self.is_in_first_step, self._has_repeated = True, False
+        self._trained: set[weakref.ref[nn.Module]] = set()
 
     @property
     def events(self) -> Round:
         return tuple(entry.event for entry in self._entries)
+
+    @property
+    def recipes(self) -> list[Recipe | None]:
+        return [entry.recipe for entry in self._entries]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
 
     @property
     def is_covered(self) -> bool:
@@ -81,35 +105,42 @@ class CallLog:
         for other in others:
             self._aside.update(other._aside)
             for entry in other._entries if other.is_open() else ():
-                entry.number = len(self._entries)
+                entry.number, entry.recipe = len(self._entries), None
                 self._entries.append(entry)
                 self._is_new = True
 
     def call(self, module: nn.Module, arguments: Any, look: Look, autocast: torch.dtype | None) -> bool:
         """Note a call before it runs. Say whether it is part of a round."""
-        call = Call(weakref.ref(module), torch.is_grad_enabled(), autocast, look.kind, look.shapes)
+        has_graph = torch.is_grad_enabled()
         if not self._entries:
             self._places, self._is_new = dict.fromkeys(range(len(self.rounds)), 0), False
-            if not call.has_graph:  # a teacher's, or the start of an evaluation
-                last = self._aside.get(call.module)
-                if last is None or (last.kind, last.shapes) != (call.kind, call.shapes):
-                    none = (None,) * len(look.tensors)
-                    self._aside[call.module] = replace(call, links=none, arguments=Sketch(arguments))
+            self.strayed = set()
+            if not has_graph:  # a teacher's, or the start of an evaluation
+                last = self._aside.get(weakref.ref(module))
+                if last is None or (last.kind, last.shapes) != (look.kind, look.shapes):
+                    self._aside[weakref.ref(module)] = lone_call(module, arguments, look, autocast)
                 return False
             aside, self._aside = self._aside, {}
             for earlier in aside.values():
                 if (other := earlier.module()) is not None and other not in module.modules():
                     self._match(earlier)
                     self._add(earlier)
+        call = Call(weakref.ref(module), has_graph, autocast, look.kind, look.shapes)
         known = self._match(call)
+        before = known.links if type(known) is Call else (None,) * len(look.tensors)
         with autograd.without_subclass_functions():
-            links = tuple(self._link([t]) if t.grad_fn else None for t in look.tensors)
+            pairs = zip(look.tensors, before, strict=False)
+            links = tuple([self._link([t], link) if t.grad_fn else None for t, link in pairs])
         if type(known) is Call:
-            self._add(replace(known, links=links))
+            self._add(known if links == known.links else replace(known, links=links))
         else:
             trained = tuple(parameter.requires_grad for parameter in module.parameters())
             self._add(replace(call, links=links, arguments=Sketch(arguments), trained=trained))
+        self._entries[-1].tensors = [*map(weakref.ref, look.tensors)]
         return True
+
+    def runs_under(self, recipe: Recipe) -> None:
+        self._entries[-1].recipe = recipe
 
     def returned(self, result: Any) -> None:
         """Mark the results of the last event, so that later graphs show where they start."""
@@ -120,11 +151,12 @@ class CallLog:
             tensors = named_tensors(result, "", is_kv_cache)
             has_own_loss = any(tensor.requires_grad and not tensor.dim() for tensor in tensors.values())
             for name, tensor in tensors.items():
+                entry.tensors.append(weakref.ref(tensor))
                 node: Any = tensor.grad_fn
                 if node is not None and self._source(node, tensor.output_nr) is None:
                     node.metadata.setdefault(_MARK, {})[tensor.output_nr] = token, name
                     entry.is_open = True
-                    entry.result_bytes += 0 if has_own_loss else tensor.numel() * tensor.element_size()
+                    entry.result = entry.result if has_own_loss else max(entry.result, _with_labels(tensor))
 
     def failed(self) -> None:
         self._entries.pop()
@@ -134,29 +166,43 @@ class CallLog:
         """Note a backward before it runs. Say whether it reaches this round."""
         if not self.is_open():
             return False
-        event = Backward(
-            self._link(roots, measures=self._is_new, is_loss=self._is_new), keeps, creates, accumulates
-        )
+        event = Backward(self._walk(roots)[0], keeps, creates, accumulates)
         if not event.loss.sources:
             return False
-        was_new, known = self._is_new, self._match(event)
-        if not was_new and type(known) is Backward:
+        places, known = self._places, None if self._is_new else self._match(event)
+        if type(known) is Backward:
             event = replace(event, loss=known.loss._replace(sources=event.loss.sources))
-        elif not was_new:
-            event = replace(event, loss=self._link(roots, is_loss=True))
+        else:
+            event, self._places = replace(event, loss=self._link(roots, None, is_loss=True)), places
+            self._match(event)
         self._add(event)
-        pending = [] if keeps else [len(self._entries) - 1]
+        pending, reached = [] if keeps else [len(self._entries) - 1], []
         while pending:
-            at = pending.pop()
+            reached.append(at := pending.pop())
             earlier = self._entries[at].event
             links = earlier.links if isinstance(earlier, Call) else (earlier.loss,)
             for source in {at - ago for link in links if link for ago, _ in link.sources if ago <= at}:
                 pending += [source] * self._entries[source].is_open
                 self._entries[source].is_open = False
+        done = (self._entries[at].event for at in reached)
+        trained = {call.module for call in done if type(call) is Call and any(call.trained)}
+        self.is_in_first_step = not self._has_repeated and (not self.rounds or not trained <= self._trained)
+        self._trained |= trained
         return True
+
+    def looks_plain(self, root: nn.Module | None, has_loss: bool) -> bool:
+        """Say whether the present round is one call of `root`, and a loss that the planned one stands for."""
+        return _is_plain(self.events, root, *((math.inf,) * 2 if has_loss else self._entries[0].result))
+
+    def give_up(self) -> None:
+        """End a round that is not going to be finished, and learn what it has shown."""
+        events, self._entries, self._dropped, self._places, self.is_plain = self.events, [], [], {}, False
+        self.learn([events])
 
     def finish(self, root: nn.Module | None, has_loss: bool) -> bool:
         """End the round, if it is over. Say whether it was a new one. A plain one calls `root`."""
+        if not self._entries:
+            return False
         entries, is_open = self._entries, self.is_open()
         if not any(type(entry.event) is Backward for entry in entries):  # graphs that nobody uses
             first = next((at for at, entry in enumerate(entries) if entry.is_open), len(entries))
@@ -167,16 +213,23 @@ class CallLog:
             return False
         if is_open and not self._repeats():
             return False
+        is_known = self.is_covered and not self._is_new
+        self._has_repeated |= is_known
+        self.is_plain &= is_known or self.looks_plain(root, has_loss)
         events, self._entries, self._dropped = self.events, [], []
-        if self.is_covered and not self._is_new:
+        if is_known:
             return False
-        self.is_plain &= _is_plain(events, root, math.inf if has_loss else entries[0].result_bytes)
         return self.learn([events])
 
-    def foresee(self, grows: bool) -> bool:
-        """Add the rounds that the present one may turn out to be. Say whether any starts as it does."""
+    def foresee(self, grows: bool, roomy: Shapes | None = None) -> bool:
+        """Add the rounds that the present one may turn out to be. Say whether any starts as it does.
+
+        With `roomy`, they are as if its last call had these shapes.
+        """
         events = self.events
         found = [each for known in self.rounds if (each := continued(events, known, grows))]
+        if roomy is not None and isinstance(last := events[-1], Call):
+            found = [resized(each, last.shapes, roomy) for each in found]
         self.learn(found)
         self._places = {
             at: len(events) for at, known in enumerate(self.rounds) if any(known is each for each in found)
@@ -203,7 +256,9 @@ class CallLog:
     def _add(self, event: Event) -> None:
         number = self._entries[-1].number + 1 if self._entries else 0
         dropped = tuple(number - entry.number for entry in self._dropped if entry in self._entries)
-        self._entries.append(_Entry(replace(event, dropped=dropped), number))
+        self._entries.append(
+            _Entry(event if dropped == event.dropped else replace(event, dropped=dropped), number)
+        )
         self._dropped = []
 
     def _repeats(self) -> bool:
@@ -221,39 +276,62 @@ class CallLog:
         entry = token and token.entry()
         return (self._entries[-1].number + 1 - entry.number, name) if entry in self._entries else None
 
-    def _link(self, roots: Sequence[Any], measures: bool = True, is_loss: bool = False) -> Link:
+    def _link(self, roots: Sequence[Any], known: Link | None, is_loss: bool = False) -> Link:
+        """Measure the loop's own code behind the roots, unless a `known` link has as much of it."""
+        link, *graph = self._walk(roots)
+        if known is not None and link.is_within(known):
+            return known._replace(sources=link.sources)
+        tensors = (
+            tensor for entry in self._entries for each in entry.tensors if (tensor := each()) is not None
+        )
+        dense = (
+            t for t in tensors if type(t) is torch.Tensor and t.layout is torch.strided and not t.is_nested
+        )
+        return own_code.measured(link, *graph, dense, is_loss) if link.nodes else link
+
+    def _walk(self, roots: Sequence[Any]) -> tuple[Link, list[Any], set[Any], set[Any]]:
         """Walk back to the results of earlier events. The graphs inside the calls are not visited."""
         roots = [root for root in roots if getattr(root, "requires_grad", True)]
-        pending = list(zip(root_nodes(roots), (root.output_nr for root in roots), strict=True))
+        edges = list(zip(root_nodes(roots), (root.output_nr for root in roots), strict=True))
         sources: dict[tuple[int, str] | None, None] = {}
-        seen, saved, largest, softmax = set(), {}, 0, 0
+        pending, nodes, ends, largest = list(edges), set(), set(), 0
         while pending:
             node, position = pending.pop()
-            if node is None or node in seen or not node.next_functions:
+            if node is None or node in nodes or not node.next_functions:
                 continue
             if _MARK in node.metadata:
                 sources[self._source(node, position)] = None
+                ends.add((node, position))
                 continue
-            seen.add(node)
+            nodes.add(node)
             pending += node.next_functions
-            if measures:
-                size = autograd.gradient_bytes(node)
-                largest, softmax = max(largest, size), max(softmax, size * ("LogSoftmax" in node.name()))
-                for tensor in autograd.saved_by(node):
-                    if tensor.grad_fn is None or _MARK not in tensor.grad_fn.metadata:  # type: ignore[operator]
-                        saved[dispatch.storage_id(tensor)] = tensor.untyped_storage().nbytes()
-        alive = autograd.live_results(seen) if is_loss and largest > _SCALARS else []
-        held = {dispatch.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in alive}
-        rest = sum(size for key, size in saved.items() if key not in held)
-        sizes = rest, largest, sum(held.values()), _TEMPORARIES * largest - softmax
-        return Link(tuple(filter(None, sources)), len(seen), *sizes)
+            largest = max(
+                largest, sum([math.prod(s) * dtype.itemsize for s, dtype in autograd.result_forms(node)])
+            )
+        link = Link(
+            tuple(filter(None, sources)), frozenset(map(type, nodes)), len(nodes), largest_bytes=largest
+        )
+        return link, edges, nodes, ends
 
 
-def _is_plain(events: Round, root: nn.Module | None, result_bytes: float) -> bool:
-    """Cross-entropy saves as much as the result, and its labels. Its backward takes two more."""
+def lone_call(module: nn.Module, arguments: Any, look: Look, autocast: torch.dtype | None) -> Call:
+    """Return a call without a graph, outside any round."""
+    none = (None,) * len(look.tensors)
+    return Call(weakref.ref(module), False, autocast, look.kind, look.shapes, none, (), Sketch(arguments))
+
+
+def _with_labels(logits: torch.Tensor) -> tuple[int, int]:
+    """Return the bytes of a result, and of the labels that the assumed cross-entropy has for it."""
+    classes = 1 if logits.dim() < 2 or logits.is_nested else logits.size(-1 if logits.dim() == 3 else 1)
+    return logits.numel() * logits.element_size(), torch.int64.itemsize * logits.numel() // max(classes, 1)
+
+
+def _is_plain(events: Round, root: nn.Module | None, result_bytes: float, label_bytes: float) -> bool:
+    """Cross-entropy holds its labels, and saves as much as the result. Its backward takes two more."""
     match events:
-        case (Call() as call, Backward(creates_graph=False) as backward) if call.module() is root:
-            saved = sum(link.saved_bytes + link.held_bytes for link in (*call.links, backward.loss) if link)
-            at_once = saved + backward.loss.temporary_bytes
-            return max(saved / 1.5, backward.loss.largest_bytes, at_once / 3.5) <= result_bytes + _SCALARS
+        case (Call() as call, Backward(loss=loss, creates_graph=False)) if call.module() is root:
+            before = sum(link.saved_bytes for link in call.links if link)
+            held = before + loss.held_bytes - label_bytes
+            at_once = held + loss.saved_bytes + max(loss.temporary_bytes, 2 * loss.largest_bytes)
+            return max(held, at_once - 3 * result_bytes) <= own_code.SCALARS
     return False

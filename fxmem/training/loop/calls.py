@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +19,14 @@ _MOST_IDS, _MOST_FLOATS = 2**18, 2**12  # elements whose values a sketch keeps: 
 class Look(NamedTuple):
     """Among calls of one `kind`, with the same `constants`, memory is taken to grow with the `shapes`."""
 
-    kind: Hashable
+    kind: tuple[Any, ...]
     constants: tuple[Any, ...]
     shapes: Shapes
     tensors: list[torch.Tensor]
+
+    @property
+    def flags(self) -> tuple[bool, ...]:
+        return tuple(each[1] for each in self.kind if type(each[1]) is bool)
 
 
 def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[Any, Any]:

@@ -23,9 +23,17 @@ from fxmem.training.loop.rounds import Backward, Call, Link, Round
 
 
 def as_step(
-    model: nn.Module, rounds: Sequence[Round], keeping: Collection[int], options: StepOptions
+    model: nn.Module,
+    rounds: Sequence[Round],
+    keeping: Collection[int],
+    options: StepOptions,
+    unseen_bytes: int,
+    copies: Sequence[int],
 ) -> tuple[Any, StepOptions]:
-    """Return an example and options. The networks at the positions `keeping` never lose their gradients."""
+    """Return an example and options. The networks at the positions `keeping` never lose their gradients.
+
+    With `copies`, the step is for a list of copies of the model, and each event has one's position.
+    """
     paths = {id(module): path for path, module in model.named_modules()}
     example: list[list[Any]] = []
     script, wholes, used = [], {}, Counter[int]()
@@ -40,11 +48,13 @@ def as_step(
     rest = sum(
         max(whole - used[key], 0) for key, whole in wholes.items()
     )  # of data that batches are cut from
+    losses = (event.loss for events in rounds for event in events if isinstance(event, Backward))
+    rest += unseen_bytes + max((loss.data_bytes for loss in losses), default=0)
     inputs = [
         [_without_results(*pair) for pair in zip(*each, strict=True)]
         for each in zip(rounds, example, strict=True)
     ]
-    step = functools.partial(_step, script, frozenset(keeping), {})
+    step = functools.partial(_step, script, frozenset(keeping), tuple(copies), {})
     unused = {"loss": None, "target": None, "autocast": None, "accumulation": 1, "keep_output": True}
     parallel = options.parallel and dataclasses.replace(options.parallel, no_sync=False)
     batch = {"calls": inputs, "data": torch.empty(rest, dtype=torch.uint8, device="meta")}
@@ -105,7 +115,7 @@ class _OwnCode(torch.autograd.Function):
         (saved,) = ctx.saved_tensors
         gradients = [gradient.new_empty(shape, dtype=dtype) for shape, dtype in ctx.sources]
         returned = sum(each.numel() * each.element_size() for each in gradients)
-        saved.new_empty(max(ctx.link.temporary_bytes - returned, 2 * ctx.link.largest_bytes))
+        saved.new_empty(max(ctx.link.temporary_bytes - returned, 0))
         return None, None, None, *gradients
 
 
@@ -115,9 +125,16 @@ def _sources(link: Link, results: list[dict[str, torch.Tensor]]) -> list[torch.T
 
 
 def _step(
-    script: Any, keeping: frozenset[int], held: dict[Any, Any], model: nn.Module, batch: Any, optimizer: Any
+    script: Any,
+    keeping: frozenset[int],
+    copies: tuple[int, ...],
+    held: dict[Any, Any],
+    given_model: Any,
+    batch: Any,
+    optimizer: Any,
 ) -> None:
     """`held` has each call's result until the next takes its place, as a loop's variables do."""
+    model = given_model[0] if copies else given_model
     device, networks = next(model.parameters()).device, model if isinstance(model, Networks) else [model]
     optimizers = instances_in(optimizer)
 
@@ -131,6 +148,14 @@ def _step(
             if position not in keeping:
                 network.zero_grad()
 
+    if not any(type(each.event) is Backward for events in script for _, each in events):
+        # An evaluation finds the optimizers' states there, and the gradients that are kept.
+        unused = (each for each in optimizers if not each.state)
+        weights = [p for each in unused for group in each.param_groups for p in group["params"]]
+        for parameter in (p for p in weights if p.requires_grad and p.grad is None):
+            parameter.grad = torch.zeros_like(parameter)
+        if weights:
+            update(())
     for events, calls in zip(script, batch["calls"], strict=True):
         results: list[dict[str, torch.Tensor]] = []
         given: list[list[torch.Tensor]] = []
@@ -145,7 +170,8 @@ def _step(
                 held.pop(keys.get(gone), None)
             given.append([])
             if isinstance(event, Call):
-                module, keys[at] = model.get_submodule(path), (path, turns[path])
+                module = (given_model[copies[at]] if copies else model).get_submodule(path)
+                keys[at] = path, turns[path]
                 turns[path] += 1
                 for parameter, is_trained in zip(module.parameters(), event.trained, strict=False):
                     parameter.requires_grad_(is_trained)

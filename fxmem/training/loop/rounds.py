@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -19,15 +20,27 @@ class Link(NamedTuple):
     """The loop's own code between earlier results and a tensor, as the autograd graph shows it."""
 
     sources: tuple[tuple[int, str], ...] = ()  # how many events ago, and the name in that event's result
+    kinds: frozenset[type] = frozenset()  # of its nodes
     nodes: int = 0
     saved_bytes: int = 0
     largest_bytes: int = 0  # of its results
     held_bytes: int = 0  # results that the loop's variables keep through backward, such as logits
     temporary_bytes: int = 0  # what its backward takes at once, with the gradients that it returns
+    paired_bytes: int = 0  # its largest result with an entry for each pair of samples
+    data_bytes: int = 0  # the rest of the data that its targets are cut from
 
-    def scaled(self, factor: float) -> Link:
+    def scaled(self, factor: float, batch_factor: float) -> Link:
+        """Return it for inputs of `factor` times the elements, in `batch_factor` times the samples."""
+        share, square = self.paired_bytes / max(self.largest_bytes, 1), max(batch_factor**2, factor)
+        factor += share * (square - factor)
         sizes = self.saved_bytes, self.largest_bytes, self.held_bytes, self.temporary_bytes
-        return Link(self.sources, self.nodes, *(int(size * factor) for size in sizes))
+        grown = [math.ceil(size * factor) for size in sizes]
+        return Link(
+            self.sources, self.kinds, self.nodes, *grown, int(self.paired_bytes * square), self.data_bytes
+        )
+
+    def is_within(self, other: Link) -> bool:
+        return self.kinds <= other.kinds and all(map(int.__le__, self[2:7], other[2:7]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,11 +83,7 @@ class Backward:
         return type(other) is Backward and self._flags() == other._flags()
 
     def is_within(self, other: Event, resizes: bool) -> bool:
-        return (
-            self.is_like(other)
-            and type(other) is Backward
-            and all(map(int.__le__, self.loss[1:], other.loss[1:]))
-        )
+        return self.is_like(other) and type(other) is Backward and self.loss.is_within(other.loss)
 
     def _flags(self) -> tuple[bool, ...]:
         return self.keeps_graph, self.creates_graph, self.accumulates
@@ -109,12 +118,18 @@ def continued(events: Round, known: Round, grows: bool) -> Round | None:
         return None
     now, then, rest = events[-1], known[len(events) - 1], known[len(events) :]
     assert type(now) is Call and type(then) is Call
-    factor = elements_of(now.shapes) / max(elements_of(then.shapes), 1)
+    return (*events, *(resized(rest, then.shapes, now.shapes) if grows else rest))
+
+
+def resized(events: Round, before: Shapes, now: Shapes) -> Round:
+    """Return the events for a batch of other shapes."""
+    batches = [next((shape[0] for shape in shapes if shape), 1) for shapes in (now, before)]
+    factors = elements_of(now) / max(elements_of(before), 1), batches[0] / max(batches[1], 1)
 
     def grown(event: Event) -> Event:
         if isinstance(event, Backward):
-            return replace(event, loss=event.loss.scaled(factor))
-        links = tuple(link and link.scaled(factor) for link in event.links)
-        return replace(event, shapes=grown_like(event.shapes, then.shapes, now.shapes), links=links)
+            return replace(event, loss=event.loss.scaled(*factors))
+        links = tuple(link and link.scaled(*factors) for link in event.links)
+        return replace(event, shapes=grown_like(event.shapes, before, now), links=links)
 
-    return (*events, *(map(grown, rest) if grows else rest))
+    return tuple(map(grown, events))

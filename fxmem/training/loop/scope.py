@@ -16,10 +16,10 @@ from fxmem._torch import autograd
 from fxmem._utils.units import format_bytes
 from fxmem.budgets import Budget
 from fxmem.capture.assumed_loss import AssumedLoss
+from fxmem.capture.parallel import live_parallel
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.capture.train_loop import as_call
 from fxmem.errors import BudgetError, CaptureError
-from fxmem.optimizers import Optimizers, make_optimizer
 from fxmem.planning.planner import unplanned_recipe
 from fxmem.planning.recapture import prove
 from fxmem.recipes import Recipe
@@ -28,15 +28,15 @@ from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.step import Step
 from fxmem.training import example_inputs, planning_copy
 from fxmem.training.joint_plan import Arrangement
-from fxmem.training.loop import replay
 from fxmem.training.loop.call_log import CallLog
 from fxmem.training.loop.calls import by_name, look_at
+from fxmem.training.loop.checks import Checks
 from fxmem.training.loop.rounds import Call
-from fxmem.training.managed_model import ONLY_BLOCKS, Scope
+from fxmem.training.managed_model import ONLY_BLOCKS
 from fxmem.training.model_patch import FAILED, RUNNING, Outdated, Watcher
 from fxmem.training.optimizer.backward_roots import ENTRY
 from fxmem.training.planning_copy import device_of, networks_of
-from fxmem.training.replan import Coverage, Weights, is_covered
+from fxmem.training.replan import GROWTH, Coverage, Weights, elements_of, is_covered
 
 _ACCUMULATES = (
     "A forward pass met gradients that were still there, which the figures leave out. If the loop "
@@ -54,11 +54,10 @@ _last = _Last()
 _following: weakref.WeakSet[LoopScope] = weakref.WeakSet()  # those that see each backward
 
 
-class LoopScope(Scope):
+class LoopScope(Checks):
     """A loop of single calls is planned for call by call, and any other by the rounds in its log."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._log: CallLog | None = None
         self._blocks: Recipe | None = None
         self._was_called = False
         self._above_blocks: Arrangement | None = None  # a sample's, if every block as a region takes less
@@ -84,8 +83,20 @@ class LoopScope(Scope):
         if self._log is not None:
             self._log.unlearn(())
 
+    def _retrace(self) -> None:
+        super()._retrace()
+        self._blocks, modules = None, set(self.model.modules())
+        if (log := self._log) is not None:
+            whole = [r for r in log.rounds if all(e.module() in modules for e in r if isinstance(e, Call))]
+            if len(whole) < len(log.rounds):
+                log.unlearn(tuple(whole))
+
+    def _is_settling(self) -> bool:
+        return bool(self._sampled) and self._log is not None and self._log.is_in_first_step
+
     def _distrust(self) -> None:
         super()._distrust()
+        self._growth = Coverage(self._has_limit)  # of the rounds' first calls
         self._described: dict[Hashable, list[tuple[example_inputs.Shapes, Arrangement]]] = {}
 
     def plan_described(
@@ -183,10 +194,12 @@ class LoopScope(Scope):
             self._settle()
         log, has_graph = self._log if is_outermost else None, torch.is_grad_enabled()
         is_root = entry is not None and not self._is_list
-        if has_graph or (log is not None and (not is_root or log.is_open())):
-            if has_graph:
-                self._review(entry or "forward")
+        if has_graph:
+            self._review(entry or "forward")
+        if has_graph or (log is not None and (self._has_limit or not is_root or log.is_open())):
             is_noted = self._before_call(log, module, is_root, args, kwargs)
+        if is_noted and log is not None:
+            log.runs_under(self._recipe)
         if is_compiled or not is_outermost:
             return False
         RUNNING.scope, self._running = (
@@ -199,6 +212,7 @@ class LoopScope(Scope):
     def _end(self, result: Any) -> None:
         scope, RUNNING.scope = RUNNING.scope, None  # a joint scope, if this one has just handed over
         (DECLINES.listener, is_noted, _), scope._running = scope._running, ()
+        scope._after_call()
         if is_noted and scope._log is not None:
             scope._log.failed() if result is FAILED else scope._log.returned(result)
 
@@ -217,7 +231,10 @@ class LoopScope(Scope):
                 self._declines[forward.path] += 1
                 raise Outdated
         self._declined.add(forward.path)
-        return False
+        if self._log is None:
+            return False
+        self._log.strayed.add(forward.path)  # the round is held against the limit before its backward
+        return True
 
     def _before_call(
         self, log: CallLog | None, module: nn.Module, is_root: bool, args: Any, kwargs: Any
@@ -226,9 +243,20 @@ class LoopScope(Scope):
         entry, batch = self._called_entry, self._run.batch if self._run and self._run.is_followed else None
         own = by_name(module, args, kwargs) if entry == "forward" else (args, kwargs)
         look, autocast = look_at(own if batch is None else batch), _autocast_now()
+        if log is not None and log.is_empty:
+            if torch.is_grad_enabled():
+                self._watch_round()
+            else:
+                self._check_evaluation(module, (args, kwargs), look, autocast)
+                if is_root:
+                    return False
         if log is not None and not log.call(module, (args, kwargs), look, autocast):
             return False
         try:
+            if log is not None and not log.is_covered:
+                self._parallel = live_parallel(self.model) or self._parallel
+            if self._sampled and log is not None and sum(map(bool, log.recipes)) >= len(self._sampled):
+                self._sampled = []  # there are more calls than `step=` made
             if self._sampled and not any(
                 its() is module
                 and kind == look.kind
@@ -248,7 +276,7 @@ class LoopScope(Scope):
                     if len(log.events) > 1 or (is_first and self.arrangement is not None):
                         self._run_on_blocks()
             elif log is not None and (log.is_covered or not log.is_plain):
-                self._plan_round(log)
+                self._plan_round(log, look.shapes)
             elif log is not None or (self._is_list and self.arrangement is None):
                 self._run_on_blocks()
         except BaseException:
@@ -296,9 +324,30 @@ class LoopScope(Scope):
             )
         return self._blocks
 
-    def _plan_round(self, log: CallLog) -> None:
+    def _plan_with_room(self, log: CallLog, shapes: example_inputs.Shapes) -> bool:
+        """Plan ahead for batches that grow by little at a time. Say whether that keeps the limit."""
+        known, growth = log.rounds, self._growth
+        is_creeping = growth.last is not None and elements_of(shapes) < GROWTH * elements_of(growth.last)
+        growth.resizes = log.resizes
+        for roomy in growth.ahead_of(shapes) if is_creeping else ():
+            if not log.foresee(True, roomy):
+                break
+            try:
+                self._plan_rounds(log)
+            except (BudgetError, CaptureError):
+                log.unlearn(known)
+                growth.refuse(roomy)
+            else:
+                return True
+        return False
+
+    def _plan_round(self, log: CallLog, shapes: example_inputs.Shapes) -> None:
         """Plan for the rest of a round, as an earlier one went on."""
         known = log.rounds
+        if not log.is_covered and known and len(log.events) == 1:
+            has_room, self._growth.last = self._plan_with_room(log, shapes), shapes
+            if has_room:
+                return None
         for grows in (True, False):
             if not log.is_covered and not log.foresee(grows):
                 return self._run_on_blocks()
@@ -311,12 +360,7 @@ class LoopScope(Scope):
 
     def _plan_rounds(self, log: CallLog) -> None:
         if self._planned_rounds is not log.rounds:
-            model, options = self.model, dataclasses.replace(self._options, step=None)
-            options = planning_copy.as_it_runs(
-                model, dataclasses.replace(options, optimizer=self._optimizers(log))
-            )
-            keeping = range(len(self._networks)) if self._accumulates else self._keeping
-            subject = planning_copy.of_calls(model, *replay.as_step(model, log.rounds, keeping, options))
+            model, subject = self.model, self._replayed(log.rounds)
             present = self.arrangement if self._has_limit else None
             try:
                 found = self._arrange(subject, self._budget_now(), present)
@@ -328,22 +372,27 @@ class LoopScope(Scope):
         assert self.arrangement is not None
         self._follow(self.arrangement, "forward")
 
-    def _optimizers(self, log: CallLog) -> Optimizers:
-        """Return the loop's optimizers, and an assumed one for each network that trains without."""
-        found = list(self.optimizers)
-        calls = (event for events in log.rounds for event in events if isinstance(event, Call))
-        trained = {id(call.module()) for call in calls if call.has_graph}
-        for scope in self._members or [self]:
-            for network in () if scope.optimizers else networks_of(scope.model):
-                parameters = [p for p in network.parameters() if p.requires_grad]
-                if parameters and not trained.isdisjoint(map(id, network.modules())):
-                    found.append(make_optimizer(scope._options.optimizer, network, parameters))
-        return Optimizers(found)
+    def _before_backward(self, log: CallLog) -> None:
+        if not self._sampled:
+            self._note_gradients()
+        self._read_allocator()
+        if (error := self._overrun(log)) is not None:
+            known = log.rounds
+            self._is_share_open |= self._is_new_form(log.events, known)
+            log.give_up()
+            self._watch_parts(True)
+            self._review("forward")
+            try:
+                self._plan_rounds(log)
+            except (BudgetError, CaptureError):
+                log.unlearn(known)
+                raise
+            raise error
 
     def _settle(self) -> None:
         """If a round is over, and was a new one, plan for it."""
         log = self._log
-        if log is None:
+        if log is None or log.is_empty:
             return
         known, root = log.rounds, None if self._is_list else self.model
         if not log.finish(root, self._options.loss is not None):
@@ -358,8 +407,7 @@ class LoopScope(Scope):
             if self.arrangement is not None:
                 self._follow(self.arrangement, "forward")
             return
-        is_new_form = all(len(events) != len(log.rounds[-1]) for events in known)
-        self._is_share_open |= is_new_form and self._options.step is None
+        self._is_share_open |= self._is_new_form(log.rounds[-1], known)
         try:
             self._plan_rounds(log)
         except (BudgetError, CaptureError) as error:
@@ -431,14 +479,15 @@ def _run_backward(
         s for s in scopes if s._log and s._log.backward(roots, keeps, creates, kwargs["accumulate_grad"])
     ]
     for scope in reached:
-        if not scope._sampled:
-            scope._note_gradients()
+        if scope._log is not None:
+            scope._before_backward(scope._log)
     result = run(roots, gradients, keeps, creates, *args, **kwargs)
     for scope in scopes:
         if scope not in reached:
             scope._watch_parts(True)  # the loop may have found another way into the model
         elif scope._log is not None:
             scope._log.returned(result if creates else None)
+            scope._check_allocator(scope._log)
             scope._settle()
     if not _following:
         ENTRY.remove(_run_backward)

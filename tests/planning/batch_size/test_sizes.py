@@ -96,3 +96,18 @@ def test_channels_are_no_length(layer, sides):
 )
 def test_a_target_follows_if_it_has_the_proportions_of_the_image(before, after):
     assert Batch(torch.ones(2, 3, 8, 8), torch.ones(before)).scaled((12, 12))[1].shape == after
+
+
+def test_a_detectors_list_of_images_is_scaled_with_its_masks_and_boxes():
+    class Detector(nn.Conv2d):
+        def forward(self, images, targets):
+            maps = [nn.Conv2d.forward(self, image) for image in images]
+            return sum((m.sigmoid() * t["masks"]).mean() for m, t in zip(maps, targets, strict=True))
+
+    images = [torch.rand(3, 16, 8), torch.rand(3, 8, 12)]
+    targets = [{"masks": torch.ones(1, *i.shape[1:]), "boxes": torch.ones(1, 4)} for i in images]
+    (larger, followed), _ = Batch((images, targets)).scaled((32, 36))
+    assert [image.shape[1:] for image in larger] == [(32, 24), (16, 36)]
+    assert followed[1]["masks"].shape == (1, 16, 36) and followed[1]["boxes"].tolist() == [[3, 2, 3, 2]]
+    found = fxmem.fit(Detector(3, 4, 1), (images, targets), vary="size", budget="1MiB", device="cpu")
+    assert found.shape[:2] == (2, 3) and 0.95 * 2**20 < found.peak_bytes <= 2**20
