@@ -68,6 +68,8 @@ class Chain:
         self._finished = self._backward_times()
         self._options: list[Option[Choice]] = []  # in the order of their calls' ends, so inner ones first
         signatures = [self._signature(call) for call in calls]
+        # The root's own forward may hold their inputs. Else it is left out: compiled, it would be one region.
+        has_checkpoints = any(operation.recomputed for operation in simulator.saved.operations)
         twins = Counter(signatures)
         useful: dict[Hashable, list[_Kind]] = {}
         for call, signature in zip(calls, signatures, strict=True):
@@ -79,7 +81,7 @@ class Chain:
                 self._options[before:] = self._ever_chosen(call, self._options[before:])
                 own = [option.choice.regions for option in self._options[before:] if option.choice]
                 useful[signature] = [_Kind(outer.nodes, bool(rest)) for outer, *rest in own]
-            if limits.host_bytes and call.path in legal.offloads:
+            if limits.host_bytes and call.path in legal.offloads and (call.path or has_checkpoints):
                 kinds = [_Kind(None, nested, offload=True) for nested in (False, call.path in legal.wholes)]
                 rationed = limits.offloads
                 self._offer(

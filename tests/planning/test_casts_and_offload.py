@@ -1,11 +1,19 @@
+import dataclasses
+
 import pytest
 import torch
 
 import fxmem
 from fxmem import Config
+from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.devices.cpu.machine import host_memory_bytes
 from fxmem.planning import host_limit
+from fxmem.planning.pareto import ParetoFrontier
+from fxmem.planning.saved_tensors import record_saved_tensors
+from fxmem.recipes import Region
+from fxmem.rewrite import find_legal_regions
 from fxmem.rewrite.techniques.mixed_precision import Casts
+from fxmem.step import Step
 from tests.planning.models import stack
 
 MIB = 2**20
@@ -51,6 +59,20 @@ def test_the_link_decides_between_offloading_and_recomputing():
         card = fxmem.Card(name="card", memory_bytes=2**36, capability=(8, 0), link_bandwidth=link)
         config = Config(use_offloading=True, offload_limit_bytes=2**34)
         assert bool(fxmem.plan(model, x, budget="50%", config=config, device=card).host_bytes) == offloads
+
+
+def test_copies_cost_only_the_time_that_computation_does_not_hide():
+    model, x = big_stack(batch=16384)
+    step = Step.parse(model[:3], x, {"device": "A100-40GB"}, "cpu")
+    legal = find_legal_regions(step, Config())
+    saved, regions = record_saved_tensors(step, legal), [Region("1"), Region("1", offload=True)]
+
+    def seconds(link, regions):
+        card = dataclasses.replace(step.card, link_bandwidth=link)
+        return ParetoFrontier(saved, legal, card).effects(regions)[0].seconds
+
+    assert seconds(25e9, regions) == pytest.approx(seconds(25e9, regions[:1]) + REGION_SECONDS)
+    assert seconds(1e8, regions) - seconds(2e8, regions) == pytest.approx(2 * x.nbytes / 2e8)
 
 
 def test_the_cpu_offloads_nothing_and_says_so():

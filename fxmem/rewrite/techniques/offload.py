@@ -18,7 +18,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fxmem._torch import rewrite as private
-from fxmem._torch.autograd import current_backward
+from fxmem._torch.autograd import current_backward, true_device
 from fxmem._torch.compiler import Compilation, ask
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
@@ -140,7 +140,7 @@ class _Load:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         capture = id(tensor._fxmem.allocation.recorder) if isinstance(tensor, StandIn) else None
-        self._chain = threading.get_ident(), tensor.device, capture
+        self._chain = threading.get_ident(), true_device(tensor), capture
         previous = _NEWEST.get(self._chain)
         self._previous = previous and weakref.ref(previous)
         _NEWEST[self._chain] = self

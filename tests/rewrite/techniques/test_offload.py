@@ -1,18 +1,22 @@
 import copy
+import pickle
 import random
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxmem
-from benchmarks.meter import pinned_during
+from benchmarks.meter import pinned_during, true_peak
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
 from fxmem.rewrite.techniques import offload, pinned_pages
 from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES
 from tests.planning.models import stack
 from tests.random_models import assert_trains_alike, random_model
+from tests.test_stored import STORED
+from tests.truth import without_absent_workspaces
 
 MIB = 2**20
 GPUS = [pytest.param("cuda", marks=pytest.mark.cuda), pytest.param("cuda:1", marks=pytest.mark.gpus(2))]
@@ -114,3 +118,53 @@ def test_a_larger_batch_is_planned_for_again_if_it_would_pin_too_much():
             model.zero_grad()
 
     assert 0 < pinned_during(run)[1] <= 16 * MIB
+
+
+class Checkpointed(nn.Module):
+    """It checkpoints its blocks by itself, as transformers' models do."""
+
+    def __init__(self, reentrant):
+        super().__init__()
+        self.first, self.reentrant = nn.Linear(16, 16, bias=False), reentrant  # the lane has no scratch
+        self.blocks = nn.ModuleList(nn.Sequential(copy.deepcopy(self.first), nn.GELU()) for _ in range(8))
+
+    def forward(self, x):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x) if self.reentrant is None else checkpoint(block, x, use_reentrant=self.reentrant)
+        return x.square().mean()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_tensors_in_flight_are_predicted(reentrant, monkeypatch):
+    without_absent_workspaces(monkeypatch)
+
+    def make():
+        return Checkpointed(reentrant).cuda(), torch.randn(2**13, 16, device="cuda")
+
+    def build():
+        model, x = make()
+        lean = fxmem.transform(model, plan=plan)
+        return lambda: (lean.zero_grad(), lean(x).backward())
+
+    plan = fxmem.plan(*make(), budget="min", config=offloading(64 * MIB), optimizer=None)
+    report = fxmem.analyze(fxmem.transform(make()[0], plan=plan), make()[1], optimizer=None)
+    predicted = report.peak_bytes, report.reserved_bytes
+    del report
+    peak = true_peak(build, "cuda")
+    assert (peak, torch.cuda.max_memory_reserved()) == pytest.approx(predicted, rel=0.02)
+    assert plan.host_bytes and peak < 0.7 * plan.baseline_peak_bytes
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_plan_keeps_its_peak_and_only_a_new_one_overlaps(version):
+    plan = fxmem.Plan.load(STORED / f"plan-{version}-offload.json")
+    model, x = stack(depth=6, batch=8192)
+    lean = pickle.loads(pickle.dumps(fxmem.transform(model, plan=plan)))
+    assert fxmem.analyze(lean, x, device="A100-40GB", loss=torch.sum).peak_bytes == plan.peak_bytes
+    assert plan.host_bytes and plan.recipe.to_dict()["version"] == version
+    path = next(region.module for region in plan.recipe.regions if region.offload)
+    part = pickle.loads(pickle.dumps(lean.get_submodule(path)))
+    part(x[:2])
+    assert bool(offload.Overlap.of(part.forward.recipe)) == (version == 2)
