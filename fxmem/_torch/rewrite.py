@@ -143,6 +143,11 @@ def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
 
+def inside_a_function() -> bool:
+    """Is this the forward of an `autograd.Function`? Only that and inference mode turn forward AD off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_batching_or_dual() -> bool:
     """Is this inside `vmap` or forward-mode differentiation, whose tensors mean nothing once that ends?"""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0

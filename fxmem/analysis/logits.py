@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,6 +62,22 @@ def _trace_back(operations: Sequence[Operation], makers: dict[Storage, int], los
         return None
     classes = operations[matmuls[0]].allocates[0].value.shape[-1]
     return Projection(tuple(sorted(matmuls)), loss, classes, tuple(logits))
+
+
+def uses_of_logits(operations: Sequence[Operation], heads: Collection[str], classes: int) -> list[Projection]:
+    """Return each forward operation that makes or reads the logits of these heads, whatever the loss is."""
+    logits, found = set[Storage](), []
+    for index, operation in enumerate(operations):
+        if operation.target is None or operation.phase not in (Phase.FORWARD, Phase.LOSS):
+            continue
+        made = [each for each in operation.allocates if 2 * max(each.value.shape, default=0) > classes]
+        is_head = _name(operation) in _PRODUCTS and operation.site.module in heads
+        if (is_head and made and made[0].value.shape[-1] == classes) or not logits.isdisjoint(
+            operation.reads
+        ):
+            logits.update(made)
+            found.append(Projection((index,), index, classes, tuple(made)))
+    return found
 
 
 def _name(operation: Operation) -> str:

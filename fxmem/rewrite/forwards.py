@@ -77,14 +77,16 @@ class Forward:
         if module is None:
             raise RewriteError("This forward has outlived its module. Keep the model, not only its forward.")
         if not (torch.is_grad_enabled() or self.is_edited):
-            return self.own(module, *args, **kwargs)
+            if not any(wrapper.in_every_call for wrapper in self.wrappers):
+                return self.own(module, *args, **kwargs)
+            return self.wrapped(lambda a, k: self.own(module, *a, **k), module, False)(args, kwargs)
         return self.wrapped(functools.partial(self._call, module), module, self.is_edited)(args, kwargs)
 
     def wrapped(self, call: Call, module: nn.Module, is_edited: bool) -> Call:
         """Return `call` inside the wrappers that apply now."""
         for wrapper in reversed(self.wrappers):
             applies = torch.is_grad_enabled() and (module.training or not wrapper.only_in_training)
-            if applies or (is_edited and wrapper.is_traced):
+            if applies or wrapper.in_every_call or (is_edited and wrapper.is_traced):
                 call = functools.partial(wrapper.run, module, call)
         return call
 

@@ -50,6 +50,7 @@ class Wrapper:
     """Runs around the forward of one module when gradients are on. torch.compile must be able to trace it."""
 
     only_in_training: ClassVar[bool] = False
+    in_every_call = False  # with gradients off too
     # Traces are made under it, so it also runs around an edited graph, and its module may be inlined.
     is_traced: ClassVar[bool] = False
 

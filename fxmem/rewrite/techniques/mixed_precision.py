@@ -18,6 +18,7 @@ from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
 from fxmem.recipes import require
 from fxmem.rewrite.techniques.base import Context, Technique
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import cast_later
 
 # What CUDA's autocast runs in float32 and the CPU's does not. Source: the lists AT_FORALL_FP32,
 # AT_FORALL_FP32_SET_OPT_DTYPE and AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE in ATen/autocast_mode.h.
@@ -117,7 +118,23 @@ def cast_back(output: Any, dtype: torch.dtype, model: nn.Module) -> Any:
     weight = _first_weight(model)
     if weight is None or weight.device.type == "meta" or torch.is_autocast_enabled(weight.device.type):
         return output
-    return map_tensors(lambda t: t.to(weight.dtype) if t.dtype == dtype else t, output, is_kv_cache)
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.dtype != dtype or dtype == weight.dtype:
+            return tensor
+        if torch.compiler.is_compiling() or not _are_logits(tensor, model):
+            return tensor.to(weight.dtype)
+        return cast_later(tensor, weight.dtype)
+
+    return map_tensors(widened, output, is_kv_cache)
+
+
+def _are_logits(tensor: torch.Tensor, model: nn.Module) -> bool:
+    """A language model's are its largest tensor, and plain autocast holds no wide copy through backward."""
+    if not tensor.requires_grad or tensor.dim() < 2:
+        return False
+    tables = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
+    return any(shape[-1] != tensor.shape[-1] >= shape[0] for shape in sorted(tables)[-1:])
 
 
 def _first_weight(model: nn.Module) -> torch.Tensor | None:

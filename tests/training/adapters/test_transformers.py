@@ -122,3 +122,20 @@ def test_a_trainer_with_its_own_loss_keeps_its_logits(tmp_path):
     train(fxmem.wrap(trainer, AGGRESSIVE))
     assert any("compute_loss" in text for text in fxmem.handle_of(trainer).warnings)
     assert_same_weights(trainer, plain)
+
+
+def test_a_compute_loss_func_gets_deferred_logits_through_accelerates_conversion(tmp_path):
+    seen = []
+
+    def loss(output, labels, num_items_in_batch):
+        each = output.logits[:, :-1].log_softmax(-1).gather(-1, labels[:, 1:, None].clamp(min=0)).squeeze(-1)
+        total = 1e-2 * output.logits.logsumexp(-1).square().sum() - (each * (labels[:, 1:] >= 0)).sum()
+        seen.append(output.logits)
+        return total / num_items_in_batch
+
+    settings = {"keywords": {"compute_loss_func": loss}, "bf16": True, "max_steps": 1}
+    plain, lean = (trainer_of(llama(), tmp_path, **settings) for _ in range(2))
+    train(plain)
+    train(fxmem.wrap(lean, AGGRESSIVE))
+    assert seen[-1].dtype is torch.float32 and seen[-1].holder[0].real is None
+    assert_same_weights(lean, plain, 2e-3)

@@ -45,6 +45,7 @@ class _Scope:
 
     classes: int
     chunk_rows: int
+    may_leave: bool
     graph: fx.Graph
     entered: list[set[fx.Node]] = field(default_factory=list)  # the nodes before each running head
     matmuls: set[fx.Node] = field(default_factory=set)
@@ -52,8 +53,8 @@ class _Scope:
     obstacle: str | None = None
 
 
-def enter_model(compilation: Compilation, classes: int, chunk_rows: int) -> None:
-    scope = _Scope(classes, chunk_rows, compilation.graph)
+def enter_model(compilation: Compilation, classes: int, chunk_rows: int, may_leave: bool) -> None:
+    scope = _Scope(classes, chunk_rows, may_leave, compilation.graph)
     if compilation.is_nested:
         scope.obstacle = "the model is compiled inside a checkpoint"
     compilation.notes.setdefault("losses", []).append(scope)
@@ -88,6 +89,8 @@ def chunk_losses(compilation: Compilation) -> bool:
     if scope.obstacle is None:
         with compilation.fake_mode:
             losses = _losses(scope)
+        if scope.may_leave and scope.matmuls and not losses:
+            scope.obstacle = scope.obstacle or "they leave a compiled model. Compile its blocks alone"
         for loss, nodes in losses.items():
             _replace(loss, nodes, scope.chunk_rows)
         used = {node for nodes in losses.values() for node in nodes}

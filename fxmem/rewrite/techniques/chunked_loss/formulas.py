@@ -78,6 +78,12 @@ class Formula(NamedTuple):
         positions += [at + offset for at in self.row_positions() for offset in (1, 2)]
         return self._changed(positions, lambda tensor: tensor[part])
 
+    def with_tensors(self, tensors: Sequence[Any]) -> Formula:
+        return Formula(self.steps, tuple(tensors))
+
+    def dense(self) -> torch.Tensor:
+        return evaluate(self.with_cast_weights(), self.dtype)[0]
+
     def with_cast_weights(self) -> Formula:
         """Make once the casts that autocast would make for every chunk."""
         formula = self
@@ -145,7 +151,9 @@ class Gradients:
         """Take the gradient of a chunk's logits off `stack`, so that it is freed as early as can be."""
         for step, at in reversed(chunk.placed()):
             if step.kind is Kind.PRODUCT:
-                self._add_product(chunk, at, rows, stack.pop().to(step.dtype))
+                for_hidden, *others = self.totals[at : at + 3]
+                totals = [None if for_hidden is None else for_hidden[rows], *others]
+                add_product(totals, chunk.tensors[at], chunk.tensors[at + 1], stack.pop().to(step.dtype))
             elif step.kind is Kind.ADD:
                 stack.append(stack[-1].clone())
             elif step.kind is Kind.SCALE:
@@ -162,20 +170,23 @@ class Gradients:
                 stack.append(stack.pop().to(step.dtype))
                 derive.grad_input(stack[-1], saved.pop(), grad_input=stack[-1])
 
-    def _add_product(self, chunk: Formula, at: int, rows: slice, gradient: torch.Tensor) -> None:
-        hidden, weight, _ = chunk.tensors[at : at + 3]
-        for_hidden, for_weight, for_bias = self.totals[at : at + 3]
-        if for_hidden is not None:
-            for_hidden[rows].copy_(gradient @ weight)
-        if for_bias is not None:
-            for_bias.add_(gradient.sum(0))
-        if for_weight is None:
-            return
-        hidden = hidden.to(gradient.dtype)
-        if for_weight.dtype == gradient.dtype:
-            torch.addmm(for_weight, gradient.t(), hidden, out=for_weight)  # FLOP counters miss `addmm_`
-            return
-        # A 16-bit product cannot be added into float32 by its kernel. Tiles keep it near a chunk's size.
-        tiles = min(-(-hidden.shape[1] // hidden.shape[0]), _MOST_TILES)
-        for total, part in zip(for_weight.chunk(tiles), gradient.t().chunk(tiles), strict=True):
-            total.add_(part @ hidden)
+
+def add_product(
+    totals: Sequence[Any], hidden: torch.Tensor, weight: torch.Tensor, gradient: torch.Tensor
+) -> None:
+    """Add a chunk's part to the gradients of its rows, the weight and the bias, each if it is wanted."""
+    for_hidden, for_weight, for_bias = (*totals, None)[:3]
+    if for_hidden is not None:
+        for_hidden.add_(gradient @ weight)
+    if for_bias is not None:
+        for_bias.add_(gradient.sum(0))
+    if for_weight is None:
+        return
+    hidden = hidden.to(gradient.dtype)
+    if for_weight.dtype == gradient.dtype:
+        torch.addmm(for_weight, gradient.t(), hidden, out=for_weight)  # FLOP counters miss `addmm_`
+        return
+    # A 16-bit product cannot be added into float32 by its kernel. Tiles keep it near a chunk's size.
+    tiles = min(-(-hidden.shape[1] // hidden.shape[0]), _MOST_TILES)
+    for total, part in zip(for_weight.chunk(tiles), gradient.t().chunk(tiles), strict=True):
+        total.add_(part @ hidden)

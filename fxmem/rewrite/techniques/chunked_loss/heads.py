@@ -1,4 +1,4 @@
-"""Where logits are deferred: in the heads of a model, for the length of one training call."""
+"""Where logits are deferred: in the heads of a model, for one call, and after it if they may leave."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,13 +16,21 @@ from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import autograd as private
 from fxmem._torch.compiler import ask
-from fxmem._torch.rewrite import uncompiled
+from fxmem._torch.rewrite import inside_a_function, uncompiled
 from fxmem._utils.pytree import is_kv_cache, map_tensors
+from fxmem.rewrite.state.arg_spec import tensors_in
 from fxmem.rewrite.state.hooks import is_sharded
 from fxmem.rewrite.techniques.base import Call, Wrapper
 from fxmem.rewrite.techniques.chunked_loss import compile_pass as compiling
-from fxmem.rewrite.techniques.chunked_loss.lazy_logits import Deferral, DeferredLogits
-from fxmem.rewrite.techniques.chunked_loss.rules import PRODUCTS, is_projection
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import (
+    Deferral,
+    DeferredLogits,
+    DeferredOp,
+    Listener,
+    in_a_checkpoint,
+    ordinary_tensors,
+)
+from fxmem.rewrite.techniques.chunked_loss.rules import PRODUCTS, Logits, is_projection
 
 logger = logging.getLogger("fxmem")
 
@@ -31,21 +40,49 @@ _current: contextvars.ContextVar[tuple[Deferral, LossSite, set[int]] | None] = c
 _open_calls: list[None] = []  # in any thread. The compiler can guard on this, and not on a context variable.
 
 
+FEWEST_ROWS = 128  # each chunk reads the head's weight and updates its gradient, so fewer are slow
+
+
+@dataclasses.dataclass
+class Findings:
+    """What came of a model's logits in a trial."""
+
+    shapes: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # rows and classes, if chunked
+    left: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    obstacles: list[tuple[str, bool]] = dataclasses.field(default_factory=list)  # and if they had a gradient
+    is_general: bool = False  # something else than a cross-entropy in training was chunked
+    is_teacher: bool = False  # the model was called in eval mode
+
+
 @dataclasses.dataclass(eq=False)
-class LossSite(Wrapper):
-    """A model's chunked loss, and what its last call made of it."""
+class LossSite(Wrapper, Listener):
+    """A model's chunked loss. The fields from `in_every_call` on are those of `DeferredLoss`."""
 
     only_in_training = True
 
     heads: tuple[str, ...]
     classes: int
     chunk_rows: int
-    quiet: bool = False
-    shapes: tuple[tuple[int, int], ...] = ()
-    obstacle: str | None = None
+    in_every_call: bool = False  # and the logits may leave the model
+    in_eval_mode: bool = False
+    beside_loss: bool = False
+    findings: Findings | None = None  # in place of warnings
+    warned: frozenset[str] = frozenset()
 
     def for_copy(self) -> LossSite:
-        return LossSite(self.heads, self.classes, self.chunk_rows)
+        return dataclasses.replace(self, findings=None, warned=frozenset())
+
+    def chunked(self, logits: Logits, is_cross_entropy: bool) -> None:
+        if self.findings is not None:
+            self.findings.shapes.append(_shape(logits))
+            self.findings.is_general |= not (is_cross_entropy and torch.is_grad_enabled())
+
+    def made(self, obstacle: str, has_gradient: bool) -> None:
+        if self.findings is not None:
+            self.findings.obstacles.append((obstacle, has_gradient))
+        elif obstacle not in self.warned:
+            self.warned |= {obstacle}
+            logger.warning(compiling.NOT_CHUNKED, obstacle)
 
     def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         """Call the model's forward. Logits that only went into a loss come back as None."""
@@ -53,35 +90,71 @@ class LossSite(Wrapper):
         # A graph break inside a loop makes the compiler give up this frame, which then runs as below.
         results: list[Any] = []
         while torch.compiler.is_compiling() and not results:
-            results.append(_run_compiled(self, forward))
+            is_on = module.training and torch.is_grad_enabled()
+            results.append(_run_compiled(self, forward) if is_on else forward())
         if results:
             return results[0]
-        if private.inside_function_transform():
+        if not (module.training or self.in_eval_mode) or not _may_defer():
             return forward()
         deferral, token = self._open(module)
         try:
-            output = _settled(forward())
-            self._conclude(deferral)
+            output = self._settled(forward(), module.training)
+            _conclude(deferral)
             return output
         finally:
             _close(deferral, token)
 
+    def is_worth_deferring(self, logits: Logits) -> bool:
+        return math.prod(logits.rows) > min(self.chunk_rows, FEWEST_ROWS)
+
     @uncompiled
     def _open(self, model: nn.Module) -> tuple[Deferral, Any]:
-        deferral = Deferral(self.chunk_rows)
+        deferral = Deferral(self.chunk_rows, self)
         heads = {id(head) for path in self.heads if (head := _head(model, path, deferral)) is not None}
+        if self.findings is not None:
+            self.findings.is_teacher |= not model.training
         _open_calls.append(None)
         return deferral, _current.set((deferral, self, heads))
 
     @uncompiled
-    def _conclude(self, deferral: Deferral) -> None:
-        # What the model has kept may be read after the weights have changed.
-        for call in deferral.waiting():
-            deferral.make(call, "the model or a hook keeps them")
-        self.shapes, self.obstacle = tuple(deferral.shapes), next(iter(deferral.obstacles), None)
-        if self.obstacle is not None and not self.quiet:
-            self.quiet = True
-            logger.warning(compiling.NOT_CHUNKED, self.obstacle)
+    def _settled(self, output: Any, is_training: bool) -> Any:
+        """Return a model's output with no tensor in it that is deferred on the head's own weights."""
+        outside, done = Deferral(self.chunk_rows, self, has_left=True), dict[DeferredOp, torch.Tensor]()
+
+        def settled(tensor: DeferredLogits) -> torch.Tensor | None:
+            call = tensor.holder[0]
+            if call.real is not None or call.deferral.has_left:
+                return tensor if call.real is None else call.real
+            if call.only_in_a_loss and is_training and not self.beside_loss:
+                return tensor
+            if not (self.in_every_call and self.is_worth_deferring(call.logits)):
+                return call.make(None)
+            if in_a_checkpoint() or private.current_backward() != -1:
+                return call.make("the model runs inside a checkpoint")
+            if self.findings is not None:
+                self.findings.left.append(_shape(call.logits))
+            return outside.take_over(call, done)
+
+        def unless_unmade(tensor: DeferredLogits) -> torch.Tensor | None:
+            return tensor if tensor.holder[0].deferral.has_left else tensor.holder[0].real
+
+        return _replaced(_replaced(output, DeferredLogits, settled), DeferredLogits, unless_unmade)
+
+
+def _shape(logits: Logits) -> tuple[int, int]:
+    return math.prod(logits.rows), logits.formula.classes
+
+
+@uncompiled
+def _may_defer() -> bool:
+    return not (private.is_traced() or inside_a_function())
+
+
+@uncompiled
+def _conclude(deferral: Deferral) -> None:
+    # What the model has kept may be read after the weights have changed.
+    for call in deferral.waiting():
+        call.make("the model or a hook keeps them")
 
 
 @uncompiled
@@ -92,7 +165,7 @@ def _close(deferral: Deferral, token: Any) -> None:
 
 
 def _run_compiled(loss: LossSite, forward: Callable[[], Any]) -> Any:
-    ask(compiling.enter_model, loss.classes, loss.chunk_rows)
+    ask(compiling.enter_model, loss.classes, loss.chunk_rows, loss.in_every_call)
     output = forward()
     if ask(compiling.chunk_losses):
         output = _replaced(output, torch.Tensor, _unless_unused)
@@ -106,15 +179,17 @@ def _unless_unused(tensor: torch.Tensor) -> torch.Tensor | None:
 
 @dataclasses.dataclass(frozen=True)
 class Head(Wrapper):
-    """During its model's training call, a head's projection is deferred."""
+    """During its model's call, a head's projection is deferred."""
 
     is_model: bool
+    in_every_call: bool = False
 
     def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         forward = functools.partial(call, args, kwargs)
         results: list[Any] = []
         while torch.compiler.is_compiling() and not results:
-            results.append(_run_compiled_head(module, self.is_model, forward))
+            is_on = torch.is_grad_enabled()
+            results.append(_run_compiled_head(module, self.is_model, forward) if is_on else forward())
         if results:
             return results[0]
         projections = _projections(module)
@@ -146,14 +221,14 @@ def _projections(head: nn.Module) -> _Projections | None:
     scope = _current.get()
     if scope is None or not scope[0].open or id(head) not in scope[2]:
         return None
-    return _Projections(scope[0], None if isinstance(head, nn.Linear) else scope[1].classes)
+    return _Projections(scope[0], scope[1], None if isinstance(head, nn.Linear) else scope[1].classes)
 
 
 class _Projections(TorchFunctionMode):
     """Defers the matmuls that give `classes` columns; with None, all."""
 
-    def __init__(self, deferral: Deferral, classes: int | None) -> None:
-        self.deferral, self.classes = deferral, classes
+    def __init__(self, deferral: Deferral, site: LossSite, classes: int | None) -> None:
+        self.deferral, self.site, self.classes = deferral, site, classes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -165,14 +240,15 @@ class _Projections(TorchFunctionMode):
 
     @uncompiled
     def _deferred(self, function: Any, args: Any, kwargs: Any) -> Any:
+        has_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
         if not self.deferral.applies():
-            if self.deferral.open and torch.is_grad_enabled():
-                self.deferral.obstacles.append("the head runs inside a checkpoint")
-        elif "out" not in kwargs and PRODUCTS[function](*args, **kwargs) is not None:
-            args, kwargs = self.deferral.own((args, kwargs))
-            logits = PRODUCTS[function](*args, **kwargs)
-            assert logits is not None
-            return self.deferral.defer(logits, function, args, kwargs)
+            if self.deferral.open and has_gradient:
+                self.site.made("the head runs inside a checkpoint", True)
+            return function(*args, **kwargs)
+        logits = None if "out" in kwargs else PRODUCTS[function](*args, **kwargs)
+        if logits and (has_gradient or (self.site.in_every_call and self.site.is_worth_deferring(logits))):
+            with ordinary_tensors():
+                return self.deferral.project(function, *self.deferral.own((args, kwargs)))
         return function(*args, **kwargs)
 
 
@@ -188,23 +264,9 @@ def _head(model: nn.Module, path: str, deferral: Deferral) -> nn.Module | None:
         else:
             deferral.sharded |= is_sharded(module)
             continue
-        deferral.obstacles.append(obstacle)
+        deferral.listener.made(obstacle, torch.is_grad_enabled())
         return None
     return module
-
-
-@uncompiled
-def _settled(output: Any) -> Any:
-    """Return a model's output with no deferred tensor in it."""
-
-    def make_unused(tensor: DeferredLogits) -> DeferredLogits:
-        call = tensor.holder[0]
-        if not call.in_a_loss:
-            call.deferral.make(call, None)
-        return tensor
-
-    _replaced(output, DeferredLogits, make_unused)
-    return _replaced(output, DeferredLogits, lambda tensor: tensor.holder[0].real)
 
 
 def _replaced(output: Any, kind: type, function: Callable[[Any], Any]) -> Any:

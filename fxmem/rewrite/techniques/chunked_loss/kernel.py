@@ -29,6 +29,19 @@ class Job(NamedTuple):
     chunk_rows: int
 
 
+class Footprint(NamedTuple):
+    """About what a chunked reduction takes besides its saved tensors, for those who see only its node."""
+
+    held_bytes: int  # from forward to backward
+    working_bytes: int
+
+    @classmethod
+    def of(cls, tensors: Sequence[Any], wanted: Sequence[bool], chunk_bytes: int, early: bool) -> Footprint:
+        graded = [tensor for tensor, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
+        totals = sum(tensor.numel() * wide(tensor.dtype).itemsize for tensor in graded)
+        return cls(totals * early, totals * (not early) + chunk_bytes)
+
+
 def sweep(
     job: Job, wanted: Sequence[bool], tensors: Sequence[Any], gradient: torch.Tensor | None
 ) -> tuple[torch.Tensor, list[Any] | None]:
@@ -58,16 +71,16 @@ def chunked_cross_entropy(
 
 
 def dense_gradients(
-    formula: Formula, finish: Callable[[torch.Tensor], torch.Tensor], gradient: torch.Tensor
+    formula: Any, finish: Callable[[Any], torch.Tensor], gradient: torch.Tensor
 ) -> list[torch.Tensor | None]:
     """Return the gradients of `finish(all logits)` by autograd, differentiable if gradients are on."""
     again = torch.is_grad_enabled()
     with torch.enable_grad(), private.without_autocast():
         # Through aliases: a tied weight is also reached by way of the hidden states, which is not our part.
         aliases = [t.view_as(t) if t is not None and t.requires_grad else t for t in formula.tensors]
-        logits, _ = evaluate(Formula(formula.steps, tuple(aliases)).with_cast_weights(), formula.dtype)
+        result = finish(formula.with_tensors(aliases).dense())
         wanted = [t for t in aliases if t is not None and t.requires_grad]
-        found = iter(torch.autograd.grad(finish(logits), wanted, gradient, create_graph=again))
+        found = iter(torch.autograd.grad(result, wanted, gradient, create_graph=again, allow_unused=True))
     return [next(found) if t is not None and t.requires_grad else None for t in aliases]
 
 
@@ -83,6 +96,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         # float16 gradients underflow without the loss scale, which only backward is told.
         early = job.criterion.reduction != "none" and all(step.dtype != torch.float16 for step in job.steps)
+        early = early and any(ctx.needs_input_grad)
+        if run is sweep:
+            logits = min(job.chunk_rows, len(tensors[0])) * len(tensors[3])
+            size = sum({step.dtype.itemsize for step in job.steps} | {wide(job.steps[-1].dtype).itemsize})
+            ctx.fxmem_footprint = Footprint.of(tensors, ctx.needs_input_grad[2:], logits * size, early)
         one = tensors[0].new_ones((), dtype=wide(job.steps[-1].dtype)) if early else None
         loss, ctx.gradients = ctx.run(tensors, one)
         return loss

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from fxmem._torch import dispatch
 from fxmem._torch.compiler import TRACED_TENSORS
 from fxmem.capture.tensors.standin import StandIn
+from fxmem.rewrite.techniques.chunked_loss.expressions import Expression
 from fxmem.rewrite.techniques.chunked_loss.formulas import Formula, Kind, Step
 from fxmem.rewrite.techniques.chunked_loss.kernel import Criterion, chunked_cross_entropy, sweep
 
@@ -33,15 +34,27 @@ OF_THE_LAYOUT = frozenset(
 class Logits:
     """A tensor that has not been made."""
 
-    formula: Formula
+    formula: Formula | Expression
     meta: torch.Tensor  # its shape, strides and dtype
     axis: int  # where the classes are
     normalized: bool = False  # it is the formula's log_softmax
     is_view: bool = False  # it may share memory with the logits that it came from
+    stacked: tuple[int, tuple[Any, ...]] | None = None  # the dimension and the parts of a `torch.stack`
 
     @property
     def classes_last(self) -> bool:
         return self.axis == self.meta.dim() - 1
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return (*self.meta.shape[: self.axis], *self.meta.shape[self.axis + 1 :])
+
+    @property
+    def values(self) -> Formula | Expression:
+        if not self.normalized:
+            return self.formula
+        inner = Expression.of(self.formula)
+        return Expression.call(torch.log_softmax, ((inner, -1), {}), inner.dtype, inner.classes)
 
     def empty(self, *shape: int) -> torch.Tensor:
         """Return a real tensor with no elements, on which torch shows what dtype a call gives."""
@@ -84,42 +97,41 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Logits | None:
         is_plain(t) and t.is_floating_point() and t.numel() and t.device == input.device for t in tensors
     ):
         return None
-    if input.dim() < 2 or weight.shape[1:] != input.shape[-1:] or not any(t.requires_grad for t in tensors):
+    if input.dim() < 2 or weight.shape[1:] != input.shape[-1:]:
         return None
     if bias is not None and bias.shape != weight.shape[:1]:
         return None
     dtype = F.linear(*(t.new_empty((0, 1)[: t.dim()]) for t in tensors)).dtype
-    return _fresh(Formula((Step(Kind.PRODUCT, dtype),), (input, weight, bias)))
+    return fresh(Formula((Step(Kind.PRODUCT, dtype),), (input, weight, bias)))
 
 
 def matmul(input: Any, other: Any) -> Logits | None:
     return linear(input, other.t()) if is_plain(other) and other.dim() == 2 else None
 
 
-def _fresh(formula: Formula) -> Logits:
+def fresh(formula: Formula | Expression) -> Logits:
     shape = (*formula.tensors[0].shape[:-1], formula.classes)
     with _aside(formula):
         return Logits(formula, torch.empty(shape, dtype=formula.dtype, device="meta"), len(shape) - 1)
 
 
-def _on_meta(logits: Logits, function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+def on_meta(logits: Logits, function: Callable[..., Any], *args: Any, **kwargs: Any) -> torch.Tensor:
     with _aside(logits.formula):
         return function(logits.meta, *args, **kwargs)
 
 
-def _aside(formula: Formula) -> contextlib.AbstractContextManager[None]:
+def _aside(formula: Formula | Expression) -> contextlib.AbstractContextManager[None]:
     """Work on layouts is no part of the step. The compiler has to see it, to follow sizes that vary."""
     return contextlib.nullcontext() if type(formula.tensors[0]) in TRACED_TENSORS else dispatch.untraced()
 
 
-def _computed(logits: Logits, formula: Formula) -> Logits | None:
-    if logits.normalized:
-        return None
-    return Logits(formula, _on_meta(logits, torch.empty_like, dtype=formula.dtype), logits.axis)
+def _computed(logits: Logits, formula: Formula | Expression) -> Logits:
+    return Logits(formula, on_meta(logits, torch.empty_like, dtype=formula.dtype), logits.axis)
 
 
 def _then(logits: Logits, kind: Kind, number: float = 0.0, *tensors: torch.Tensor) -> Logits | None:
-    return _computed(logits, logits.formula.then(Step(kind, logits.meta.dtype, number), *tensors))
+    step = Step(kind, logits.meta.dtype, number)
+    return _computed(logits, logits.values.then(step, *tensors)) if step.dtype.is_floating_point else None
 
 
 def _is_operand(value: Any, logits: Logits) -> bool:
@@ -139,7 +151,8 @@ def _multiply(_: Any, logits: Any, other: Any) -> Logits | None:
 
 
 def _divide(_: Any, logits: Any, other: Any) -> Logits | None:
-    return _multiply(None, logits, 1 / other) if isinstance(logits, Logits) else None
+    is_scalar = type(other) in (int, float) or (is_plain(other) and other.numel() == 1)
+    return _multiply(None, logits, 1 / other) if isinstance(logits, Logits) and is_scalar else None
 
 
 def _add(_: Any, logits: Any, other: Any) -> Logits | None:
@@ -148,14 +161,17 @@ def _add(_: Any, logits: Any, other: Any) -> Logits | None:
     if type(other) in (int, float):
         return _then(logits, Kind.OFFSET, other)
     if isinstance(other, Logits):
-        alike = (other.meta.shape, other.axis, other.normalized) == (logits.meta.shape, logits.axis, False)
-        return _computed(logits, logits.formula.plus(other.formula)) if alike else None
+        ours, theirs = logits.values, other.values
+        if not (isinstance(ours, Formula) and isinstance(theirs, Formula)):
+            return None
+        alike = (other.meta.shape, other.axis) == (logits.meta.shape, logits.axis)
+        return _computed(logits, ours.plus(theirs)) if alike else None
     if not (_is_operand(other, logits) and logits.classes_last and 0 < other.dim() <= logits.meta.dim()):
         return None
     if not other.numel() == other.shape[-1] == logits.formula.classes:
         return None
     step = Step(Kind.SHIFT, torch.promote_types(logits.meta.dtype, other.dtype))
-    return _computed(logits, logits.formula.then(step, other.reshape(-1)))
+    return _computed(logits, logits.values.then(step, other.reshape(-1)))
 
 
 def _cast(function: Any, logits: Logits, *args: Any, **kwargs: Any) -> Logits | None:
@@ -165,16 +181,16 @@ def _cast(function: Any, logits: Logits, *args: Any, **kwargs: Any) -> Logits | 
         return logits
     if after.device != before.device or not after.is_floating_point() or "memory_format" in kwargs:
         return None
-    return _computed(logits, logits.formula.then(Step(Kind.CAST, after.dtype)))
+    return _computed(logits, logits.values.then(Step(Kind.CAST, after.dtype)))
 
 
 def _contiguous(function: Any, logits: Logits) -> Logits:
-    meta = _on_meta(logits, function)
+    meta = on_meta(logits, function)
     return logits if meta is logits.meta else replace(logits, meta=meta, is_view=False)
 
 
 def _reshape(function: Any, logits: Logits, *args: Any, **kwargs: Any) -> Logits | None:
-    meta = _on_meta(logits, function, *args, **kwargs)
+    meta = on_meta(logits, function, *args, **kwargs)
     if not logits.classes_last or (meta.shape[-1], meta.dtype) != (logits.meta.shape[-1], logits.meta.dtype):
         return None
     formula = logits.formula.with_rows(lambda hidden: hidden.reshape(*meta.shape[:-1], hidden.shape[-1]))
@@ -189,7 +205,7 @@ def _permute(function: Any, logits: Logits, *args: Any, **kwargs: Any) -> Logits
         )
     rows = [dim - (dim > logits.axis) for dim in order if dim != logits.axis]
     formula = logits.formula.with_rows(lambda hidden: hidden.permute(*rows, len(rows)))
-    meta = _on_meta(logits, function, *args, **kwargs)
+    meta = on_meta(logits, function, *args, **kwargs)
     return Logits(formula, meta, order.index(logits.axis), logits.normalized, is_view=True)
 
 
@@ -204,14 +220,16 @@ def _index(function: Any, logits: Logits, index: Any) -> Logits | None:
     if missing < 0 or (not logits.classes_last and any(type(item) is not slice for item in items)):
         return None
     classes = items.pop(-1 if logits.classes_last else logits.axis)
-    if type(classes) is not slice or (logits.normalized and classes != slice(None)):
+    if type(classes) is not slice:
         return None
+    if classes != slice(None):
+        logits = replace(logits, formula=logits.values, normalized=False)
     formula = logits.formula.with_rows(lambda hidden: hidden[tuple(items)])
     if classes != slice(None):
         formula = formula.with_classes(classes)
     if advanced:
-        return replace(_fresh(formula), normalized=logits.normalized, is_view=True)
-    meta = _on_meta(logits, function, index)
+        return replace(fresh(formula), normalized=logits.normalized, is_view=True)
+    meta = on_meta(logits, function, index)
     axis = meta.dim() - 1 if logits.classes_last else logits.axis
     return Logits(formula, meta, axis, logits.normalized, is_view=True)
 
@@ -226,14 +244,16 @@ def _log_softmax(function: Any, logits: Logits, dim: int, **kwargs: Any) -> Logi
     if dim not in (logits.axis, logits.axis - logits.meta.dim()):
         return None
     dtype = function(logits.empty(0, 1), 1, **kwargs).dtype
-    result = _computed(logits, logits.formula.then(Step(Kind.CAST, dtype)))
-    return result and replace(result, meta=_on_meta(result, torch.Tensor.contiguous), normalized=True)
+    result = _computed(logits, logits.values.then(Step(Kind.CAST, dtype)))
+    return replace(result, meta=on_meta(result, torch.Tensor.contiguous), normalized=True)
 
 
 def _cross_entropy(function: Any, logits: Logits, target: Any, **kwargs: Any) -> Loss | None:
     """`F.cross_entropy` and `F.nll_loss` pass on all but their first two arguments by name."""
     shape, weights = logits.meta.shape, kwargs["weight"]
     if logits.axis != 1 or not logits.meta.numel() or (function is F.nll_loss and not logits.normalized):
+        return None
+    if not isinstance(logits.formula, Formula):
         return None
     if not is_plain(target) or (target.dtype, target.shape) != (torch.int64, shape[:1] + shape[2:]):
         return None
@@ -248,24 +268,24 @@ def _cross_entropy(function: Any, logits: Logits, target: Any, **kwargs: Any) ->
     return Loss(logits.formula, target, weights, criterion, dtype)
 
 
-def _table(rows: dict[str, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
+def table(rows: dict[str, Callable[..., Any]]) -> dict[Any, Callable[..., Any]]:
     return {
         function: functools.partial(rule, function)
         for names, rule in rows.items()
         for name in names.split()
-        for owner in (torch.Tensor, torch, F)
+        for owner in (torch.Tensor, torch, F, torch.special, torch.linalg)
         if callable(function := getattr(owner, name, None))
     }
 
 
-RULES = _table(
+RULES = table(
     {
         "mul multiply __mul__ __rmul__": _multiply,
         "div divide true_divide __truediv__": _divide,
         "add __add__ __radd__": _add,
         "tanh": lambda _, logits: _then(logits, Kind.TANH),
         "sigmoid": lambda _, logits: _then(logits, Kind.SIGMOID),
-        "to type_as float double half bfloat16": _cast,
+        "to type type_as float double half bfloat16": _cast,
         "contiguous": _contiguous,
         "view reshape flatten unflatten squeeze unsqueeze": _reshape,
         "transpose permute swapaxes swapdims movedim moveaxis t": _permute,
@@ -281,7 +301,8 @@ IN_PLACE = {
         "mul": "mul_ __imul__",
         "div": "div_ __itruediv__",
         "add": "add_ __iadd__",
-        "tanh": "tanh_",
+        "sub": "sub_ __isub__",
+        **{name: f"{name}_" for name in ("tanh", "exp", "neg", "clamp", "masked_fill")},
     }.items()
     for name in names.split()
 }

@@ -204,7 +204,7 @@ def test_inserted_casts_and_the_chunked_loss_go_together(name):
 class Regularized(Gpt):
     def forward(self, input_ids, labels):
         output = super().forward(input_ids, labels)
-        return {"loss": output["loss"] + output["logits"].logsumexp(-1).mean()}
+        return {"loss": output["loss"] + output["logits"].sort().values.mean()}
 
 
 def outside(output, target):
@@ -214,10 +214,8 @@ def outside(output, target):
 @pytest.mark.parametrize(
     "model, keys, options, reason",
     [
-        (Gpt, ["input_ids"], {}, "Put labels in the example"),
-        (Gpt, ["input_ids"], {"loss": outside, "target": tokens()["labels"]}, "outside the model"),
-        (Gpt, ["input_ids", "labels"], {"loss": lambda out: out["logits"].sum()}, "fails without the logits"),
-        (Regularized, ["input_ids", "labels"], {}, "`logsumexp`"),
+        (Gpt, ["input_ids"], {"loss": outside, "target": tokens()["labels"]}, "fit one chunk"),
+        (Regularized, ["input_ids", "labels"], {}, "`sort`"),
     ],
 )
 def test_the_legality_analysis_says_why_it_found_no_loss(model, keys, options, reason):

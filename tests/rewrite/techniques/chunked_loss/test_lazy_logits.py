@@ -170,16 +170,26 @@ def measured_first(model, logits, labels):
     return flat(model, logits, labels) + accuracy
 
 
-NEEDS_LOGITS = {
+READS_ROWS = {
     "z loss": lambda m, z, y: flat(m, z, y) + z.logsumexp(-1).square().mean(),
     "accuracy": measured_first,
     "soft labels": lambda m, z, y: F.cross_entropy(z.view(-1, CLASSES), m.shift.softmax(1).expand(15, -1)),
-    "other classes": lambda m, z, y: F.cross_entropy(z, y.new_ones(3, CLASSES)),
-    "softmax over rows": lambda m, z, y: F.nll_loss(z.log_softmax(1).transpose(1, 2), y),
     "scaled likelihood": lambda m, z, y: F.nll_loss((z.log_softmax(2) * 2).transpose(1, 2), y),
     "no softmax": lambda m, z, y: F.nll_loss(z.transpose(1, 2), y),
     "rounding": lambda m, z, y: flat(m, z + z.div(0.1, rounding_mode="floor"), y),
     "reciprocal": lambda m, z, y: flat(m, 1 / (z + 20), y),
+}
+
+
+@pytest.mark.parametrize("name", READS_ROWS)
+def test_logits_that_other_reductions_read_are_still_returned(name, caplog):
+    assert type(compare(Headed(READS_ROWS[name], tied=True), batch())) is torch.Tensor
+    assert not caplog.text
+
+
+NEEDS_LOGITS = {
+    "other classes": lambda m, z, y: F.cross_entropy(z, y.new_ones(3, CLASSES)),
+    "softmax over rows": lambda m, z, y: F.nll_loss(z.log_softmax(1).transpose(1, 2), y),
     "concatenated": lambda m, z, y: flat(m, torch.cat([z, z]), torch.cat([y, y])),
     "autograd function": lambda m, z, y: F.cross_entropy(Doubled.apply(z.tanh().transpose(1, 2)), y),
     "checkpoint": lambda m, z, y: checkpoint(flat, m, z, y, use_reentrant=False),
@@ -385,7 +395,7 @@ def test_the_loss_scale_keeps_float16_gradients_from_underflowing():
         (lambda m, z, y: flat(m, z, y, reduction="none", label_smoothing=0.1).mean(), True, {}),
         (upcast, True, {"autocast": "bf16"}),
         (upcast, False, {"dtype": "bf16"}),
-        (NEEDS_LOGITS["z loss"], False, {}),
+        (READS_ROWS["z loss"], False, {}),
     ],
 )
 def test_analyze_predicts_the_peak_to_the_byte(finish, tied, step):
