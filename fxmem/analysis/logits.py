@@ -11,17 +11,15 @@ from fxmem._utils.units import format_bytes
 from fxmem.analysis.timeline import Timeline
 from fxmem.graph import Category, Operation, Phase, Storage
 
-MOVE_THE_LOSS = "pass the labels to the model and compute the cross-entropy in its forward"
-
 _WORTH_A_HINT = 0.1  # of the peak
 _PRODUCTS = frozenset({"mm", "addmm", "bmm"})
-_LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
+_LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward", "gather"})
 _COPIES = frozenset({"_to_copy", "clone", "index"})
 
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """Matmuls, then element-wise operations and copies, then log_softmax and a likelihood loss."""
+    """Matmuls, then element-wise operations and copies, then log_softmax and a likelihood loss or a gather."""
 
     matmuls: tuple[int, ...]  # positions among the operations
     loss: int
@@ -101,10 +99,7 @@ def logits_hints(timeline: Timeline) -> list[str]:
     held = sum(storage.nbytes for storage in alive if is_logits(storage))
     if held < _WORTH_A_HINT * timeline.peak_bytes:
         return []
-    how = "pass Config(use_chunked_loss=True) to transform or optimize"
-    if operations[found.loss].site.module is None:
-        how = f"{MOVE_THE_LOSS}, then {how}"
     return [
-        f"Logits that go into a cross-entropy, and their gradients, take {format_bytes(held)} at the peak. "
-        f"To hold only a few rows of them at a time, {how}."
+        f"Logits that go into the loss, and their gradients, take {format_bytes(held)} at the peak. To hold "
+        "only a few rows of them at a time, pass Config(use_chunked_loss=True) to transform or optimize."
     ]

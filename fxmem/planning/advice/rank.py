@@ -9,7 +9,6 @@ from typing import Any
 
 from fxmem._utils.progress import Progress
 from fxmem.analysis import Prediction
-from fxmem.analysis.logits import MOVE_THE_LOSS, logits_hints
 from fxmem.errors import FxmemError
 from fxmem.planning.advice import remedies
 from fxmem.planning.advice.combine import GIVES_UP, LOSSES, Combiner, Remedy
@@ -49,7 +48,6 @@ class Adviser:
         except FxmemError as error:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
         notes = list(subject.notes)
-        hints = [hint for hint in logits_hints(subject.prediction.timeline) if MOVE_THE_LOSS in hint]
         size = len(subject.prediction.timeline.bytes_at)
         del subject  # and its prediction
         collect_prediction(size)
@@ -66,7 +64,7 @@ class Adviser:
                     items += trials.last_resort("smaller_model", "the model", smaller_model)
         return Advice(
             items=tuple(items),
-            notes=(*notes, *_verdict(base, items), *hints, *trials.notes()),
+            notes=(*notes, *_verdict(base, items), *trials.notes()),
             cards=trials.cards if self._card else None,
             loader=self._loader,
         )

@@ -302,13 +302,13 @@ def checkpointing(base: Variant) -> Variant | None:
 
 
 def chunked_loss(base: Variant) -> Variant | None:
-    if not base.step.options.training or not base.facts.has_own_logits or base.recipe is not None:
+    if not base.step.options.training or not base.facts.has_large_logits or base.recipe is not None:
         return None
     config = Config(mode=OptimizationMode.CONSERVATIVE, use_chunked_loss=True)
     recipe, warnings = unplanned_recipe(base.step.replace(parallel=None), config, False)
     if ChunkedLoss.of(recipe) is None:
         raise InputError(" ".join(text for text in warnings if "chunk" in text))
-    cost = "A training call returns no logits. Loss and gradients are the same within rounding."
+    cost = "A call that computes the loss returns no logits. Loss and gradients are the same within rounding."
     line = _ONLY.format("use_chunked_loss")
     return _transformed(base, "The chunked loss", cost, line, recipe)
 
@@ -317,9 +317,11 @@ def every_block(base: Variant) -> Variant | None:
     """Checkpoint the blocks and chunk the loss, with no plan, so that it holds for any batch and sharding."""
     if not base.step.options.training:
         return None
-    chunks = base.facts.has_own_logits
+    chunks = base.facts.has_large_logits
     recipe, _ = unplanned_recipe(base.step.replace(parallel=None), Config(use_chunked_loss=chunks), False)
-    cost = "Each block's forward runs twice" + (", and a training call returns no logits." if chunks else ".")
+    cost = "Each block's forward runs twice" + (
+        ", and a call with labels returns no logits." if chunks else "."
+    )
     line = f"model = fxmem.transform(model{f', config={_CHUNKED}' * chunks})"
     return _transformed(base, "Checkpoint every block" + " and chunk the loss" * chunks, cost, line, recipe)
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from fxmem.analysis import Prediction, predict
-from fxmem.analysis.logits import find_projections
+from fxmem.analysis.logits import find_projections, logits_hints
 from fxmem.analysis.samples import check_step
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
@@ -57,7 +57,7 @@ class Facts:
     between_steps_bytes: int
     room_bytes: int  # on the device, beside the context
     optimizer: str | None  # its name, if it is one of torch.optim
-    has_own_logits: bool
+    has_large_logits: bool
     lacks_bfloat16: bool  # and attention falls back to the math kernel for that
 
     @cached_property
@@ -86,9 +86,8 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         between_steps_bytes=timeline.between_steps_bytes,
         room_bytes=timeline.capacity_bytes - (timeline.card.context_bytes if timeline.card else 0),
         optimizer=name if is_stock else None,
-        has_own_logits=any(
-            operations[each.loss].site.module is not None for each in find_projections(operations)
-        ),
+        has_large_logits=bool(logits_hints(timeline))
+        or any(operations[each.loss].site.module is not None for each in find_projections(operations)),
         lacks_bfloat16=card is not None and card.capability < (8, 0) and _has_math_in_bfloat16(operations),
     )
     _ = facts.habits  # a step that cannot be read fails here, once

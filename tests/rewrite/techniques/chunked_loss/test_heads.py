@@ -293,9 +293,9 @@ def test_a_card_holds_no_logits_and_multiplies_in_16_bits(option, dtype):
 def test_the_report_says_how_to_get_the_saving():
     model, inputs = Gpt(4000), tokens(4, 64)
     inside = fxmem.analyze(model, inputs, device="cpu")
-    assert "use_chunked_loss=True" in str(inside) and "in its forward" not in str(inside)
+    assert "use_chunked_loss=True" in str(inside)
     beyond = fxmem.analyze(model, inputs["input_ids"], loss=outside, target=inputs["labels"], device="cpu")
-    assert "compute the cross-entropy in its forward" in beyond.to_dict()["hints"][0]
+    assert "use_chunked_loss=True" in beyond.to_dict()["hints"][0]
     assert inside.warnings == beyond.warnings == []
     for quiet, example in ((lean(look(model, inputs)), inputs), (model, tokens(1, 1))):
         assert fxmem.analyze(quiet, example, device="cpu").to_dict()["hints"] == []
