@@ -19,7 +19,7 @@ _COPIES = frozenset({"_to_copy", "clone", "index"})
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    """Matmuls, then element-wise operations and copies, then log_softmax and a likelihood loss or a gather."""
+    """Matmuls, element-wise operations and copies, then log_softmax and a likelihood loss or a gather."""
 
     matmuls: tuple[int, ...]  # positions among the operations
     loss: int

@@ -134,7 +134,10 @@ def _are_logits(tensor: torch.Tensor, model: nn.Module) -> bool:
     if not tensor.requires_grad or tensor.dim() < 2:
         return False
     tables = [module.weight.shape for module in model.modules() if isinstance(module, nn.Embedding)]
-    return any(shape[-1] != tensor.shape[-1] >= shape[0] for shape in sorted(tables)[-1:])
+    return any(
+        size / 2 < tensor.shape[-1] < size * 2 and tensor.shape[-1] != width
+        for size, width in sorted(tables)[-1:]
+    )
 
 
 def _first_weight(model: nn.Module) -> torch.Tensor | None:

@@ -14,6 +14,7 @@ from torch import nn
 from fxmem._torch import autograd
 from fxmem._utils.pytree import is_kv_cache, named_tensors
 from fxmem.recipes import Recipe
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import DeferredLogits, sources_of
 from fxmem.training.example_inputs import Shapes
 from fxmem.training.loop import own_code
 from fxmem.training.loop.calls import Look, Sketch
@@ -150,13 +151,13 @@ class CallLog:
         with autograd.without_subclass_functions():
             tensors = named_tensors(result, "", is_kv_cache)
             has_own_loss = any(tensor.requires_grad and not tensor.dim() for tensor in tensors.values())
-            for name, tensor in tensors.items():
+            for name, whole, tensor in ((n, t, each) for n, t in tensors.items() for each in sources_of(t)):
                 entry.tensors.append(weakref.ref(tensor))
                 node: Any = tensor.grad_fn
                 if node is not None and self._source(node, tensor.output_nr) is None:
                     node.metadata.setdefault(_MARK, {})[tensor.output_nr] = token, name
                     entry.is_open = True
-                    entry.result = entry.result if has_own_loss else max(entry.result, _with_labels(tensor))
+                    entry.result = entry.result if has_own_loss else max(entry.result, _with_labels(whole))
 
     def failed(self) -> None:
         self._entries.pop()
@@ -323,7 +324,8 @@ def lone_call(module: nn.Module, arguments: Any, look: Look, autocast: torch.dty
 def _with_labels(logits: torch.Tensor) -> tuple[int, int]:
     """Return the bytes of a result, and of the labels that the assumed cross-entropy has for it."""
     classes = 1 if logits.dim() < 2 or logits.is_nested else logits.size(-1 if logits.dim() == 3 else 1)
-    return logits.numel() * logits.element_size(), torch.int64.itemsize * logits.numel() // max(classes, 1)
+    size = 0 if type(logits) is DeferredLogits else logits.numel() * logits.element_size()
+    return size, torch.int64.itemsize * logits.numel() // max(classes, 1)
 
 
 def _is_plain(events: Round, root: nn.Module | None, result_bytes: float, label_bytes: float) -> bool:
@@ -332,6 +334,8 @@ def _is_plain(events: Round, root: nn.Module | None, result_bytes: float, label_
         case (Call() as call, Backward(loss=loss, creates_graph=False)) if call.module() is root:
             before = sum(link.saved_bytes for link in call.links if link)
             held = before + loss.held_bytes - label_bytes
+            if loss.is_chunked_cross_entropy and held + loss.saved_bytes <= own_code.SCALARS:
+                return True
             at_once = held + loss.saved_bytes + max(loss.temporary_bytes, 2 * loss.largest_bytes)
             return max(held, at_once - 3 * result_bytes) <= own_code.SCALARS
     return False

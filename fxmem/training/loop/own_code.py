@@ -61,7 +61,9 @@ def measured(
     run = _DryRun(next((tensor.device for tensor in counted), torch.device("cpu")))
     run.backward(roots, {node: saved[node].keys() & freed.keys() for node in nodes}, freed)
     paired = [_bytes(*form) for form in results if _pairs_samples(form[0], sources)]
+    chunked = [node.fxmem_footprint for node in nodes if hasattr(node, "fxmem_footprint")]
     return link._replace(
+        is_chunked_cross_entropy=[each.is_cross_entropy for each in chunked] == [True],
         saved_bytes=sum(freed.values()),
         largest_bytes=max(link.largest_bytes, run.largest),
         held_bytes=sum(map(_own_bytes, held.values())),
@@ -161,6 +163,9 @@ class _DryRun(dispatch.Mode):
         """Go through the nodes in the engine's order. Each frees what only it has `saved`."""
         users = Counter(key for keys in saved.values() for key in keys)
         with torch.no_grad(), autograd.without_autocast(), self:
+            self._add(
+                sum(node.fxmem_footprint.held_bytes for node in saved if hasattr(node, "fxmem_footprint"))
+            )
             waiting = {edge: _empty(*_form(edge)) for edge in roots}
             for node in sorted(saved, key=dispatch.sequence_number, reverse=True):
                 found = self._gradients(node, waiting)
@@ -184,7 +189,12 @@ class _DryRun(dispatch.Mode):
                     gradient.sum_to_size(form[0]).to(form[1]) if form and gradient is not None else None
                     for gradient, form in zip(found if type(found) is tuple else [found], wanted, strict=True)
                 ]
+        footprint = getattr(node, "fxmem_footprint", None)  # of a chunked loss
+        self._add(-footprint.held_bytes if footprint else 0)
         gradients = [form and _empty(*form) for form in wanted]
+        if footprint:
+            self.peak = max(self.peak, self._live + footprint.working_bytes)
+            return gradients
         _empty((max(_bytes(*form) for form in (*forms, *wanted) if form),), torch.uint8)  # a temporary
         return gradients
 

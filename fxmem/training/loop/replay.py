@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from fxmem._torch.dispatch import CALL_OVERRIDE
 from fxmem._utils.pytree import is_kv_cache, map_leaves, named_tensors
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.optimizers import instances_in
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import sources_of
 from fxmem.step import Networks, Step, StepOptions
 from fxmem.training.example_inputs import Shapes, with_shapes
 from fxmem.training.loop.calls import by_name, look_at
@@ -121,7 +122,11 @@ class _OwnCode(torch.autograd.Function):
 
 def _sources(link: Link, results: list[dict[str, torch.Tensor]]) -> list[torch.Tensor]:
     found = (results[-ago].get(name) for ago, name in link.sources if ago <= len(results))
-    return [tensor for tensor in found if tensor is not None and tensor.requires_grad]
+    return _with_gradients(tensor for tensor in found if tensor is not None)
+
+
+def _with_gradients(results: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for result in results for tensor in sources_of(result) if tensor.requires_grad]
 
 
 def _step(
@@ -196,7 +201,7 @@ def _step(
             results.append(named_tensors(result, "", is_kv_cache))
         # A graph that outlasts its round is taken to be used in the next.
         whole = (at for at in waiting if _reached(events, at) <= waiting.keys())
-        if rest := [tensor for at in whole for tensor in results[at].values() if tensor.requires_grad]:
+        if rest := _with_gradients(tensor for at in whole for tensor in results[at].values()):
             _OwnCode.apply(Link(), (), rest[0].dtype, *rest).backward()
             update(())
 

@@ -28,6 +28,7 @@ class Link(NamedTuple):
     temporary_bytes: int = 0  # what its backward takes at once, with the gradients that it returns
     paired_bytes: int = 0  # its largest result with an entry for each pair of samples
     data_bytes: int = 0  # the rest of the data that its targets are cut from
+    is_chunked_cross_entropy: bool = False  # and it chunks nothing else
 
     def scaled(self, factor: float, batch_factor: float) -> Link:
         """Return it for inputs of `factor` times the elements, in `batch_factor` times the samples."""

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from fxmem._torch import autograd as private
 from fxmem.rewrite.state.arg_spec import leaves, map_leaves
 from fxmem.rewrite.techniques.chunked_loss.formulas import Formula, Kind, Step, add_product, wide
-from fxmem.rewrite.techniques.chunked_loss.kernel import Footprint, dense_gradients
+from fxmem.rewrite.techniques.chunked_loss.kernel import Footprint, dense_gradients, total_bytes
 
 # A matmul is slow on few rows and element-wise work is not, so that runs on parts of a chunk.
 _PARTS = 4
@@ -160,6 +160,12 @@ class Expression:
         return _Reduced.apply(flat.with_tensors(()), layouts, chunk_rows, *flat.tensors)
 
 
+def row_losses(function: Any, input: Any, target: Any, weight: Any, **kwargs: Any) -> torch.Tensor:
+    """Call `F.cross_entropy` or `F.nll_loss` on operands that are all matrices."""
+    target = target if target.is_floating_point() else target.squeeze(1)
+    return function(input, target, weight if weight is None else weight[0], reduction="none", **kwargs)
+
+
 def _columns(values: torch.Tensor, start: int, stop: int, step: int) -> torch.Tensor:
     return values[..., start:stop:step]
 
@@ -228,7 +234,10 @@ class _Sweep:
         size = max(wide(node.dtype).itemsize for node in expression.nodes)
         others = len(expression.nodes) - len(self.products) + 2  # each one's result, and backward's
         row = sum(node.dtype.itemsize for node in self.products.values()) + size * others // _PARTS
-        return Footprint.of(expression.tensors, wanted, rows * expression.classes * row, early=False)
+        each = zip(expression.tensors, wanted, expression.per_row, strict=True)
+        narrow = total_bytes(t for t, want, own in each if want and not own and t.dtype != wide(t.dtype))
+        is_cross_entropy = len(expression.nodes) == 2 and expression.nodes[-1].function is row_losses
+        return Footprint(0, rows * expression.classes * row + narrow, is_cross_entropy)
 
     def _operands(self, node: _Node, rows: slice) -> list[torch.Tensor]:
         hidden, *weights = node.slots

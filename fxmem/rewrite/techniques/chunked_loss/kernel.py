@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,16 +30,15 @@ class Job(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """About what a chunked reduction takes besides its saved tensors, for those who see only its node."""
+    """About what a chunked reduction takes, for those who see only its node, as its `fxmem_footprint`."""
 
-    held_bytes: int  # from forward to backward
-    working_bytes: int
+    held_bytes: int  # from forward to backward, besides its saved tensors
+    working_bytes: int  # besides the gradients that it returns
+    is_cross_entropy: bool
 
-    @classmethod
-    def of(cls, tensors: Sequence[Any], wanted: Sequence[bool], chunk_bytes: int, early: bool) -> Footprint:
-        graded = [tensor for tensor, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
-        totals = sum(tensor.numel() * wide(tensor.dtype).itemsize for tensor in graded)
-        return cls(totals * early, totals * (not early) + chunk_bytes)
+
+def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * wide(tensor.dtype).itemsize for tensor in tensors)
 
 
 def sweep(
@@ -100,7 +99,9 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         if run is sweep:
             logits = min(job.chunk_rows, len(tensors[0])) * len(tensors[3])
             size = sum({step.dtype.itemsize for step in job.steps} | {wide(job.steps[-1].dtype).itemsize})
-            ctx.fxmem_footprint = Footprint.of(tensors, ctx.needs_input_grad[2:], logits * size, early)
+            graded = [t for t, want in zip(tensors, ctx.needs_input_grad[2:], strict=True) if want]
+            narrow = total_bytes(t for t in graded if t.dtype != wide(t.dtype))
+            ctx.fxmem_footprint = Footprint(total_bytes(graded) * early, logits * size + narrow, True)
         one = tensors[0].new_ones((), dtype=wide(job.steps[-1].dtype)) if early else None
         loss, ctx.gradients = ctx.run(tensors, one)
         return loss

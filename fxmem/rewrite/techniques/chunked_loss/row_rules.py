@@ -19,7 +19,7 @@ import torch
 from fxmem._torch import autograd as private
 from fxmem._torch import dispatch
 from fxmem.rewrite.state.arg_spec import is_constant, leaves, map_leaves
-from fxmem.rewrite.techniques.chunked_loss.expressions import Expression, Rows
+from fxmem.rewrite.techniques.chunked_loss.expressions import Expression, Rows, row_losses
 from fxmem.rewrite.techniques.chunked_loss.formulas import Formula, wide
 from fxmem.rewrite.techniques.chunked_loss.rules import RULES, Logits, is_plain, on_meta, table
 
@@ -71,7 +71,12 @@ def detached(value: Any) -> Any:
 def _operand(logits: Logits, leaf: Any) -> Any:
     if isinstance(leaf, Logits) and (leaf.meta.shape, leaf.axis) == (logits.meta.shape, logits.axis):
         return Expression.of(leaf.values)
-    if isinstance(leaf, (Rows, numbers.Real)) or is_constant(leaf) or (is_plain(leaf) and not leaf.dim()):
+    if (
+        callable(leaf)
+        or isinstance(leaf, (Rows, numbers.Real))
+        or is_constant(leaf)
+        or (is_plain(leaf) and not leaf.dim())
+    ):
         return leaf
     if not is_plain(leaf) or leaf.device != logits.formula.tensors[0].device:
         raise ValueError
@@ -263,12 +268,7 @@ def _cross_entropy(
         return (total / losses.numel() if reduction == "mean" and is_soft else total).to(losses.dtype)
 
     labels = target if is_soft else Rows(target.unsqueeze(-1))
-    return replace(_call(functools.partial(_row_losses, function), input, labels, **kwargs), finish=finish)
-
-
-def _row_losses(function: Any, input: Any, target: Any, weight: Any, **kwargs: Any) -> torch.Tensor:
-    target = target if target.is_floating_point() else target.squeeze(1)
-    return function(input, target, weight if weight is None else weight[0], reduction="none", **kwargs)
+    return replace(_call(row_losses, function, input, labels, **kwargs), finish=finish)
 
 
 _ELEMENTWISE = """
@@ -311,6 +311,8 @@ def _pieces(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
 def _shaped_like(function: Any, *args: Any, **kwargs: Any) -> Any:
     """The call reads no element of the logits."""
     at = 1 if function.__name__.endswith(("_as", "to")) else 0
+    if function is torch.Tensor.expand_as and args[0].shape == args[1].shape:
+        return args[0]
     if [hasattr(arg, "holder") for arg in args] != [index == at for index in range(len(args))]:
         return None
     blank = args[at].holder[0].logits.empty().expand(args[at].shape)
@@ -332,11 +334,27 @@ def _einsum(_: Any, equation: str, *operands: Any) -> Any:
     return torch.mul(*operands).sum(-1) if is_dot and labels[-1].isalpha() else None
 
 
+def _assign(_: Any, tensor: Any, index: Any, value: Any) -> Any:
+    """A number for the elements of a mask, or for some classes of all rows."""
+    if not (hasattr(tensor, "holder") and isinstance(value, numbers.Real)):
+        return None
+    if type(index) is tuple and tensor.holder[0].logits.classes_last:
+        *rows, classes = index
+        if rows not in ([...], [slice(None)] * (tensor.dim() - 1)):
+            return None
+        mask = tensor.new_zeros(tensor.shape[-1], dtype=torch.bool)
+        mask[classes] = True
+        return tensor.masked_fill_(mask, value)
+    is_mask = index.dtype is torch.bool and index.shape == tensor.shape
+    return tensor.masked_fill_(index, value) if is_mask else None
+
+
 SPELLINGS = table(
     {
         "unbind split chunk": _pieces,
         "new_empty new_zeros new_ones new_full new_tensor": _shaped_like,
         "empty_like zeros_like ones_like full_like expand_as view_as reshape_as type_as to": _shaped_like,
+        "__setitem__": _assign,
         "einsum": _einsum,
         "broadcast_tensors": _broadcast,
     }

@@ -160,7 +160,7 @@ def written_under_a_view(model, logits, labels):
 
 
 def assigned(model, logits, labels):
-    logits[..., -1] = -50.0
+    logits[1, 2] = -50.0
     return flat(model, logits, labels)
 
 

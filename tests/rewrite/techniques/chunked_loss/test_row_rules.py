@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributions import Categorical
+from torch.distributions import Categorical, kl_divergence
 from torch.utils.checkpoint import checkpoint
 
 from fxmem.errors import RewriteError
@@ -70,7 +70,8 @@ def in_place(z, t, y):
     z = (z * 1)[:, :-1]
     z.div_(0.7)
     z -= z.detach().amax(-1, keepdim=True)
-    z.masked_fill_(torch.arange(CLASSES) > 20, -math.inf)
+    z.masked_fill_(torch.arange(CLASSES) > 21, -math.inf)
+    z[..., [20, 21]] = -math.inf
     return picked(z.log_softmax(-1), y[:, 1:]).masked_fill_(y[:, 1:] < 3, 0)
 
 
@@ -107,6 +108,7 @@ ROW_WISE = {
     "categorical": lambda z, t, y: (d := Categorical(logits=z)).entropy() + d.log_prob(y),
     "kl": lambda z, t, y: nn.KLDivLoss(reduction="batchmean")(F.log_softmax(z / 2, -1), F.softmax(t / 2, -1)),
     "reverse kl": lambda z, t, y: (z.softmax(-1) * (z.log_softmax(-1) - t.log_softmax(-1))).sum(-1),
+    "categorical kl": lambda z, t, y: kl_divergence(Categorical(logits=t), Categorical(logits=z)),
     "masked kl": masked_kl,
     "generalized jsd": generalized_jsd,
     "plain jsd": plain_jsd,
@@ -149,7 +151,7 @@ def written_under_a_view(z, t, y):
 
 def written_after_a_mixture(z, t, y):
     mixture = z + t
-    z[..., 0] = 0
+    z[0] = 0
     return mixture.logsumexp(-1) + (z * t).sum(-1)
 
 

@@ -116,6 +116,17 @@ def test_a_loop_whose_loss_is_not_known_keeps_its_budget_or_is_refused(caplog):
     assert "they go into `sort`" in caplog.text
 
 
+def test_a_plain_cross_entropy_outside_the_model_keeps_the_exact_plan():
+    model, ids = small(), tokens()
+    lowest = fxmem.plan(model, ids, config=CHUNKED, budget="min", optimizer="sgd", device="cpu").peak_bytes
+    with fxmem.optimize(model, torch.optim.SGD(model.parameters()), CHUNKED, budget=lowest) as handle:
+        for _ in range(2):
+            F.cross_entropy(model(ids)["logits"].flatten(0, 1), ids.flatten()).backward()
+            model.zero_grad()
+        assert handle.plan.peak_bytes <= lowest < LOGITS
+        assert "assumed cross-entropy" in str(handle.plan)
+
+
 @pytest.mark.parametrize("labels", [True, False])
 def test_inserted_casts_take_no_more_than_autocast(labels):
     model, ids = small(), tokens()
