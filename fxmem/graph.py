@@ -84,6 +84,17 @@ class Scratch:
 NO_SCRATCH = Scratch()
 
 
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """One exchange between ranks."""
+
+    kind: str  # "all_gather", "reduce_scatter", "all_reduce", "all_to_all", "broadcast", "send" or "recv"
+    nbytes: int  # of the whole tensor: what an all-gather gives, or a reduce-scatter takes
+    group: str  # the dimension of the mesh, by `Mesh`'s names
+    ranks: int  # in the group
+    stride: int = 1  # from one member's global rank to the next one's
+
+
 @dataclass(eq=False, slots=True)
 class Operation:
     """What one node does to memory, in this order: `allocates`, `scratch`, `releases`, `empties_cache`."""
@@ -98,6 +109,7 @@ class Operation:
     releases: tuple[Storage, ...] = ()  # freed between this operation and the next
     empties_cache: bool = False  # `torch.cuda.empty_cache()` follows
     recomputed: bool = False  # a forward operation that a checkpoint region recomputes during backward
+    collective: Collective | None = None
     # Only for a user's own step:
     caller: Site | None = None  # the line of the loop, outside every module, that led here
     tracks: tuple[Storage, ...] = ()  # the arguments that autograd follows through this call

@@ -101,7 +101,7 @@ class Mesh:
     tensor: int = 1
     context: int = 1  # weights are sharded over these ranks too
     pipeline: int = 1
-    expert: int = 1  # taken from the `shard` x `context` ranks
+    expert: int = 1  # taken from the `shard` x `context` x `tensor` ranks
     _: KW_ONLY
     tp_plan: Mapping[str, Any] | None = field(default=None, hash=False)  # path pattern to style
     parallelize: Callable[..., Any] | None = None  # of (model, tensor dimension's mesh), in place of a plan
@@ -114,12 +114,15 @@ class Mesh:
     cpu_offload: bool = False
     units: Any = None
     no_sync: bool = False
+    rank: int | None = None  # the global rank to predict; by default the one that needs most
 
     def __post_init__(self) -> None:
         for name in (*DEGREES, *(["micro_batches"] if self.micro_batches is not None else [])):
             if type(getattr(self, name)) is not int or getattr(self, name) < 1:
                 raise InputError(f"{name}={getattr(self, name)!r} must be a whole number, 1 or more.")
         _check(self, "sequence_parallel", "loss_parallel", "cpu_offload", "no_sync")
+        if self.rank is not None and not (type(self.rank) is int and 0 <= self.rank < self.world_size):
+            raise InputError(f"rank={self.rank!r} must be a whole number from 0 to {self.world_size - 1}.")
         self._check_sharding()
         self._check_tensor()
         self._check_pipeline()
@@ -134,10 +137,17 @@ class Mesh:
         return self.replicate * self.shard
 
     @property
+    def stage(self) -> int:
+        """The pipeline stage of `rank`. Ranks count along pipeline, replicate, shard, context and tensor."""
+        return (self.rank or 0) // (self.world_size // self.pipeline)
+
+    @property
     def is_sharded(self) -> bool:
         """Whether `fully_shard` is called. Replicas with no other dimension or option are DDP's."""
         has_options = self.mp_policy is not None or self.cpu_offload or self.units is not None
-        return has_options or self.shard * self.context > 1 or 1 < self.replicate < self.world_size
+        return (
+            has_options or self.shard * self.context * self.expert > 1 or 1 < self.replicate < self.world_size
+        )
 
     def __repr__(self) -> str:
         given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
@@ -151,9 +161,10 @@ class Mesh:
                 f"reshard_after_forward={ranks!r} must be True, False, None or a divisor of the {sharing} "
                 "ranks that share a weight."
             )
-        if sharing % self.expert:
+        if sharing * self.tensor % self.expert:
             raise InputError(
-                f"expert={self.expert} must divide shard x context, {sharing}, whose ranks hold the experts."
+                f"expert={self.expert} must divide shard x context x tensor, which is {sharing * self.tensor}: "
+                "the experts are spread over those ranks."
             )
         if self.mp_policy is not None:
             _check_policy(self.mp_policy)

@@ -142,7 +142,7 @@ def decompose(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
 
 
 def run_cpu_kernel(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    return op._op_dk(_C.DispatchKey.CPU, *args, **kwargs)
+    return op.redispatch(_C.DispatchKeySet(_C.DispatchKey.CPU), *args, **kwargs)
 
 
 def compiled_frame_counters() -> list[tuple[Any, str]]:

@@ -1,18 +1,22 @@
-"""Private APIs of process groups, DDP and FSDP2."""
+"""Private APIs of process groups, device meshes, DTensor, DDP and FSDP2."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fxmem._torch.dispatch import make_wrapper, untraced
 from fxmem._torch.rewrite import FORWARD_HOOKS, PARAMETERS
 
 _STATE_PREFIX = "__composable_api_state_key"
@@ -150,21 +154,148 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def accumulation_hooks(tensor: torch.Tensor) -> list[Callable[[torch.Tensor], None]]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
-
-
-def interleave(tensors: Sequence[torch.Tensor], ranks: int, out: torch.Tensor) -> None:
-    """Write into each row of `out` one rank's part of all `tensors`, padded along their first dimension."""
-    torch._chunk_cat(list(tensors), 0, ranks, out=out)
-
-
-def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    """Map over the tensors that FSDP2 casts, which include those in dataclasses."""
-    return importlib.import_module("torch.distributed.utils")._apply_to_tensors(function, tree)
-
-
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """Return the leaves of a pytree, and what makes a like pytree of other leaves."""
     leaves, form = tree_flatten(tree)
     return leaves, lambda others: tree_unflatten(others, form)
+
+
+def module(name: str) -> Any:
+    """Import a part of `torch.distributed`. They take a second, which a step on one GPU does not pay."""
+    return importlib.import_module(f"torch.distributed.{name}")
+
+
+_FIRST_GROUP_NAMES = itertools.count(10**12, 10**7)  # groups are named by number, for the whole process
+
+
+class FakeWorld:
+    """The process groups of one rank of a job that does not exist."""
+
+    def __init__(self, size: int, rank: int) -> None:
+        importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
+        c10d: Any = dist.distributed_c10d
+        self.key = next(_FIRST_GROUP_NAMES)
+        # torch's own class, with attributes where its properties lead to the job's globals.
+        names = [name for name, member in vars(c10d._World).items() if isinstance(member, property)]
+        self._state = type("World", (c10d._World,), dict.fromkeys(names))()
+        vars(self._state).update({name: {} for name in names}, default_pg=None, group_count=self.key + 1)
+        vars(self._state)["comms"] = []
+        with self.entered():
+            group, _ = c10d._new_process_group_helper(
+                size, rank, [], "fake", dist.HashStore(), str(self.key), timeout=c10d.default_pg_timeout
+            )
+        self._state.default_pg, self._state.pg_group_ranks[group] = group, {i: i for i in range(size)}
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Make this the calling thread's job. Other threads keep the process's own, if it has one."""
+        c10d: Any = dist.distributed_c10d
+        real, ours, thread = c10d._world, self._state, threading.get_ident()
+
+        class ByThread:
+            def __getattr__(self, name: str) -> Any:
+                return getattr(ours if threading.get_ident() == thread else real, name)
+
+            def __setattr__(self, name: str, value: Any) -> None:
+                setattr(ours if threading.get_ident() == thread else real, name, value)
+
+        c10d._world = ByThread()
+        try:
+            yield
+        finally:
+            c10d._world = real
+
+    def claim(self, mesh: Any) -> None:
+        """Make a mesh unequal to those of other jobs and ranks, since DTensor's caches go by equality."""
+        mesh._thread_id, mesh._hash = self.key, None
+
+
+def process_group(args: Any) -> Any:
+    """Return the group among the arguments of a `c10d` operation."""
+    return dist.ProcessGroup.unbox(next(item for item in args if isinstance(item, torch.ScriptObject)))
+
+
+def local_part(tensor: Any) -> Any:
+    """Return what this rank holds of a DTensor, and anything else as it is."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def is_dtensor(item: Any) -> bool:
+    return type(item).__name__ == "DTensor"
+
+
+def distributed_like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """Return `local` as this rank's part of a tensor that is spread like `tensor`."""
+    return type(tensor)(local, tensor._spec, requires_grad=False) if is_dtensor(tensor) else local
+
+
+def new_dtensor(cls: type, local: torch.Tensor, spec: Any) -> Any:
+    """Allocate a DTensor that is routed like the stand-in inside it."""
+    with untraced():
+        meta, device = spec.tensor_meta, local.device
+    tensor = make_wrapper(cls, meta.shape, meta.stride, 0, local.dtype, device)
+    tensor._local_tensor, tensor._spec = local, spec
+    return tensor
+
+
+def children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Unlike `untraced`, this leaves tensor subclasses at work."""
+    return _disable_current_modes()
+
+
+def fsdp_groups(model: nn.Module) -> list[Any]:
+    """Return the groups of parameters that FSDP2 gathers together."""
+    return [group for state in _states(model) for group in _groups(state)]
+
+
+def swap_shards(group: Any, convert: Callable[[Any], Any], padded: Callable[[Any], Any]) -> None:
+    """Replace a group's parameters by `convert` of them. `padded` gives the flat data behind a new one."""
+    for each in group.fsdp_params:
+        each.sharded_param = convert(each.sharded_param)
+        each._sharded_param_data = padded(each.sharded_param)
+    group._reset_sharded_params = True
+
+
+@contextlib.contextmanager
+def without_gradient_sync(root: Any) -> Iterator[None]:
+    switch = root.set_requires_gradient_sync if _is_unit(root) else bool
+    switch(False)
+    try:
+        yield
+    finally:
+        switch(True)
+
+
+def forget_fsdp(module: nn.Module, cls: type) -> None:
+    """Undo what `fully_shard` does outside a module's attributes."""
+    module.__class__ = cls
+    importlib.import_module("torch.distributed._composable_state")._module_state_mapping.pop(module, None)
+
+
+def patch_points() -> dict[str, tuple[Any, str]]:
+    """Return the owner and the name of each function that a capture wraps."""
+    fsdp, tensor = "fsdp._fully_shard._fsdp_", module("tensor")
+    group, propagator = module(f"{fsdp}param_group"), module("tensor._sharding_prop").ShardingPropagator
+    return {
+        "mesh": (tensor.DeviceMesh, "__init__"),
+        "submesh": (tensor.DeviceMesh, "__getitem__"),
+        "new": (tensor.DTensor, "__new__"),
+        "from_local": (tensor.DTensor, "from_local"),
+        "propagate": (propagator, "propagate_op_sharding_non_cached"),
+        "global_shape": (propagator, "_propagate_tensor_meta_non_cached"),
+        "defer_wait": (module("_functional_collectives"), "_maybe_wrap_tensor"),
+        "device": (module("fsdp._fully_shard._fully_shard"), "_get_device_from_mesh"),
+        "chunk": (module(f"{fsdp}param"), "_chunk_with_empty"),
+        "alloc": (module(f"{fsdp}param"), "alloc_storage"),
+        "free": (module(f"{fsdp}param"), "free_storage"),
+        "gather": (group.FSDPParamGroup, "unshard"),
+        "copy_out": (group.FSDPParamGroup, "wait_for_unshard"),
+        "reshard": (group.FSDPParamGroup, "reshard"),
+        "after_backward": (group.FSDPParamGroup, "post_backward"),
+        "reduce": (group, "foreach_reduce"),
+        "end_backward": (module(f"{fsdp}state").FSDPState, "_root_post_backward_final_callback"),
+    }

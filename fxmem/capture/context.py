@@ -177,5 +177,5 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
             stack.enter_context(as_cuda(recorder, card, device))
         stack.enter_context(limits.watching(progress, lambda: interrupts.throw(Endless)))
         # In torch's own code a Ctrl-C could leave a mode or a guard on; it waits for the next operation.
-        with recorder, interrupts.allowed(is_users):
+        with recorder.exits, recorder, interrupts.allowed(is_users):
             yield CaptureContext(recorder, sandbox, loop)

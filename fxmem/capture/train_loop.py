@@ -105,6 +105,8 @@ class Loop:
         """Make the model a parallel one, if the step is, and then build its optimizer."""
         options, given = self.options, self.options.optimizer
         self._rank = rank_of(self.model, options, self.warnings)
+        if self._rank is not None:
+            self._rank.set_up(self)
         if not options.training:
             return
         trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -119,6 +121,8 @@ class Loop:
         if instances := instances_in(given):
             for each in instances:
                 self.sandbox.take_optimizer(each)
+                if self._rank is not None:
+                    self._rank.adopt(each)
             held = {id(p) for each in instances for group in each.param_groups for p in group["params"]}
             if trainable and held.isdisjoint(map(id, trainable)):
                 raise InputError("The optimizer holds none of this model's trainable parameters.")
@@ -128,7 +132,7 @@ class Loop:
             if not all(hasattr(self.optimizer, name) for name in ("step", "zero_grad")):
                 raise InputError(f"optimizer= returned {type(self.optimizer).__name__}, not an optimizer.")
         for optimizer in (self.sandbox.optimizers if options.step else instances) or [self.optimizer]:
-            if self._rank is not None and optimizer is not None:
+            if self._rank is not None and optimizer is not None and optimizer not in instances:
                 self._rank.adopt(optimizer)
             wrapped_models.lend(optimizer)
 
@@ -136,8 +140,8 @@ class Loop:
         dtype = self.options.autocast
         return contextlib.nullcontext() if dtype is None else torch.autocast(self._device_type, dtype=dtype)
 
-    def forward(self, model: nn.Module | None = None) -> Any:
-        args, kwargs = as_call(self.example_input)
+    def forward(self, model: nn.Module | None = None, batch: Any = None) -> Any:
+        args, kwargs = as_call(self.example_input if batch is None else batch)
         return (self.model if model is None else model)(*args, **kwargs)
 
     def step(self) -> None:
@@ -146,12 +150,11 @@ class Loop:
             if self._step_function is not None:
                 self.output = self._step_function(self.model, self.example_input, self.optimizer)
             elif not options.training:
-                self._evaluate()
+                self._pass()
             else:
                 for around in self._micro_batches():
                     with around:
-                        self._evaluate()
-                        self._backward()
+                        self._pass()
                 if self.optimizer is not None:
                     self.optimizer.step()
                 (self.model if self.optimizer is None else self.optimizer).zero_grad()
@@ -165,12 +168,20 @@ class Loop:
         unsynced = [self._rank.no_sync() for _ in range(min(count - 1, _DISTINCT_MICRO_BATCHES))]
         return [*unsynced, contextlib.nullcontext()]
 
+    def _pass(self) -> None:
+        if self._rank is not None and self._rank.schedule is not None:
+            self._rank.schedule()
+            return
+        self._evaluate()
+        if self.options.training:
+            self._backward()
+
     def _evaluate(self) -> None:
         with self.autocast():
             self.output = self.forward()
             self.twins.sync()
             if self.options.training or self.options.loss is not None:
-                self._loss = self._loss_of(self.output)
+                self._loss = self.loss_of(self.output, self.target)
         if not self.options.keep_output:
             self.output = None
 
@@ -187,11 +198,11 @@ class Loop:
             raise CaptureError(f"The loss ({self.loss_text}) does not depend on any trainable parameter.")
         (loss / count if count > 1 else loss).backward()
 
-    def _loss_of(self, output: Any) -> torch.Tensor:
+    def loss_of(self, output: Any, target: Any) -> torch.Tensor:
         function = self._loss_function
         if function is not None:
             self.loss_text = getattr(function, "__name__", type(function).__name__)
-            return function(output) if self.target is None else function(output, self.target)
+            return function(output) if target is None else function(output, target)
         loss = self.assumed_loss(output)
         self.loss_text = self.assumed_loss.text
         return loss

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import cuda as private
+from fxmem._torch.distributed import local_part
 from fxmem.capture.cuda.real_tensors import RealTensors
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.sandbox.patches import for_this_thread
@@ -35,7 +36,9 @@ _DTYPES = {
 
 
 def on_gpu(item: Any) -> bool:
-    """Say whether `item` is a stand-in on the simulated GPU."""
+    """Say whether `item` is a stand-in on the simulated GPU, or a DTensor of one."""
+    if type(item) is not StandIn:
+        item = local_part(item)
     return type(item) is StandIn and item._fxmem.allocation.device is GPU
 
 

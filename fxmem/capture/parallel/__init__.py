@@ -5,18 +5,24 @@ from __future__ import annotations
 from torch import nn
 
 from fxmem.capture.parallel.ddp import DDPLayout
-from fxmem.capture.parallel.fsdp import FSDPLayout
+from fxmem.capture.parallel.limits import why_impossible
+from fxmem.capture.parallel.mesh import MeshLayout
 from fxmem.capture.parallel.rank import ParallelLayout, Rank
 from fxmem.capture.parallel.zero import ZeROLayout
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
-from fxmem.parallel import DDP, FSDP, Parallel, ZeRO
+from fxmem.parallel import DDP, FSDP, Mesh, Parallel, ZeRO
 from fxmem.step import StepOptions
 
-__all__ = ["Rank", "live_parallel", "parallel_layout", "rank_of"]
+__all__ = ["Rank", "live_parallel", "parallel_layout", "rank_of", "why_impossible"]
 
 # A sharded model may run inside DDP's forward, so the layout that changes the model comes first.
-LAYOUTS: dict[type, type[ParallelLayout]] = {FSDP: FSDPLayout, DDP: DDPLayout, ZeRO: ZeROLayout}
+LAYOUTS: dict[type, type[ParallelLayout]] = {
+    FSDP: MeshLayout,
+    Mesh: MeshLayout,
+    DDP: DDPLayout,
+    ZeRO: ZeROLayout,
+}
 
 
 def parallel_layout(parallel: Parallel) -> ParallelLayout:

@@ -12,10 +12,10 @@ from torch import nn
 
 from fxmem.capture.blocks import find_blocks
 from fxmem.errors import InputError
-from fxmem.parallel import FSDP
+from fxmem.parallel import FSDP, Mesh
 
 
-def find_units(model: nn.Module, options: FSDP) -> dict[str, str]:
+def find_units(model: nn.Module, options: FSDP | Mesh) -> dict[str, str]:
     """Return the paths of the sharded modules below the root, in the order of `named_modules()`.
 
     Each leads to the path that names its unit: its own, or that of the first module in its group.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -47,6 +47,7 @@ class Rank:
         self.warnings = warnings
         self.on_cpu = recorder.device is HOST
         self.syncs = True  # backward reduces the gradients over the ranks
+        self.schedule: Callable[[], Any] | None = None  # runs a `Loop`'s forward and backward instead
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -59,6 +60,9 @@ class Rank:
     def methods(self) -> dict[str, Any]:
         """Return what the parallel model offers to a user's own step, by name."""
         raise NotImplementedError
+
+    def set_up(self, loop: Any) -> None:
+        """Do what needs the `Loop`, such as its batch. No optimizer has been built yet."""
 
     def adopt(self, optimizer: Any) -> None:
         """Make an optimizer as if it had been built for the parallel model."""
@@ -76,3 +80,10 @@ class Rank:
         storage = self.storage_of(tensor)
         storage.category, storage.name, storage.site, storage.stream = category, name, Site(module), stream
         return tensor
+
+    def never_loaded(self, tensor: torch.Tensor) -> None:
+        """Count a stand-in as if it had never been on the device."""
+        storage, tracker = self.storage_of(tensor), self.recorder.tracker
+        tracker.settle()
+        tracker.alive.pop(storage, None)
+        storage.nbytes = 0

@@ -10,6 +10,7 @@ import torch
 
 from fxmem._torch import dispatch
 from fxmem._torch.cuda import as_on_entry, no_function_modes
+from fxmem._torch.distributed import is_distributed_tensor
 from fxmem.capture.recorder import custom_ops, kernel_checks, mutation, value_prop
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser
@@ -51,6 +52,8 @@ class Recorder(dispatch.Mode):
         self.warnings: list[str] = []
         self.fused: set[Any] = set()  # composite on the CPU, but one kernel on the target device
         self.opened: dict[str, Any] = {}  # by namespace: runs the inside of an operation, which is recorded
+        self.distributed: Any = None  # runs a call on DTensors, or leaves it to them
+        self.exits = contextlib.ExitStack()  # closed when the capture ends
         self.device_names: Any = contextlib.nullcontext  # lets Python inside an operation see the device
         self.draws = 0  # operations so far that would have advanced a random generator
         self.active = True
@@ -114,6 +117,9 @@ class Recorder(dispatch.Mode):
         operator, kwargs = operator_of(op), kwargs or {}
         if operator.namespace == "profiler":
             return op(*args, **kwargs)
+        if self.distributed is not None and any(map(is_distributed_tensor, types)):
+            with self:
+                return self.distributed(op, args, kwargs)
         if operator.namespace in self.opened:
             with self:
                 return self.opened[operator.namespace](op, args, kwargs)

@@ -43,6 +43,20 @@ class StorageTracker:
         watch.storage = allocation.storage
         self.alive[allocation.storage] = watch
 
+    def release(self, storage: Storage) -> None:
+        """Free a storage that tensors still refer to, as resizing it to nothing does."""
+        self.settle()
+        if self.alive.pop(storage, None) is not None:
+            self.last.releases += (storage,)
+
+    def forget(self, first: int) -> None:
+        """Drop the operations from `first` on. What they made and left alive counts as loaded."""
+        self.settle()
+        dropped, self.operations[first:] = self.operations[first:], []
+        made, self.last = dict.fromkeys(s for op in dropped for s in op.allocates), self.operations[-1]
+        self.loading.allocates += tuple(storage for storage in made if storage in self.alive)
+        self.last.releases += tuple(s for op in dropped for s in op.releases if s not in made)
+
     def _load_as_moved(self) -> None:
         """Load the model before all else, and as `Module.to` does: each module after its children."""
         loaded, kinds = self.loading.allocates, (Category.PARAMETERS, Category.BUFFERS)

@@ -52,11 +52,13 @@ class Loader:
         if isinstance(tensor, torch.nn.Parameter):
             setattr(result, dispatch.PARAMETER_FLAG, True)
         if tensor.requires_grad:
-            result.requires_grad_()
-            result.register_post_accumulate_grad_hook(functools.partial(self._name_gradient, role))
+            self.follow_gradient(result.requires_grad_(), role)
             if dispatch.has_gradient_hooks(tensor):
                 self._recorder.warnings.append(f"{role.name} has gradient hooks, which were not run.")
         return result
+
+    def follow_gradient(self, tensor: torch.Tensor, role: Role) -> None:
+        tensor.register_post_accumulate_grad_hook(functools.partial(self._name_gradient, role))
 
     def count(self, real: torch.Tensor) -> torch.Tensor:
         """Count a real host tensor that the step made unseen, for as long as it lives. Return it."""

@@ -28,7 +28,7 @@ def where(
     Captures run one at a time, so patches are undone in the reverse of their order.
     """
     original = getattr(owner, name)
-    inherited = name not in vars(owner)
+    own = vars(owner).get(name)  # a static method stays one
     active = True
 
     @functools.wraps(original)
@@ -43,7 +43,7 @@ def where(
         yield
     finally:
         active = False  # a module imported meanwhile may have kept `patched` under its own name
-        if inherited:
+        if own is None:
             delattr(owner, name)
         else:
-            setattr(owner, name, original)
+            setattr(owner, name, own)
