@@ -163,7 +163,7 @@ class Mesh:
             )
         if sharing * self.tensor % self.expert:
             raise InputError(
-                f"expert={self.expert} must divide shard x context x tensor, which is {sharing * self.tensor}: "
+                f"expert={self.expert} must divide shard x context x tensor, {sharing * self.tensor}: "
                 "the experts are spread over those ranks."
             )
         if self.mp_policy is not None:

@@ -22,9 +22,9 @@ from fxmem._torch.rewrite import FORWARD_HOOKS, PARAMETERS
 _STATE_PREFIX = "__composable_api_state_key"
 
 
-def ddp_settings() -> dict[str, Any] | None:
-    """Return the settings of the DistributedDataParallel whose forward is running, by fxmem.DDP's names."""
-    ddp: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+def ddp_settings(ddp: Any = None) -> dict[str, Any] | None:
+    """Return by fxmem.DDP's names the settings of a DistributedDataParallel, or of the one that is running."""
+    ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() if ddp is None else ddp
     return ddp and {
         "world_size": ddp.process_group.size(),
         "bucket_cap_mb": None if ddp.bucket_bytes_cap_default else ddp.bucket_bytes_cap / 2**20,
@@ -35,7 +35,7 @@ def ddp_settings() -> dict[str, Any] | None:
 
 
 def fsdp_settings(model: nn.Module) -> dict[str, Any] | None:
-    """Return how `fully_shard` was called on a model, by fxmem.FSDP's names. The last unit stands for all."""
+    """Return how `fully_shard` was called on a model, by fxmem.Mesh's names. The last unit stands for all."""
     states = _states(model)
     held = [(state, group) for state in states for group in _groups(state)]
     if not held:
@@ -43,10 +43,12 @@ def fsdp_settings(model: nn.Module) -> dict[str, Any] | None:
     state, group = held[-1]
     paths = {id(module): path for path, module in model.named_modules()}
     units = [[paths[id(module)] for module in each._modules if paths.get(id(module))] for each in states]
-    world_size, after = group.mesh_info.shard_mesh_size, group.post_forward_mesh_info
-    reshards = after is not None and (after.shard_mesh_size == world_size or after.shard_mesh_size)
+    ranks, after = group.mesh_info.shard_mesh_size, group.post_forward_mesh_info
+    reshards = after is not None and (after.shard_mesh_size == ranks or after.shard_mesh_size)
     return {
-        "world_size": world_size,
+        "replicate": getattr(group.mesh_info, "replicate_mesh_size", 1),
+        "shard": ranks,
+        "cpu_offload": group.fsdp_params[0].offload_to_cpu,
         "reshard_after_forward": None if getattr(state, "_auto_reshard_after_forward", False) else reshards,
         "mp_policy": state._mp_policy,
         "units": [unit[0] if len(unit) == 1 else unit for unit in units if unit],
@@ -54,29 +56,62 @@ def fsdp_settings(model: nn.Module) -> dict[str, Any] | None:
     }
 
 
+def split_weights(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
+    """Yield the name of each weight that is a DTensor apart from FSDP, with that mesh and its placements."""
+    shards = {id(each.sharded_param): each for group in fsdp_groups(model) for each in group.fsdp_params}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if (shard := shards.get(id(weight))) is None:
+            spec = weight._spec if is_dtensor(weight) else None
+        else:
+            spec = getattr(shard, "_unsharded_dtensor_spec", getattr(shard, "_tp_spec", None))
+        if spec is not None:
+            yield name, spec.mesh, spec.placements
+
+
+def is_of_a_style(function: Any) -> bool:
+    """Say whether a hook or a forward was set by tensor parallelism, torch's or transformers'."""
+    homes = "torch.distributed.tensor", "transformers.distributed.tensor_parallel"
+    return str(getattr(function, "__module__", "")).startswith(homes)
+
+
+def style_hooks(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:
+    """Yield the method that registered each of them, the hook, and whether it takes keywords."""
+    for kind in ("forward_pre", "forward"):
+        for key, hook in getattr(module, f"_{kind}_hooks").items():
+            if is_of_a_style(hook):
+                yield f"register_{kind}_hook", hook, key in getattr(module, f"_{kind}_hooks_with_kwargs")
+
+
 def unshard(twin: nn.Module, model: nn.Module) -> bool:
-    """Give a structural copy whole weights with no data, and no trace of FSDP. Say whether it had any."""
-    states = _states(model)
-    if not states:
+    """Give a structural copy whole weights with no data, and no trace of FSDP or of tensor parallelism.
+
+    Say whether it had any.
+    """
+    if not (_states(model) or any(map(is_dtensor, model.parameters()))):
         return False
-    twins = {id(module): other for module, other in zip(model.modules(), twin.modules(), strict=True)}
-    for module in twins.values():
-        attributes = vars(module)
-        attributes[PARAMETERS] = dict(attributes[PARAMETERS])
-        for key in [key for key in attributes if key.startswith(_STATE_PREFIX)]:
-            del attributes[key]
+    shards: dict[tuple[int, str], Any] = {}  # the module may hold the gathered weight just now
+    for each in (each for group in fsdp_groups(model) for each in group.fsdp_params):
+        where = each._module_info
+        owners = map(id, (where.module, *where.shared_modules)), (where.param_name, *where.shared_param_names)
+        shards |= dict.fromkeys(zip(*owners, strict=True), each.sharded_param)
+    wholes: dict[int, nn.Parameter] = {}
+    for original, copy in zip(model.modules(), twin.modules(), strict=True):
+        attributes = vars(copy)
+        weights = attributes[PARAMETERS] = dict(attributes[PARAMETERS])
+        for name, weight in weights.items():
+            if is_dtensor(part := shards.get((id(original), name), weight)):
+                whole = torch.empty(part.shape, dtype=part.dtype, device="meta")
+                weights[name] = wholes.setdefault(id(part), nn.Parameter(whole, part.requires_grad))
+        for key in list(attributes):
+            if key.startswith((_STATE_PREFIX, "_distribute_module_applied")) or (
+                key == "forward" and is_of_a_style(attributes[key])
+            ):
+                del attributes[key]
         for table in (attributes[key] for key in FORWARD_HOOKS):
-            for key in [key for key, hook in table.items() if is_fsdps(hook)]:
+            for key in [key for key, hook in table.items() if is_fsdps(hook) or is_of_a_style(hook)]:
                 del table[key]
-        if _is_unit(module):
-            module.__class__ = type(module).__bases__[-1]
-    for parameter in (p for state in states for group in _groups(state) for p in group.fsdp_params):
-        shard, where = parameter.sharded_param, parameter._module_info
-        whole = nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device="meta"), shard.requires_grad)
-        owners = (where.module, *where.shared_modules), (where.param_name, *where.shared_param_names)
-        for module, name in zip(*owners, strict=True):
-            if id(module) in twins:
-                vars(twins[id(module)])[PARAMETERS][name] = whole
+        if _is_unit(copy):
+            copy.__class__ = type(copy).__bases__[-1]
     return True
 
 
@@ -299,3 +334,17 @@ def patch_points() -> dict[str, tuple[Any, str]]:
         "reduce": (group, "foreach_reduce"),
         "end_backward": (module(f"{fsdp}state").FSDPState, "_root_post_backward_final_callback"),
     }
+
+
+@contextlib.contextmanager
+def loss_parallel() -> Iterator[None]:
+    """Unlike torch's, it may lie inside the user's own, and around it."""
+    handlers = module("tensor").DTensor._op_dispatcher._custom_op_handlers
+    before = dict(handlers)
+    module("tensor.parallel.loss")._enable_custom_loss_ops()
+    try:
+        yield
+    finally:
+        for op in handlers.keys() - before.keys():
+            del handlers[op]
+        handlers.update(before)

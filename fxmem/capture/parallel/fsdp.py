@@ -24,7 +24,7 @@ _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
 def shard(job: Job, root: nn.Module, units: Iterable[tuple[list[nn.Module], Any]], mesh: Mesh) -> None:
-    """Shard the meta parameters of each unit, a list of modules, over its DeviceMesh. Inner ones come first."""
+    """Shard the meta parameters of each unit, a list of modules, over its DeviceMesh. Inner ones first."""
     fsdp = private.module("fsdp")
     options: dict[str, Any] = {"mp_policy": mesh.mp_policy or fsdp.MixedPrecisionPolicy()}
     options["ignored_params"] = {p for p in root.parameters() if not p.is_meta} or None

@@ -17,6 +17,7 @@ from fxmem.capture.parallel.ddp import DDPLayout
 from fxmem.capture.parallel.fsdp_units import describe_units, find_units
 from fxmem.capture.parallel.job import Job, unrecorded
 from fxmem.capture.parallel.limits import sequence_length, why_impossible
+from fxmem.capture.parallel.live import live_mesh
 from fxmem.capture.parallel.pipeline import Stage
 from fxmem.capture.parallel.rank import Rank
 from fxmem.capture.sandbox.swap import Role
@@ -38,7 +39,7 @@ class MeshLayout:
 
     @staticmethod
     def of_live(model: nn.Module) -> FSDP | Mesh | None:
-        return FSDP(**settings) if (settings := private.fsdp_settings(model)) else None
+        return live_mesh(model)
 
     def boundaries(self, model: nn.Module) -> set[str]:
         return set(find_units(model, self._mesh)) if self._shards or self._mesh.pipeline > 1 else set()
@@ -69,7 +70,7 @@ class MeshLayout:
 
 
 class MeshRank(Rank):
-    """The weights are split on the meta device, as a large job does it, and only this rank's part is loaded."""
+    """The weights are split on the meta device, as in a large job, and only this rank's part is loaded."""
 
     def __init__(
         self, model: nn.Module, mesh: Mesh, shards: bool, recorder: Any, warnings: list[str]
@@ -115,7 +116,7 @@ class MeshRank(Rank):
         if stage is not None:
             self.schedule = stage.connect(dense.get_group("pipeline"))
         if mesh.loss_parallel and mesh.tensor > 1:
-            self.recorder.exits.enter_context(private.module("tensor.parallel").loss_parallel())
+            self.recorder.exits.enter_context(private.loss_parallel())
 
     def _shard(self, units: dict[str, str], dense: Any) -> None:
         mesh, modules = self._mesh, dict(self._model.named_modules())

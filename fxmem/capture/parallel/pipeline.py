@@ -42,7 +42,9 @@ class Stage(nn.Module):
     def __init__(self, rank: Rank, loop: Any, mesh: Mesh) -> None:
         super().__init__()
         if loop.options.step is not None:
-            raise InputError("A pipeline runs its own schedule, so it takes neither step= nor a trainer.")
+            raise InputError(
+                "A pipeline runs its own schedule, so it takes no step=, trainer, evaluate= or generate=."
+            )
         self.model, self._rank, self._loop, self._mesh = loop.model, rank, loop, mesh
         self._is_first, self._is_last = mesh.stage == 0, mesh.stage == mesh.pipeline - 1
         self._count, self._turns = mesh.micro_batches or mesh.pipeline, itertools.count()

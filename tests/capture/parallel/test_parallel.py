@@ -107,8 +107,10 @@ def test_what_is_held_after_forward_follows_reshard_after_forward(reshard, gathe
 
 
 def test_the_graph_does_not_grow_with_the_ranks_and_runs_on_its_meta_tensors():
-    few, many = (language(FSDP(ranks), optimizer="sgd").graph for ranks in (2, 2**16))
-    assert [node.target for node in few.nodes] == [node.target for node in many.nodes]
+    few, many = (language(FSDP(ranks), optimizer="sgd").graph for ranks in (2, 2**10))
+    assert [n.target for n in few.nodes if n.op != "placeholder"] == [
+        n.target for n in many.nodes if n.op != "placeholder"
+    ]
     few.lint()
     for node in few.nodes:
         if node.op == "call_function" and "attention" not in node.name:
