@@ -23,7 +23,7 @@ _STATE_PREFIX = "__composable_api_state_key"
 
 
 def ddp_settings(ddp: Any = None) -> dict[str, Any] | None:
-    """Return by fxmem.DDP's names the settings of a DistributedDataParallel, or of the one that is running."""
+    """Return by fxmem.DDP's names the settings of a DistributedDataParallel, or of the running one."""
     ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module() if ddp is None else ddp
     return ddp and {
         "world_size": ddp.process_group.size(),
@@ -82,12 +82,16 @@ def style_hooks(module: nn.Module) -> Iterator[tuple[str, Any, bool]]:
                 yield f"register_{kind}_hook", hook, key in getattr(module, f"_{kind}_hooks_with_kwargs")
 
 
+def is_sharded(model: nn.Module) -> bool:
+    return bool(_states(model)) or any(map(is_dtensor, model.parameters()))
+
+
 def unshard(twin: nn.Module, model: nn.Module) -> bool:
     """Give a structural copy whole weights with no data, and no trace of FSDP or of tensor parallelism.
 
     Say whether it had any.
     """
-    if not (_states(model) or any(map(is_dtensor, model.parameters()))):
+    if not is_sharded(model):
         return False
     shards: dict[tuple[int, str], Any] = {}  # the module may hold the gathered weight just now
     for each in (each for group in fsdp_groups(model) for each in group.fsdp_params):

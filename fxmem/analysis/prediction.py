@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from fxmem._utils.units import GIB, format_bytes
 from fxmem.analysis.run_peaks import ORDER, Part, Run, simulate_run
 from fxmem.analysis.timeline import Timeline, simulate
 from fxmem.capture import record_all
+from fxmem.capture.parallel.kinds import has_uneven_shards, stage_ranks
 from fxmem.capture.stages import StageRecording
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
-from fxmem.parallel import Parallel
+from fxmem.parallel import FSDP, Mesh, Parallel
 from fxmem.step import Step, StepOptions
 
 # On the CPU, kernels wrap Python numbers in tensors of a few bytes, which no capture sees.
@@ -26,6 +27,15 @@ _NOTABLE = 1.01  # times the step's peak: the first step often differs from it b
 _P = TypeVar("_P", bound="Prediction")
 
 
+class RankPeak(NamedTuple):
+    """The steady step of one kind of rank."""
+
+    rank: int
+    role: str
+    peak_bytes: int
+    reserved_bytes: int
+
+
 @dataclass(frozen=True)
 class Prediction:
     """The figures behind a report, or behind the proof of a plan."""
@@ -34,6 +44,7 @@ class Prediction:
     alternatives: Sequence[Timeline] = ()  # under other guesses about values
     parallel: Parallel | None = None  # if given, the figures are those of one rank
     run: Run = field(default_factory=Run)  # empty, unless `with_run` has added it
+    ranks: Sequence[RankPeak] = ()  # if they differ; the figures are then those of the worst
 
     def with_run(self: _P, stages: Sequence[StageRecording]) -> _P:
         """Return the prediction of the whole run: the first step and these stages too."""
@@ -114,7 +125,38 @@ def rank_card(card: Card | None, options: StepOptions) -> Card | None:
 
 
 def predict(step: Step) -> Prediction:
-    """Capture the step and simulate it on its device."""
+    """Capture the step and simulate it on its device. Of a pipeline's stages, it is the worst's."""
+    mesh = step.options.parallel
+    if not (isinstance(mesh, Mesh) and mesh.pipeline > 1 and mesh.rank is None):
+        return _of_one_rank(step)
+    found = {
+        r: _of_one_rank(step.replace(parallel=replace(mesh, rank=r))) for r in stage_ranks(step.model, mesh)
+    }
+    worst, *others = sorted(found.values(), key=lambda each: -each.peak_bytes)
+    ways = [*worst.alternatives, *(way for each in others for way in (each.timeline, *each.alternatives))]
+    ranks = [_peak(rank, f"stage {replace(mesh, rank=rank).stage}", each) for rank, each in found.items()]
+    return replace(worst, alternatives=ways, ranks=ranks)
+
+
+def with_smallest_shards(found: Prediction, step: Step) -> Prediction:
+    """Add the rank that uneven shards leave least to. It is never the worst, so plans need not ask."""
+    given, worst = (
+        each.mesh if isinstance(each, FSDP) else each for each in (step.options.parallel, found.parallel)
+    )
+    if not (isinstance(given, Mesh) and given.rank is None and has_uneven_shards(step.model, given)):
+        return found
+    assert isinstance(worst, Mesh)
+    last = (worst.rank or 0) + given.world_size // given.pipeline - 1
+    role = f"stage {worst.stage}, " * (given.pipeline > 1) + "smallest shards"
+    other = _peak(last, role, _of_one_rank(step.replace(parallel=replace(given, rank=last))))
+    return replace(found, ranks=sorted([*(found.ranks or [_peak(0, "largest shards", found)]), other]))
+
+
+def _peak(rank: int, role: str, found: Prediction) -> RankPeak:
+    return RankPeak(rank, role, found.peak_bytes, found.timeline.reserved_bytes)
+
+
+def _of_one_rank(step: Step) -> Prediction:
     options = step.options
     card = rank_card(step.card, options)
     captures = record_all(step.replace(card=card))

@@ -168,6 +168,11 @@ class Report:
         return max(self._pinned_bytes, offloaded_bytes(self._timeline)) + max(self.paged_bytes, kept)
 
     @_saved
+    def ranks(self) -> list[dict[str, Any]]:
+        """The `rank`, `role`, `peak_bytes` and `reserved_bytes` of each kind of rank, if they differ."""
+        return [each._asdict() for each in self._prediction.ranks]
+
+    @_saved
     def step_seconds(self) -> float:
         """A roofline estimate of the time from one update to the next, without data and communication."""
         return self._seconds
@@ -249,6 +254,7 @@ class Report:
             "step_seconds": self.step_seconds,
             "would_settle": would_settle(self._prediction),
             "parallel": parallel and {"kind": type(parallel).__name__, "world_size": parallel.world_size},
+            "ranks": self.ranks,
             "warnings": self._redactor.each(self.warnings),
         }
         part = self._prediction.binding

@@ -7,7 +7,7 @@ import dataclasses
 
 from fxmem.capture.parallel import parallel_layout
 from fxmem.errors import CaptureError, FxmemError, InputError
-from fxmem.parallel import DDP, FSDP, Parallel
+from fxmem.parallel import DDP, FSDP, Mesh, Parallel
 from fxmem.planning.advice.remedies import every_block, rebuilt_optimizer, with_batch
 from fxmem.planning.advice.variants import Variant
 from fxmem.planning.batch_size.search import steps_of
@@ -24,6 +24,8 @@ _START = (
 def more_cards(base: Variant) -> Variant | None:
     """Return the fewest GPUs that the batch fits when they share it, with checkpointing only if none do."""
     if base.step.card is None or base.facts.fits or not base.step.options.training:
+        return None
+    if isinstance(base.step.options.parallel, Mesh):  # no one number says how to grow it
         return None
     for lean in (False, True):
         start = every_block(base) if lean else base

@@ -123,7 +123,7 @@ def _check(step: Step, budget: Budget | None, effective: Any, vary: Any, most: A
 
 
 def _ranks(options: StepOptions) -> int:
-    return options.parallel.world_size if options.parallel else 1
+    return options.parallel.data_ranks if options.parallel else 1
 
 
 class _Search:

@@ -60,7 +60,7 @@ def evaluation_stages(
 def _stage(adapter: Any, step: Step, trainer: Any, dataset: Any, batch: Any) -> Stage:
     arguments = trainer.args
     size = arguments.per_device_train_batch_size = arguments.per_device_eval_batch_size
-    ranks = step.options.parallel.world_size if step.options.parallel else 1
+    ranks = step.options.parallel.data_ranks if step.options.parallel else 1
     rows, notes = len(dataset) if isinstance(dataset, Sized) else None, []
     if batch is None:
         adapter.read_data(trainer, step.model, None, "eval")
