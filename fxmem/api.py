@@ -20,6 +20,7 @@ from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
 from fxmem.capture import Measurement, measure_step
+from fxmem.capture.compiled.session import compile_in_place
 from fxmem.capture.stack_trace import naming_the_line
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.capture.train_loop import check_model
@@ -208,6 +209,7 @@ def transform(
     with naming_the_line():
         given = Step.parse(model, example_input, step, _here())
         check_model(model)
+        model = given.model
         if plan is not None:
             if budget is not None or config is not None:
                 raise InputError("plan= has its own budget and config. Pass either it or them.")
@@ -228,6 +230,7 @@ def transform(
         else:
             recipe, warnings = plan.recipe, list(plan.warnings)
         result = apply(model, recipe, linked=True)
+        compile_in_place(result, given.options.compile)
         own = rewrite_of(result).warnings
         own.extend(text for text in warnings if text not in own)
         vars(result)["plan"] = plan

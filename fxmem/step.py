@@ -12,6 +12,7 @@ from typing import Any, TypedDict, get_args
 import torch
 from torch import nn
 
+from fxmem._torch.compiler import inside, settings_of
 from fxmem._torch.cuda import tensors_in
 from fxmem._utils.units import parse_dtype
 from fxmem.devices.catalogue import Card, resolve_device
@@ -36,6 +37,7 @@ class LoopKeywords(TypedDict, total=False):
     expandable_segments: bool
     real_values: bool
     max_operations: int | None
+    compile: bool | Mapping[str, Any] | None
 
 
 class StepKeywords(LoopKeywords, total=False):
@@ -62,6 +64,7 @@ class StepOptions:
     expandable_segments: bool = False
     real_values: bool = False
     max_operations: int | None = None
+    compile: bool | Mapping[str, Any] | None = None  # None: what is compiled already
 
     @classmethod
     def parse(cls, **keywords: Any) -> StepOptions:
@@ -97,6 +100,8 @@ class StepOptions:
         if self.parallel is not None and not isinstance(self.parallel, Parallel):
             known = " or ".join(f"fxmem.{kind.__name__}(world_size)" for kind in get_args(Parallel))
             raise InputError(f"parallel={self.parallel!r} must be {known}.")
+        if not isinstance(self.compile, bool | Mapping | None):
+            raise InputError(f"compile={self.compile!r} must be True, False or torch.compile's keywords.")
         if self.autocast is not None and self.autocast.itemsize != 2:
             raise InputError(f"autocast= must be bfloat16 or float16, not {self.autocast}.")
         if self.step is not None and self.parallel is not None and self.parallel.no_sync:
@@ -195,6 +200,8 @@ class Step:
         'T4'
         """
         options = StepOptions.parse(**keywords)
+        if (inner := inside(model)) is not None and options.compile is not False:
+            model, options = inner, dataclasses.replace(options, compile=settings_of(model))
         if isinstance(model, list | tuple):
             model = Networks.of(model)
             model.require_step(options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,14 @@ class Compilation:
 
         self._output.add_graph_finalizer(finish)
 
+    def set_memory_budget(self, share: float) -> None:
+        """Compile this graph under an `activation_memory_budget` of its own."""
+        output = self._output
+        if "memory budget" not in self.notes:
+            self.notes["memory budget"] = share
+            setting = torch._functorch.config.patch(activation_memory_budget=share)
+            output.compiler_fn = setting(output.compiler_fn)
+
     def require(self, condition: Callable[[], bool], text: str) -> None:
         """Compile again when a condition no longer holds."""
         from torch._dynamo.guards import install_guard
@@ -63,6 +72,38 @@ def _answer(context: Any) -> None:
     args = [item.as_proxy().node if isinstance(item, TensorVariable) else item.value for item in given]
     question = variables["question"].realize().get_function()
     variables["answer"] = ConstantVariable.create(question(Compilation(translator), *args))
+
+
+def settings_of(compiled: Any) -> dict[str, Any]:
+    """Return the keywords that `torch.compile` made a module or a function with."""
+    context = getattr(compiled, "dynamo_ctx", None) or inspect.getclosurevars(compiled).nonlocals["self"]
+    return {**backend_of(context.callback), "dynamic": context._dynamic, "fullgraph": context.fullgraph}
+
+
+def backend_of(callback: Any) -> dict[str, Any]:
+    """Return the keywords `backend` and, for Inductor, `options`, behind one of Dynamo's callbacks."""
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    name = getattr(callback, "compiler_name", None)
+    if name == "inductor":
+        return {"backend": name, "options": dict(callback.config)}
+    return {
+        "backend": name
+        if name in torch.compiler.list_backends(())
+        else getattr(callback, "compiler_fn", callback)
+    }
+
+
+def is_forced_eager() -> bool:
+    return torch._dynamo.eval_frame._stance.stance == "force_eager"
+
+
+def inside(model: Any) -> torch.nn.Module | None:
+    """Return the module that `torch.compile` made `model` of, if it did."""
+    is_wrapper = isinstance(model, torch.nn.Module) and getattr(
+        vars(model).get("dynamo_ctx"), "callback", None
+    )
+    return model._orig_mod if is_wrapper else None
 
 
 def value_of(node: fx.Node) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -178,6 +179,8 @@ def routes(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
 
     def bind(op: Any) -> Callable[..., Any]:
         def routed(keys: Any, *args: Any, **kwargs: Any) -> Any:
+            if routes_all():  # the compiler's Python dispatcher would work the keys out anew
+                return held[op](functools.partial(_unrouted, op), *args, **kwargs)
             below = keys.remove(ROUTE_KEY)
             return held[op](lambda *a, **k: op.redispatch(below, *a, **k), *args, **kwargs)
 
@@ -190,6 +193,24 @@ def routes(kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
         libraries = {name: stack.enter_context(scoped(name, "IMPL")) for name in spaces}
         for op in kernels:
             libraries[op.namespace].impl(op, bind(op), ROUTE_KEY_NAME, with_keyset=True)
+        yield
+
+
+def _unrouted(op: Any, *args: Any, **kwargs: Any) -> Any:
+    with _C._ExcludeDispatchKeyGuard(_ROUTE_KEYS):
+        return op(*args, **kwargs)
+
+
+def routes_all() -> bool:
+    """Say whether the compiler is tracing for a GPU, so that all its tensors count as being there."""
+    return _C._dispatch_tls_is_dispatch_key_included(ROUTE_KEY)
+
+
+@contextlib.contextmanager
+def as_in_a_kernel() -> Iterator[None]:
+    """Run calls that autograd and autocast know nothing of, not even which results are views."""
+    keys = _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView)
+    with _C._AutoDispatchBelowAutograd(), _C._ExcludeDispatchKeyGuard(keys), _C._DisableAutocast():
         yield
 
 

@@ -27,6 +27,10 @@ def is_compiled() -> bool:
     return any(getattr(fn, "__name__", "") != "_flex_attention_hop_wrapper" for fn in _compiled_functions())
 
 
+def compiled_module() -> str:
+    """Return the Python module of the compiled function that is being entered."""
+    return getattr(next(_compiled_functions(), None), "__module__", None) or ""
+
+
 def compiles_flex_alone() -> bool:
-    """Whether the compiled function that is being entered is one of flex attention's own."""
-    return getattr(next(_compiled_functions(), None), "__module__", "") == MODULE
+    return compiled_module() == MODULE

@@ -15,6 +15,7 @@ from torch.autograd.profiler import profile, record_function
 
 from fxmem._torch import dispatch
 from fxmem._utils.units import format_bytes
+from fxmem.capture.compiled.session import compile_in_place
 from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.sandbox import wrapped_models
 from fxmem.capture.sandbox.backup import Backup
@@ -176,6 +177,7 @@ def _on_copies(step: Step, device: torch.device) -> Iterator[Loop]:
     sandbox = Sandbox(copy)
     try:
         loop = Loop(sandbox, step)
+        compile_in_place(step.model, step.options.compile)
         loop.build_optimizer()
         sandbox.take_named_tensors()
         storages.clear()

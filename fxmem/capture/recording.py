@@ -7,8 +7,11 @@ import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+import torch
+
 from fxmem._utils.pytree import named_tensors
-from fxmem.capture.context import CaptureContext, capture_context
+from fxmem.capture.compiled.session import CompileError, compiling_context
+from fxmem.capture.context import CaptureContext
 from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
@@ -33,11 +36,30 @@ class Captures:
 
 def record(step: Step) -> Recording:
     """Return the step under the usual guesses."""
-    return _first_way(step)[0].branches[0]
+    return _eager_if_need_be(lambda each: _first_way(each)[0], step).branches[0]
 
 
 def record_all(step: Step) -> Captures:
     """Return the step under the usual guesses, and again for each guess that could be too kind."""
+    return _eager_if_need_be(_all_ways, step)
+
+
+def _eager_if_need_be(capture: Callable[[Step], Captures], step: Step) -> Captures:
+    try:
+        return capture(step)
+    except CompileError as error:
+        reason = " ".join(str(error).splitlines()[:2])
+    captures = capture(step.replace(compile=False))
+    for each in (*captures.branches, *captures.worse):
+        each.warnings = [
+            f"These figures are for EAGER code, and compiling may raise or lower them: fxmem could not "
+            f"follow torch.compile on torch {torch.__version__}. {reason}",
+            *each.warnings,
+        ]
+    return captures
+
+
+def _all_ways(step: Step) -> Captures:
     captures, guesser = _first_way(step)
     logged, usual = step.trainer.metrics_from if step.trainer else (), guesser.scenario
     if unknown := [line for line in guesser.numbers if not line.startswith(logged)]:
@@ -134,12 +156,13 @@ def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
 
 
 def _record(step: Step, guesser: Guesser) -> Captures:
-    with capture_context(step, guesser) as run, run.driver() as driver:
+    with compiling_context(step, guesser) as (run, compiler), run.driver() as driver:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         driver.step()
+        compiler.after_first_step()
         run.name_optimizer_state()
         steady: dict[Hashable, Recording] = {}  # the last of each kind
         while driver.advance():
@@ -155,6 +178,7 @@ def _record(step: Step, guesser: Guesser) -> Captures:
         warnings = [*notes, *loop.warnings, *guesser.draws.warnings, *recorder.warnings, *guesses]
         for each in (*captures.branches, *captures.worse):
             each.warnings = list(dict.fromkeys(warnings))
+            compiler.finish(each)
         return captures
 
 

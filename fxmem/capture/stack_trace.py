@@ -146,12 +146,15 @@ class CallStack:
         self._forward_sites: dict[int, Site] = {}
         self._sequence_number = -1
         self._owners: dict[int, set[str]] = {}  # the modules that have run a generated function, by its code
+        self.refine: Callable[[Site], Site] | None = None  # in compiled code, which calls no module
 
-    def watched(self, module: torch.nn.Module, path: str) -> Callable[..., Any]:
+    def watched(self, module: torch.nn.Module, path: str, compiled: Any = None) -> Callable[..., Any]:
         """Return a replacement for calling `module` that keeps `path` on the stack meanwhile."""
-        call, stack = dispatch.call_module(module), self.stack
+        call, stack = compiled or dispatch.call_module(module), self.stack
 
         def watched_call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return call(*args, **kwargs)
             self.calls += not stack
             stack.append(path)
             try:
@@ -190,6 +193,10 @@ class CallStack:
 
     def locate(self, op: Any, frame: FrameType) -> OpContext:
         """Return the circumstances of the operation that `frame` has just called."""
+        found = self._locate(op, frame)
+        return found if self.refine is None else found._replace(site=self.refine(found.site))
+
+    def _locate(self, op: Any, frame: FrameType) -> OpContext:
         while _relays(frame.f_code.co_filename) and frame.f_back is not None:
             frame = frame.f_back
         stack, instruction = self.stack, (frame.f_code, frame.f_lasti)

@@ -38,6 +38,7 @@ _VERSION_1: Data = {
 # A key that came later: its form, and its value for a file without it. None says that it is not known.
 _ADDED: dict[str, tuple[Any, Callable[[Data], Any]]] = {
     "parallel": ({"kind": str, "world_size": int}, lambda data: None),
+    "compiled": (bool, lambda data: False),
     "paged_bytes": (int, lambda data: 0),
     "reserved_upper_bound_bytes": (int, lambda data: None),
     "verdict": (

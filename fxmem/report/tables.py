@@ -38,9 +38,8 @@ def verdict(data: Data) -> str:
 
 
 def title(data: Data) -> str:
-    return (
-        f"{data['model']}: predicted peak {format_bytes(data['peak_bytes'])}{_ranks(data)}, {verdict(data)}"
-    )
+    model = f"{data['model']}, compiled" if data["compiled"] else data["model"]
+    return f"{model}: predicted peak {format_bytes(data['peak_bytes'])}{_ranks(data)}, {verdict(data)}"
 
 
 def _ranks(data: Data) -> str:

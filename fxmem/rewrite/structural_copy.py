@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.compiler import settings_of
 from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.capture.stack_trace import is_installed
 from fxmem.errors import InputError, RewriteError
@@ -108,9 +109,9 @@ def structural_copy(
             warnings.append(f"{where} is a TorchScript module, so the original shares its training flag.")
         if STATE in vars(module):
             warnings.append(f"{where} was transformed before. That rewrite is replaced, its casts included.")
-        if is_compiled_in_place(module):
-            warnings.append(f"{where} was compiled in place. Its copy is not: compile the result.")
     copier.copy_modules(model, root_class)
+    for module in filter(is_compiled_in_place, model.modules()):
+        copier.copy(module).compile(**settings_of(vars(module)[private.COMPILED_CALL]))
     return copier.copy(model), warnings
 
 

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from fxmem._torch import cuda as private
 from fxmem._torch import dispatch
-from fxmem.capture.cuda.device_names import on_gpu
-from fxmem.capture.cuda.routes import Kernel, Resume
+from fxmem.capture.cuda.routes import Kernel, Resume, is_routed
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.op_schema import map_tensors, tensors_in
@@ -59,7 +58,7 @@ def _eligible(item: Any) -> bool:
     """Any host tensor but a scalar would be on the GPU in a real run, or the operation would refuse it."""
     if not isinstance(item, Tensor) or not item.is_floating_point() or item.dtype == torch.float64:
         return False
-    return on_gpu(item) or item.dim() > 0
+    return is_routed(item) or item.dim() > 0
 
 
 class _Policies:
@@ -145,7 +144,11 @@ def policy_names() -> dict[Any, str]:
 def _under_autocast(op: Any, policies: _Policies, policy: str, route: Kernel | None) -> Kernel:
     def kernel(resume: Resume, *args: Any, **kwargs: Any) -> Any:
         run = resume if route is None else functools.partial(route, resume)
-        if policies.inside or not torch.is_autocast_enabled("cuda") or not any(map(on_gpu, tensors_in(args))):
+        if (
+            policies.inside
+            or not torch.is_autocast_enabled("cuda")
+            or not any(map(is_routed, tensors_in(args)))
+        ):
             return run(*args, **kwargs)
         try:
             policies.inside = True

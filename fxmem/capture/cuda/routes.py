@@ -15,10 +15,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fxmem._torch import cuda as private
-from fxmem._torch.dispatch import untraced
+from fxmem._torch.dispatch import routes_all, untraced
 from fxmem.capture.cuda.device_names import on_gpu
 from fxmem.capture.recorder.dispatch_mode import Recorder
-from fxmem.capture.tensors.standin import GPU
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cuda.attention_choice import CUDNN, EFFICIENT, FLASH, MATH, Attention, choose_attention
 from fxmem.devices.cuda.recurrent import MODES
@@ -32,6 +31,11 @@ _BENCHMARKED = (
     "cudnn.benchmark is on, so cuDNN times its convolution engines, and may pick one whose workspace is "
     "above the upper bound."
 )
+
+
+def is_routed(item: Any) -> bool:
+    """Say whether `item` is on the simulated GPU, or is the compiler's for a tensor there."""
+    return on_gpu(item) or (isinstance(item, Tensor) and routes_all())
 
 
 def _dropout(resume: Resume, input: Tensor, p: float, train: bool) -> Tensor:
@@ -133,7 +137,7 @@ def _attention(
         )  # to raise
     kernel = choose_attention(card, call)
     if mask is not None and mask.dtype == torch.bool:
-        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device=GPU))
+        mask = torch.where(mask, 0.0, torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device))
 
     if kernel == FLASH:
         size = query.size(-1)
@@ -214,7 +218,7 @@ def _benchmarked(recorder: Recorder, resume: Resume, *args: Any) -> Tensor:
 
 def _if_on_gpu(kernel: Kernel) -> Kernel:
     def chosen(resume: Resume, *args: Any, **kwargs: Any) -> Any:
-        return kernel(resume, *args, **kwargs) if any(map(on_gpu, args)) else resume(*args, **kwargs)
+        return kernel(resume, *args, **kwargs) if any(map(is_routed, args)) else resume(*args, **kwargs)
 
     return chosen
 

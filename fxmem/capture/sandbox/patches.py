@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 from fxmem._utils.bytecode import mark_as_patch
 
 
@@ -33,7 +35,7 @@ def where(
 
     @functools.wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        if active and applies():
+        if not torch.compiler.is_dynamo_compiling() and active and applies():
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 

@@ -107,6 +107,9 @@ class StandIn(torch.Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"StandIn(shape={tuple(self.shape)}, dtype={self.dtype})"
 
+    def __coerce_same_metadata_as_tangent__(self, *_: Any) -> torch.Tensor:
+        return self  # a compiled backward expects a plain tensor
+
     def __copy__(self) -> torch.Tensor:
         return self._dressed(self.detach())
 

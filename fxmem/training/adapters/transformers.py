@@ -75,6 +75,7 @@ class TransformersAdapter(TrainerAdapter):
             if zero.settings.value("optimizer.type") and "optimizer" not in keywords:
                 keywords = {**keywords, "optimizer": StepOptions.parse(parallel=zero).optimizer}
             keywords = {"autocast": _autocast(target.args), **keywords}
+        keywords = {"compile": _compile_of(target), **keywords}
         given = Step.parse(target.model, batch, keywords, "cpu" if target.args.use_cpu else default_device)
         options, trainer = given.options, trainer_copy.quiet_copy(target)
         trainer._train_batch_size //= max(target.args.n_gpu, 1)
@@ -121,8 +122,6 @@ class TransformersAdapter(TrainerAdapter):
                 "The figures are for one GPU. On several in one process the Trainer uses nn.DataParallel, "
                 "and the first also gathers the others' outputs."
             )
-        if target.args.torch_compile:
-            notes.append("torch_compile=True was analysed as eager code; compiling changes its memory.")
         return notes
 
     def metrics_from(self) -> tuple[str, ...]:
@@ -377,6 +376,18 @@ def _factory(trainer: Any) -> Any:
 
 def _precision(autocast: torch.dtype | None) -> dict[str, bool]:
     return {"bf16": autocast is torch.bfloat16, "fp16": autocast is torch.float16}
+
+
+def _compile_of(trainer: Any) -> dict[str, Any] | None:
+    """Return how Accelerate compiles the model: as `torch_compile` says, or its own configuration."""
+    kind = sys.modules["accelerate.utils"].TorchDynamoPlugin
+    plugin = kind(backend=trainer.args.torch_compile_backend, mode=trainer.args.torch_compile_mode)
+    backend = plugin.backend.value.lower()
+    if backend == "no":
+        return None
+    keywords = {name: getattr(plugin, name) for name in ("mode", "options", "dynamic", "fullgraph")}
+    chosen = {name: value for name, value in keywords.items() if value not in (None, "default")}
+    return {**chosen, "backend": backend, "blocks": bool(plugin.use_regional_compilation)}
 
 
 def _parallel_of(trainer: Any) -> Parallel | None:

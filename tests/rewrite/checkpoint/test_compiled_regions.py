@@ -171,16 +171,22 @@ def test_models_of_many_classes_do_not_share_the_limit_on_compiling_again():
 
 @pytest.mark.parametrize("rewrite", [lambda model: model, blockwise])
 @pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_model_is_analysed_as_the_eager_one(rewrite, in_place):
+def test_a_compiled_model_can_be_analysed_as_the_eager_one(rewrite, in_place):
     model = rewrite(Stack())
     expected = fxmem.analyze(model, X, device="cpu")
     if in_place:
         model.compile()
-    report = fxmem.analyze(model if in_place else torch.compile(model), X, device="cpu")
+    report = fxmem.analyze(model if in_place else torch.compile(model), X, device="cpu", compile=False)
     assert report.peak_bytes == expected.peak_bytes
     assert any("analysed as eager" in text for text in report.warnings)
 
 
-def test_a_compiled_model_is_refused_with_the_order_that_works():
-    with pytest.raises(fxmem.FxmemError, match="Transform first, then compile"):
-        fxmem.transform(torch.compile(Stack()))
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_is_transformed_into_a_compiled_one(in_place):
+    torch.compiler.reset()
+    graphs, model = [], Stack()
+    settings = {"backend": lambda graph, _: graphs.append(graph) or graph, "fullgraph": True}
+    if in_place:
+        model.compile(**settings)
+    fxmem.transform(model if in_place else torch.compile(model, **settings))(X)
+    assert len(graphs) == 1 and "checkpoint" in graphs[0].code

@@ -1,0 +1,187 @@
+"""Compiled steps against real ones. Inductor's real runs have kernels that do nothing, so no C++ is built."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxmem
+from benchmarks.meter import true_peak
+from benchmarks.workloads import Case, build, trainer
+from fxmem.capture import record
+from fxmem.graph import Phase, operation
+from fxmem.step import Step
+
+MIB = 2**20
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 128, bias=False), nn.Linear(128, 32, bias=False)
+
+    def forward(self, x):
+        return self.down(self.up(x).sin().cos())
+
+
+def blocks(count=1, **step):
+    return Case(
+        nn.Sequential(*(Block() for _ in range(count))), torch.randn(2048, 32), loss=torch.sum, **step
+    )
+
+
+def analyze(case, device="cpu", **step):
+    return fxmem.analyze(case.model, case.inputs, device=device, **case.step, **step)
+
+
+def recorded(model, inputs, **step):
+    recording = record(Step.parse(model, inputs, {"loss": torch.sum, **step}))
+    assert recording.graph.output_node().meta["compiled"], recording.warnings
+    return [operation(node) for node in recording.graph.nodes if operation(node).target]
+
+
+def by_block(case, **keywords):
+    for block in case.model:
+        block.compile(**keywords)
+    return case.model
+
+
+@pytest.fixture(autouse=True)
+def no_compiled_code(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def idle_kernels():
+    from torch._inductor import async_compile, codecache, config
+
+    with (
+        mock.patch.object(async_compile.AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None),
+        mock.patch.object(codecache, "torch_key", lambda: b""),
+        config.patch({"cpp.vec_isa_ok": True, "compile_threads": 1}),
+    ):
+        yield
+
+
+@pytest.fixture
+def lowered(monkeypatch):
+    """The graphs that Inductor generates code for."""
+    from torch._inductor.graph import GraphLowering
+
+    seen, codegen = [], GraphLowering.codegen
+    monkeypatch.setattr(GraphLowering, "codegen", lambda self: seen.append(1) or codegen(self))
+    return seen
+
+
+def test_blocks_are_compiled_once_and_predicted_to_the_byte(idle_kernels, lowered, tmp_path, monkeypatch):
+    monkeypatch.setenv("FXMEM_CACHE_DIR", str(tmp_path / "ours"))
+    case, settings = blocks(4), (dict(os.environ), torch._inductor.config.get_config_copy())
+    case.inputs.requires_grad_()
+    report = analyze(case, compile={"blocks": True})
+    assert len(lowered) == 2  # forward and backward
+    assert report.to_dict()["compiled"] and "compiled" in str(report).splitlines()[0]
+    assert (dict(os.environ), torch._inductor.config.get_config_copy()) == settings
+    assert os.listdir(tmp_path) == ["ours"] and os.listdir(tmp_path / "ours/compile") == [torch.__version__]
+
+    by_block(case)
+    assert analyze(case).peak_bytes == report.peak_bytes and len(lowered) == 2
+    assert analyze(case, compile=False).peak_bytes > 1.3 * report.peak_bytes
+
+    def real(case):
+        case.inputs.requires_grad_()
+        return by_block(case)
+
+    assert report.peak_bytes == pytest.approx(true_peak(trainer(lambda: blocks(4), real)), abs=512)
+
+
+class Broken(Block):
+    def forward(self, x):
+        kept = (x[:, 0] > 1).sum()
+        torch._dynamo.graph_break()
+        return super().forward(x[: int(kept)])
+
+
+def test_a_size_crosses_a_graph_break_under_autocast_with_a_compiled_loss():
+    def make():
+        loss = torch.compile(lambda output: output.float().exp().sum(), backend="aot_eager", dynamic=True)
+        return Case(Broken(), torch.randn(8192, 32), loss=loss, autocast=torch.bfloat16)
+
+    report = analyze(build(make), compile={"backend": "aot_eager"})
+    true = true_peak(trainer(make, lambda case: torch.compile(case.model, backend="aot_eager")))
+    assert report.to_dict()["compiled"] and not any("guess" in text for text in report.warnings)
+    assert report.peak_bytes == pytest.approx(true, rel=0.01)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(64, 64, bias=False)
+
+    def forward(self, x):
+        assert x.is_cuda and x.device.type == "cuda"
+        q = self.qkv(x * torch.ones(64, device="cuda"))
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+
+
+def test_a_gpu_gets_its_own_kernels_and_buffers_keep_their_lines():
+    model, step = nn.Sequential(Attention()), {"device": "A100-40GB", "autocast": "bf16"}
+    operations = recorded(model, torch.randn(2, 2, 128, 64), **step, compile={"mode": "reduce-overhead"})
+    for name, phase in (("attention", Phase.FORWARD), ("attention_backward", Phase.BACKWARD)):
+        (found,) = (op for op in operations if op.target.name().endswith(f"flash_{name}"))
+        assert (found.phase, found.site.module, found.site.file) == (phase, "0", __file__)
+        assert found.site.line == Attention.forward.__code__.co_firstlineno + 3
+        assert found.allocates[0].value.dtype == torch.bfloat16
+    assert {op.site.module for op in operations if op.target.name() == "aten::mm.out"} == {"0.qkv"}
+    assert all("CUDA graphs" in op.scratch.reason for op in operations)
+    assert any("autotuning" in op.scratch.reason and op.scratch.unknown > 256 * MIB for op in operations)
+
+
+def test_the_users_compiled_code_stays_and_is_not_used_up():
+    graphs = []
+    case = blocks()
+    theirs = torch.compile(
+        case.model[0], backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False
+    )
+    with torch._dynamo.config.patch(recompile_limit=2):
+        theirs(case.inputs)
+        for _ in range(2):
+            assert analyze(case, compile={"backend": "aot_eager", "blocks": False}).to_dict()["compiled"]
+            recorded(case.model[0], case.inputs, device="cpu", compile={"backend": "aot_eager"})
+        theirs(case.inputs)
+        assert len(graphs) == 1
+        theirs(case.inputs[:5])
+    assert len(graphs) == 2
+
+
+def test_a_torch_that_cannot_be_followed_gives_eagers_figure_and_says_so(monkeypatch):
+    case = blocks()
+    monkeypatch.delattr("torch._inductor.graph.GraphLowering._compile_to_module_lines")
+    report = analyze(case, compile=True)
+    assert report.peak_bytes == analyze(case).peak_bytes and not report.to_dict()["compiled"]
+    assert "EAGER" in report.warnings[0] and "_compile_to_module_lines" in report.warnings[0]
+
+
+@pytest.mark.parametrize("wrong", ["yes", {"mod": "default"}, {"mode": "fastest"}, {"options": {"x": 1}}])
+def test_wrong_keywords_are_named(wrong):
+    with pytest.raises(fxmem.InputError, match="compile="):
+        analyze(blocks(), compile=wrong)
+
+
+def test_a_trainer_with_torch_compile_needs_no_keyword(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(Block):
+        def forward(self, x, labels):
+            return {"loss": super().forward(x).sum()}
+
+    rows = [{"x": torch.randn(256, 32), "labels": 0}] * 8
+    arguments = transformers.TrainingArguments(tmp_path, torch_compile_backend="aot_eager", report_to=[])
+    trainer = transformers.Trainer(Model(), arguments, train_dataset=rows)
+    compiled, eager = (fxmem.analyze(trainer, device="T4", **step) for step in ({}, {"compile": False}))
+    assert compiled.to_dict()["compiled"] and not eager.to_dict()["compiled"], compiled.warnings
+    assert compiled.peak_bytes != eager.peak_bytes
