@@ -134,7 +134,8 @@ class Simulator:
         sent = [list(load) for _, load in groupby(travelling, key=lambda save: save.packed)]
         ends = [*(load[0].packed for load in sent[1:]), stop.time][: len(sent)]
         in_flight: dict[Storage, int] = {}
-        outward, asked = [], {}
+        asked: dict[Storage, int] = {}
+        outward = []
         for load, end in zip(sent, ends, strict=True):
             new = {save.storage for save in load} - in_flight.keys()
             in_flight.update(dict.fromkeys(new, end - 1))
