@@ -132,6 +132,7 @@ class Recording:
     optimizer: str  # which optimizer was used, in words
     warnings: list[str] = field(default_factory=list)
     premise: str = ""  # of a step that is not the example's: when it would happen
+    is_compiled: bool = False  # some of it ran as `torch.compile` generates it
     has_real_sizes: bool = False  # a size depends on the weights, so the step was run with their values
     paged_bytes: int = 0  # optimizer state in managed memory, which no storage counts
     has_sparse_state: bool = False  # an optimizer's, which gains the rows of every batch

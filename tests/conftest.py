@@ -58,9 +58,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def compiler_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FXMEM_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        # Trying the compiler would add seconds to every test of the advice. One test turns it on again.
+        patch.setattr("fxmem.planning.advice.remedies._WORTH_COMPILING", 2**62)
         yield
 
 

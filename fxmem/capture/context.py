@@ -153,8 +153,6 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
         stack.callback(loader.close)
         loop = Loop(sandbox, step)
         for path, module in model.named_modules():
-            if wrapped_models.is_compiled_in_place(module):
-                recorder.warnings.append(_COMPILED)
             recorder.warnings += vars(module).get(quantized.NOTES, ())
             vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)
         vars(model)[dispatch.CALL_OVERRIDE] = loop.twins.around(vars(model)[dispatch.CALL_OVERRIDE])

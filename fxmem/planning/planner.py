@@ -16,6 +16,7 @@ from fxmem.errors import BudgetError
 from fxmem.planning.budget_errors import refusal, refuse_sparse_state
 from fxmem.planning.candidates import Limits
 from fxmem.planning.host_limit import host_limit_bytes
+from fxmem.planning.memory_budget import cheaper_of
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
 from fxmem.planning.pareto import Estimate, ParetoFrontier
 from fxmem.planning.recapture import Proof, prove
@@ -179,7 +180,12 @@ class Planner:
 
         offset = needs(self._start[1]) - self._curve[0].peak
         index = first_within([point.peak for point in self._curve], limit, offset, trial)
-        return None if index is None else self._choice(self._curve[index])
+        choice = None if index is None else self._choice(self._curve[index])
+        if self._baseline.timeline.recording.is_compiled and self._mode is not OptimizationMode.CONSERVATIVE:
+            self._progress("trying the compiler's own recomputation")
+            choice = cheaper_of(choice, self._start, self._step, lambda proof: needs(proof) - limit, passes)
+            self._proofs.update({choice[1].recipe: choice[1]} if choice else {})
+        return choice
 
     def _choice(self, estimate: Estimate) -> _Choice:
         legal, spare_bytes = estimate.frontier.legal, partial(estimate.frontier.spare_bytes, estimate)
@@ -220,6 +226,8 @@ class Planner:
                 "If every unknown size turns out badly, the peak is over the budget: "
                 f"{format_bytes(proof.upper_bound_bytes)}."
             )
+        if proof.timeline.recording.is_compiled:
+            warnings.append("The figures are for compiled code. Uncompiled, the model may need more.")
         if self._config.use_offloading and self._step.card is None:
             warnings.append("Nothing is offloaded: on the CPU the tensors are on the host already.")
         offset = self._offset((estimate, proof))

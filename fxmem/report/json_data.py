@@ -95,7 +95,7 @@ def summarize(timeline: Timeline, tree: ModuleTree, figures: dict[str, Any], rem
         "between_steps_bytes": timeline.between_steps_bytes,
         "reserved_bytes": timeline.reserved_bytes,
         "device_bytes": timeline.device_bytes,
-        "compiled": recording.graph.output_node().meta.get("compiled", False),
+        "compiled": recording.is_compiled,
         "paged_bytes": recording.paged_bytes,
         **figures,
         "hints": [*filter(None, [remedy]), *logits_hints(timeline)],

@@ -20,7 +20,7 @@ from fxmem._utils.progress import Progress
 from fxmem.capture.blocks import find_blocks
 from fxmem.capture.compiled import runtime, unknowns
 from fxmem.capture.compiled.values import with_values
-from fxmem.capture.context import _COMPILED, CaptureContext, capture_context
+from fxmem.capture.context import CaptureContext, capture_context
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.process_state import collect_cycles, explained
@@ -128,7 +128,7 @@ class Session:
                 collect_cycles()  # the compiler's hold the tensors of the frames that it saw
 
     def finish(self, recording: Recording) -> None:
-        recording.graph.output_node().meta["compiled"] = self._graphs > 0
+        recording.is_compiled = self._graphs > 0
         if self._card is not None:
             unknowns.add_to(recording, self._running.operations, self._settings)
 
@@ -176,7 +176,6 @@ def compiling_context(step: Step, guesser: Guesser) -> Iterator[tuple[CaptureCon
         session = stack.enter_context(contextlib.closing(Session(step, run)))
         if how is not False:
             stack.enter_context(for_this_thread(*dispatch.dynamo_switch(), session.switch))
-            run.recorder.warnings[:] = [text for text in run.recorder.warnings if text != _COMPILED]
         for path, call in calls.items():
             module = model.get_submodule(path)
             call = run.recorder.call_stack.watched(module, path, call)

@@ -24,6 +24,7 @@ _ROWS = (
 )
 _SEGMENTS = "expandable_segments"  # tried wherever the peak fits and the reserve does not
 GIVES_UP = {_SEGMENTS: "nothing"} | {kind: loss for loss, kinds in _ROWS for kind in kinds}
+GIVES_UP["compile"] = "time"  # tried alone, since each set with it would be compiled anew
 _REPLACED_BY = {"fused_optimizer": "8bit_optimizer", "chunked_loss": "liger", "16bit_weights": "float16"}
 
 # Each table is in the order of application. The first two edit a script, which is then built.
@@ -130,7 +131,7 @@ class Combiner:
         """Return the variant, and the title and the cost of each remedy that applied."""
         variant, parts = self._edited(kinds)
         home, table = (fine_tuning, {}) if self._base.step.trainer else (remedies, _LOOP)
-        table = {_SEGMENTS: remedies.expandable_segments, **table}
+        table = {_SEGMENTS: remedies.expandable_segments, "compile": remedies.compiled_blocks, **table}
         table["accumulation"] = lambda base: home.accumulation(base, least)
         return _through(table, fine_tuning.built(variant), kinds, parts), parts
 

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
+from fxmem._utils.units import MIB
 from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget, format_budget, parse_budget
+from fxmem.capture.blocks import find_blocks
 from fxmem.capture.models.build import base_of
 from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config, OptimizationMode
@@ -27,6 +29,7 @@ from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.step import Step
 
+_WORTH_COMPILING = 16 * MIB  # for less, nobody would wait for the compiler
 _FUSED = ("Adam", "AdamW", "SGD")
 _ADAM_KEYS = ("params", "lr", "betas", "eps", "weight_decay")
 _EIGHT_BIT = ("bitsandbytes", "torchao")
@@ -86,6 +89,27 @@ def expandable_segments(base: Variant) -> Variant | None:
     line = "# Start Python with PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True in its environment."
     cost = "None: the allocator reserves less beyond the peak. Windows does not have it."
     return base.changed("Expandable segments", cost, line, step={"expandable_segments": True})
+
+
+def compiled_blocks(base: Variant) -> Variant | None:
+    step, facts = base.step, base.facts
+    if step.options.compile is not None or facts.fusable_bytes < max(
+        facts.peak_bytes // 10, _WORTH_COMPILING
+    ):
+        return None
+    blocks, lines = find_blocks(step.model), []
+    for parent in dict.fromkeys(path.rpartition(".")[0] for path in blocks):
+        paths = [path for path in blocks if path.rpartition(".")[0] == parent]
+        if len(paths) == len([*step.model.get_submodule(parent).children()]):
+            lines += [f"for block in model.get_submodule({parent!r}).children():", "    block.compile()"]
+        else:
+            lines += [f"model.get_submodule({path!r}).compile()" for path in paths]
+    return base.changed(
+        "Compile each block" if blocks else "Compile the model",
+        "The first step waits for the compiler; the others are usually faster. Results change by rounding.",
+        *(lines or ["model = torch.compile(model)"]),
+        step={"compile": {"blocks": True}},
+    )
 
 
 def drop_output(base: Variant) -> Variant | None:

@@ -55,6 +55,7 @@ class Facts:
     peak_bytes: int
     fits: bool
     between_steps_bytes: int
+    fusable_bytes: int  # the activations and temporaries at the peak, unless the step is compiled already
     room_bytes: int  # on the device, beside the context
     optimizer: str | None  # its name, if it is one of torch.optim
     has_large_logits: bool
@@ -84,6 +85,9 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         prediction.peak_bytes,
         prediction.fits,
         between_steps_bytes=timeline.between_steps_bytes,
+        fusable_bytes=0
+        if timeline.recording.is_compiled
+        else sum(timeline.breakdown.get(key, 0) for key in ("activations", "temporaries")),
         room_bytes=timeline.capacity_bytes - (timeline.card.context_bytes if timeline.card else 0),
         optimizer=name if is_stock else None,
         has_large_logits=bool(logits_hints(timeline))

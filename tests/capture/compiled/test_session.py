@@ -39,7 +39,7 @@ def analyze(case, device="cpu", **step):
 
 def recorded(model, inputs, **step):
     recording = record(Step.parse(model, inputs, {"loss": torch.sum, **step}))
-    assert recording.graph.output_node().meta["compiled"], recording.warnings
+    assert recording.is_compiled, recording.warnings
     return [operation(node) for node in recording.graph.nodes if operation(node).target]
 
 
