@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +17,19 @@ _WORTH_A_HINT = 0.1  # of the peak
 _PRODUCTS = frozenset({"mm", "addmm", "bmm"})
 _LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward", "gather"})
 _COPIES = frozenset({"_to_copy", "clone", "index"})
+
+
+ARE_WHOLE = ContextVar("fxmem_whole_logits", default=False)
+
+
+@contextlib.contextmanager
+def whole_logits() -> Iterator[None]:
+    """Defer no logits, for an analysis of what a step computes: a chunk cuts across the samples."""
+    token = ARE_WHOLE.set(True)
+    try:
+        yield
+    finally:
+        ARE_WHOLE.reset(token)
 
 
 @dataclass(frozen=True, slots=True)

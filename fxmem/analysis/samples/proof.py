@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fxmem._utils.pytree import named_tensors, taking_gradients
+from fxmem.analysis.logits import whole_logits
 from fxmem.analysis.samples.calls import CallTracker, cut_of, methods_of
 from fxmem.analysis.samples.cut import Cut, intercepted
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
@@ -80,6 +81,7 @@ def loss_of(output: Any, function: Callable[..., Any] | None, target: Any) -> to
     return value
 
 
+@whole_logits()
 def check_samples(step: Step, batch: Batch, size: int, *, as_it_is: bool = False) -> Verdict:
     """Judge a step on `size` samples like those of `batch`. `as_it_is` keeps modules in eval mode there."""
     proof = _Proof(step, batch, size, as_it_is)

@@ -18,6 +18,7 @@ from fxmem._torch import autograd as private
 from fxmem._torch.compiler import ask
 from fxmem._torch.rewrite import inside_a_function, uncompiled
 from fxmem._utils.pytree import is_kv_cache, map_tensors
+from fxmem.analysis.logits import ARE_WHOLE
 from fxmem.rewrite.state.arg_spec import tensors_in
 from fxmem.rewrite.state.hooks import is_sharded
 from fxmem.rewrite.techniques.base import Call, Wrapper
@@ -147,7 +148,7 @@ def _shape(logits: Logits) -> tuple[int, int]:
 
 @uncompiled
 def _may_defer() -> bool:
-    return not (private.is_traced() or inside_a_function())
+    return not (private.is_traced() or inside_a_function() or ARE_WHOLE.get())
 
 
 @uncompiled

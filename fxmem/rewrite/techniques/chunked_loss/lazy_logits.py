@@ -18,6 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from fxmem._torch import autograd as private
 from fxmem._torch.distributed import is_fsdps
 from fxmem._torch.rewrite import base_of, inside_a_function, saved_tensor_hooks, uncompiled, version
+from fxmem.analysis.logits import ARE_WHOLE
 from fxmem.errors import RewriteError
 from fxmem.rewrite.state.arg_spec import leaves, map_leaves, tensors_in
 from fxmem.rewrite.state.kernel_flags import Settings
@@ -151,7 +152,7 @@ def cast_later(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return real logits in a wider dtype, in which they exist only if something needs all of them."""
     rows = math.prod(tensor.shape[:-1])
     deferral = Deferral(-(-rows // _CAST_CHUNKS), Listener(), has_left=True)
-    if not (is_plain(tensor) and rows and tensor.is_contiguous() and deferral.applies()):
+    if ARE_WHOLE.get() or not (is_plain(tensor) and rows and tensor.is_contiguous() and deferral.applies()):
         return tensor.to(dtype)
     formula = Expression.call(torch.Tensor.to, ((Rows(tensor), dtype), {}), dtype, tensor.shape[-1])
     return deferral.note(fresh(formula), torch.Tensor.to, (tensor, dtype), {}).as_tensor()

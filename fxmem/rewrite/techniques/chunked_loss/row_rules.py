@@ -308,6 +308,12 @@ def _pieces(function: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     return tuple(tensor[(*[slice(None)] * dim, part)] for part in parts)
 
 
+def _narrow(_: Any, tensor: Any, dim: int, start: int, length: int) -> Any:
+    dim, start = range(tensor.dim())[dim], range(tensor.shape[dim])[start]
+    fits = 0 <= length <= tensor.shape[dim] - start
+    return tensor[(*[slice(None)] * dim, slice(start, start + length))] if fits else None
+
+
 def _shaped_like(function: Any, *args: Any, **kwargs: Any) -> Any:
     """The call reads no element of the logits."""
     at = 1 if function.__name__.endswith(("_as", "to")) else 0
@@ -355,6 +361,7 @@ SPELLINGS = table(
         "new_empty new_zeros new_ones new_full new_tensor": _shaped_like,
         "empty_like zeros_like ones_like full_like expand_as view_as reshape_as type_as to": _shaped_like,
         "__setitem__": _assign,
+        "narrow": _narrow,
         "einsum": _einsum,
         "broadcast_tensors": _broadcast,
     }

@@ -26,6 +26,7 @@ OF_THE_LAYOUT = frozenset(
     {
         *("shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"),
         *("dtype", "is_floating_point", "is_complex", "element_size", "is_contiguous", "requires_grad"),
+        "is_leaf",
     }
 )
 

@@ -162,15 +162,16 @@ def _by_trial(context: Context) -> ChunkedLoss:
     if not shapes and not left:
         raise propose.NoChunkedLoss("the logits fit one chunk, or the head is not a plain matmul")
     is_meant = context.config.use_chunked_loss or propose.is_vocabulary(step.model, classes)
-    if left and not is_meant:
+    is_general = any(each.is_general for each in found.values())
+    if (left or is_general) and not is_meant:
         raise propose.NoChunkedLoss(
-            "it is outside a model with no vocabulary. Pass Config(use_chunked_loss=True)"
+            "the model has no vocabulary. To chunk it anyway, pass Config(use_chunked_loss=True)"
         )
     context.warnings.extend(dict.fromkeys(NOT_CHUNKED % text for text, _ in obstacles))
     size = FEWEST_ROWS
     while size < _MOST_ROWS and size * _MOST_CHUNKS < max([*shapes, *left], key=math.prod)[0]:
         size *= 2
-    if roots == ("",) and not (left or tried.beside_loss or found[""].is_general or found[""].is_teacher):
+    if roots == ("",) and not (left or tried.beside_loss or is_general or found[""].is_teacher):
         return ChunkedLoss(heads, classes, size)
     teachers = tuple(root for root, each in found.items() if each.is_teacher)
     teachers = teachers if step.options.step else _teachers_by_mode(context)

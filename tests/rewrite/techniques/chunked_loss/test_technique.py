@@ -127,6 +127,20 @@ def test_a_plain_cross_entropy_outside_the_model_keeps_the_exact_plan():
         assert "assumed cross-entropy" in str(handle.plan)
 
 
+def test_a_teacher_that_a_loop_calls_first_is_deferred_from_the_first_step():
+    models = [small(), small().eval()]
+    with fxmem.optimize(models, torch.optim.SGD(models[0].parameters()), CHUNKED), torch.no_grad():
+        assert is_unmade(models[1](tokens())["logits"])
+
+
+def test_accumulate_sees_through_the_chunks(caplog):
+    model, ids = small(), tokens()
+    expected = torch.autograd.grad(likelihood(model(ids), ids), [*model.parameters()])
+    fxmem.accumulate(fxmem.transform(model, config=CHUNKED), ids, loss=likelihood, target=ids, micro_batch=5)
+    torch.testing.assert_close(tuple(parameter.grad for parameter in model.parameters()), expected)
+    assert "All logits" not in caplog.text
+
+
 @pytest.mark.parametrize("labels", [True, False])
 def test_inserted_casts_take_no_more_than_autocast(labels):
     model, ids = small(), tokens()
