@@ -88,11 +88,11 @@ class Weights:
         return first is not None and first.device != self.device
 
     def are_more_trained(self) -> bool:
-        thawed = _count_trained(self._frozen)
+        thawed = _count_trained(self._frozen) if self._frozen else 0
         return thawed > 0 and thawed + _count_trained(self._trained) > len(self._trained)
 
     def have_gradients(self) -> bool:
-        return any(p is not None and p.grad is not None for p in [each() for each in self._some])
+        return bool([1 for each in self._some if (p := each()) is not None and p.grad is not None])
 
 
 def _count_trained(references: list[weakref.ref[nn.Parameter]]) -> int:

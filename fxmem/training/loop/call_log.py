@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -60,7 +61,7 @@ class CallLog:
 
     __slots__ = (
         *("_aside", "_dropped", "_entries", "_is_new", "_places", "_trained"),
-        *("_has_repeated", "is_in_first_step", "is_plain", "resizes", "rounds", "strayed"),
+        *("_again", "_has_repeated", "is_in_first_step", "is_plain", "resizes", "rounds", "strayed"),
     )
 
     def __init__(self) -> None:
@@ -70,6 +71,7 @@ class CallLog:
         self._entries: list[_Entry] = []
         self._aside: dict[weakref.ref[nn.Module], Call] = {}  # the last call without a graph, between rounds
         self._dropped: list[_Entry] = []
+        self._again: tuple[Event, dict[int, int]] | None = None  # a round's first call, and its places
         self._places: dict[int, int] = {}  # how far the present round has come in each that covers it
         self._is_new = False  # it has an event that was not covered when it came
         self.strayed: set[str] = set()  # the modules whose graphs have declined a call in it
@@ -86,6 +88,12 @@ class CallLog:
         return [entry.recipe for entry in self._entries]
 
     @property
+    def calls_since_backward(self) -> int:
+        """Those with a graph."""
+        calls = itertools.takewhile(lambda event: type(event) is Call, reversed(self.events))
+        return sum(call.has_graph for call in calls if isinstance(call, Call))
+
+    @property
     def is_empty(self) -> bool:
         return not self._entries
 
@@ -95,11 +103,13 @@ class CallLog:
 
     def is_open(self) -> bool:
         """Say whether a graph of the present round still waits for its backward."""
+        is_open = False
         for entry in self._entries:
             if entry.is_open and entry.token() is None:
                 entry.is_open = False
                 self._dropped.append(entry)
-        return any(entry.is_open for entry in self._entries)
+            is_open |= entry.is_open
+        return is_open
 
     def take_over(self, others: Iterable[CallLog]) -> None:
         """Go on with the rounds that other logs are in."""
@@ -140,6 +150,23 @@ class CallLog:
         self._entries[-1].tensors = [*map(weakref.ref, look.tensors)]
         return True
 
+    def remember_call(self) -> bool:
+        """Keep the round's first call for `call_again`. Say whether a known round has it."""
+        event = self._entries[0].event
+        is_known = self.is_covered and type(event) is Call and not any(event.links)
+        self._again = (event, self._places) if is_known else None
+        return is_known
+
+    def call_again(self, look: Look) -> bool:
+        """Start a round with a call like the remembered one, unless earlier code has a part in it."""
+        if self._again is None or self._aside or any([tensor.requires_grad for tensor in look.tensors]):  # noqa: C419
+            return False
+        event, self._places = self._again
+        entry = _Entry(event, 0)
+        entry.tensors = [*map(weakref.ref, look.tensors)]
+        self._entries, self._dropped, self._is_new, self.strayed = [entry], [], False, set()
+        return True
+
     def runs_under(self, recipe: Recipe) -> None:
         self._entries[-1].recipe = recipe
 
@@ -149,7 +176,7 @@ class CallLog:
         token = _Token(entry)
         entry.token = weakref.ref(token)
         with autograd.without_subclass_functions():
-            tensors = named_tensors(result, "", is_kv_cache)
+            tensors = {"": result} if type(result) is torch.Tensor else named_tensors(result, "", is_kv_cache)
             has_own_loss = any(tensor.requires_grad and not tensor.dim() for tensor in tensors.values())
             for name, whole, tensor in ((n, t, each) for n, t in tensors.items() for each in sources_of(t)):
                 entry.tensors.append(weakref.ref(tensor))
@@ -205,12 +232,13 @@ class CallLog:
         if not self._entries:
             return False
         entries, is_open = self._entries, self.is_open()
-        if not any(type(entry.event) is Backward for entry in entries):  # graphs that nobody uses
+        if Backward not in [type(entry.event) for entry in entries]:  # graphs that nobody uses
+            if not is_open:
+                entries.clear()
+                return False
             first = next((at for at, entry in enumerate(entries) if entry.is_open), len(entries))
             if first and any(entry.token is not None and entry in self._dropped for entry in entries[:first]):
                 del entries[:first]
-            elif not is_open:
-                entries.clear()
             return False
         if is_open and not self._repeats():
             return False

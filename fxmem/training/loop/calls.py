@@ -13,6 +13,7 @@ from fxmem.rewrite.forwards import positional_names
 from fxmem.training.example_inputs import Shapes
 
 _MASK, _POSITIONS = "attention_mask']", "position_ids']"  # transformers branches on their values
+_LEAVES = frozenset({torch.Tensor, bool, int, float, str, type(None)})
 _MOST_IDS, _MOST_FLOATS = 2**18, 2**12  # elements whose values a sketch keeps: ids and masks; boxes
 
 
@@ -31,6 +32,8 @@ class Look(NamedTuple):
 
 def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[Any, Any]:
     names = positional_names(type(module).forward)
+    if not kwargs and len(args) <= len(names):
+        return dict(zip(names, args, strict=False))
     return {**{names[at] if at < len(names) else at: value for at, value in enumerate(args)}, **kwargs}
 
 
@@ -48,8 +51,12 @@ def look_at(batch: Any) -> Look:
             constants.append(leaf)
         return leaf
 
-    map_leaves(note, batch)
-    shapes = tuple((t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors)
+    if type(batch) is dict and _LEAVES.issuperset(map(type, batch.values())):  # as below, but quicker
+        for key, leaf in batch.items():
+            note(leaf, f"[{key!r}]")
+    else:
+        map_leaves(note, batch)
+    shapes = tuple([(t.numel(),) if t.is_nested else tuple(t.shape) for t in tensors])
     return Look(tuple(kind), tuple(constants), shapes, tensors)
 
 

@@ -29,7 +29,7 @@ from fxmem.step import Step
 from fxmem.training import example_inputs, planning_copy
 from fxmem.training.joint_plan import Arrangement
 from fxmem.training.loop.call_log import CallLog
-from fxmem.training.loop.calls import by_name, look_at
+from fxmem.training.loop.calls import Look, by_name, look_at
 from fxmem.training.loop.checks import Checks
 from fxmem.training.loop.rounds import Call
 from fxmem.training.managed_model import ONLY_BLOCKS
@@ -63,6 +63,7 @@ class LoopScope(Checks):
         self._above_blocks: Arrangement | None = None  # a sample's, if every block as a region takes less
         self.is_described = False  # the calls that run now are those of `plan_described`
         self._running: tuple[Any, ...] = ()
+        self._steady: tuple[Any, ...] | None = None  # the `_state` after the last call of a plain loop
         super().__init__(*args, **kwargs)
         self._watcher = Watcher(self._begin, self._end, sees_compiled=self._is_list and self._has_limit)
 
@@ -246,6 +247,10 @@ class LoopScope(Checks):
         if log is not None and log.is_empty:
             if torch.is_grad_enabled():
                 self._watch_round()
+                if is_root and self._steady is not None:
+                    self._note_gradients()
+                    if self._steady == self._state(log, module, look, autocast) and log.call_again(look):
+                        return True
             else:
                 self._check_evaluation(module, (args, kwargs), look, autocast)
                 if is_root:
@@ -255,7 +260,7 @@ class LoopScope(Checks):
         try:
             if log is not None and not log.is_covered:
                 self._parallel = live_parallel(self.model) or self._parallel
-            if self._sampled and log is not None and sum(map(bool, log.recipes)) >= len(self._sampled):
+            if self._sampled and log is not None and log.calls_since_backward > len(self._sampled):
                 self._sampled = []  # there are more calls than `step=` made
             if self._sampled and not any(
                 its() is module
@@ -275,6 +280,8 @@ class LoopScope(Checks):
                     is_first = not log.rounds and self.arrangement is self._above_blocks
                     if len(log.events) > 1 or (is_first and self.arrangement is not None):
                         self._run_on_blocks()
+                    elif log.remember_call():
+                        self._steady = self._state(log, module, look, autocast)
             elif log is not None and (log.is_covered or not log.is_plain):
                 self._plan_round(log, look.shapes)
             elif log is not None or (self._is_list and self.arrangement is None):
@@ -284,6 +291,11 @@ class LoopScope(Checks):
                 log.failed()
             raise
         return log is not None
+
+    def _state(self, log: CallLog, module: nn.Module, look: Look, autocast: Any) -> tuple[Any, ...]:
+        """Return all that the decision for a plain loop's call depends on."""
+        plan = self.coverage, self._kind, self._hook_count, log.rounds, log.is_plain, self._recipe
+        return look[:3], autocast, module.training, plan
 
     def _note_gradients(self) -> None:
         """Gradients that are there at a call, as in accumulation or before a late `zero_grad`, take room."""

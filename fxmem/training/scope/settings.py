@@ -70,8 +70,9 @@ class Settings:
 
     @property
     def model(self) -> Any:
-        networks = [each() for each in self._networks]
-        return Networks(n for n in networks if n is not None) if self._is_list else networks[0]
+        if not self._is_list:
+            return self._networks[0]()
+        return Networks(network for each in self._networks if (network := each()) is not None)
 
     def _planning_config(self, casts: bool = True) -> Config:
         """Several networks have their casts on themselves, and not in the recipe."""
