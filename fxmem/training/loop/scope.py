@@ -197,6 +197,8 @@ class LoopScope(Checks):
         is_root = entry is not None and not self._is_list
         if has_graph:
             self._review(entry or "forward")
+        elif log is not None and self.arrangement is None and self.config.chunks_loss:
+            self._run_on_blocks()  # or a teacher that comes first would make all its logits
         if has_graph or (log is not None and (self._has_limit or not is_root or log.is_open())):
             is_noted = self._before_call(log, module, is_root, args, kwargs)
         if is_noted and log is not None:

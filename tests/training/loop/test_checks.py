@@ -103,6 +103,28 @@ def test_a_changed_attribute_is_planned_for_before_the_call_and_a_counter_is_not
     assert plans[0] is plans[2] and plans[3].baseline_peak_bytes > plans[0].baseline_peak_bytes + x.nbytes
 
 
+class Deepening(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.settings = nn.Linear(8, 64), nn.Linear(64, 8), {"times": 3}
+
+    def forward(self, x):
+        x = self.first(x)
+        for _ in range(self.settings["times"]):
+            x = x.sin()
+        return self.second(x)
+
+
+def test_a_block_that_leaves_its_planned_path_raises_before_backward():
+    model = fxmem.wrap(nn.Sequential(*(Deepening() for _ in range(3))), budget="1400KiB", optimizer="sgd")
+    views(model, 1)
+    assert fxmem.handle_of(model).plan.recipe.traces
+    for block in model:
+        block.settings["times"] = 12
+    with pytest.raises(fxmem.BudgetError):
+        views(model, 1)
+
+
 @dataclasses.dataclass
 class Tokens:
     x: torch.Tensor
