@@ -1,0 +1,100 @@
+"""Tiling, the chunked loss and offloading together, really run on small models of many families.
+
+python -m benchmarks.tiling [--device cuda] [NAME ...]
+
+For the CUDA lane, set PYTHONPATH=tests/host_cuda/startup and CUBLAS_WORKSPACE_CONFIG=:0:0.
+"""
+
+import argparse
+import re
+from functools import partial
+
+import torch
+
+import fxmem
+from benchmarks.workloads import MIB, Case, language_model
+from benchmarks.zoo import transformers_models as zoo
+from benchmarks.zoo.trial import Run, built, differences
+from fxmem.rewrite.techniques.tiling.technique import Tiling
+
+CONFIG = fxmem.Config(mode="aggressive", offload_limit_bytes=2**32)
+SIZES = {
+    **{"vocab_size": 500, "hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2},
+    **{"num_attention_heads": 4, "use_cache": False, **zoo.SPECIAL_TOKENS},
+}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
+EXPERTS = {**GROUPED, "num_experts_per_tok": 2}
+
+
+def decoder(kind, **sizes):
+    sizes = {name: size for name, size in {**SIZES, **sizes}.items() if size is not None}
+    return language_model(zoo.built("ForCausalLM", kind, **sizes), 8, 160)
+
+
+def vit():
+    sizes = {name: SIZES[name] for name in zoo.BODY}
+    model = zoo.built("ForImageClassification", "vit", image_size=96, patch_size=8, **sizes)
+    return Case(model, {**zoo.images(side=96), "labels": torch.randint(2, (8,))})
+
+
+def adapted(quantized=False, autocast=None):
+    import peft
+
+    case = decoder("llama", **GROUPED)
+    if quantized:
+        import bitsandbytes as bnb
+
+        for parent in list(case.model.model.layers.modules()):
+            for name, layer in parent.named_children():
+                if isinstance(layer, torch.nn.Linear):
+                    packed = bnb.nn.Linear4bit(
+                        *layer.weight.shape[::-1], False, torch.float32, quant_type="nf4"
+                    )
+                    packed.load_state_dict(layer.state_dict())
+                    setattr(parent, name, packed.to("cpu"))
+        case.model.is_loaded_in_4bit = True
+    lora = peft.LoraConfig(target_modules="all-linear", lora_dropout=0.1, task_type="CAUSAL_LM")
+    case.model, case.autocast = peft.get_peft_model(case.model, lora), autocast
+    return case
+
+
+MODELS = {
+    **{
+        kind: partial(decoder, kind, **GROUPED)
+        for kind in ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "glm4", "starcoder2")
+    },
+    **{kind: partial(decoder, kind) for kind in ("phi3", "olmo2", "cohere", "granite", "gpt_neox", "gpt2")},
+    "falcon": partial(decoder, "falcon", intermediate_size=None),
+    "mixtral": partial(decoder, "mixtral", num_local_experts=4, **EXPERTS),
+    "qwen3_moe": partial(decoder, "qwen3_moe", num_experts=4, moe_intermediate_size=128, **EXPERTS),
+    "gpt_oss": partial(decoder, "gpt_oss", num_local_experts=4, **EXPERTS),
+    "vit": vit,
+    "lora": adapted,
+    "lora_autocast": partial(adapted, autocast=torch.bfloat16),
+    "qlora": partial(adapted, quantized=True),
+}
+
+
+def trial(make, device):
+    """Plan on other weights and another batch, and train two steps beside eager."""
+    case = built(make, 1, device)
+    plan = fxmem.plan(case.model, case.inputs, config=CONFIG, device=device, **case.step)
+    del case
+    plain = Run(make, device)
+    lean = Run(make, device, plan, plain)
+    return plan, plain.peak, lean.peak, differences(lean, plain)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("names", nargs="*", default=MODELS)
+    options = parser.parse_args()
+    print("| Model | Eager (MiB) | Peak | Predicted | Host | Loss | Gradients | Random state | Tiled |")
+    for name in options.names:
+        plan, eager, peak, found = trial(MODELS[name], options.device)
+        tiling = Tiling.of(plan.recipe)
+        tiled = dict.fromkeys(re.split(r"\d+\.", path)[-1] for path in (tiling.paths if tiling else ()))
+        sizes = (f"{size / MIB:.2f}" for size in (eager, peak, plan.peak_bytes, plan.host_bytes))
+        errors = (f"{found[kind]:.0e}" for kind in ("loss", "gradients", "random state"))
+        print("|", " | ".join([name, *sizes, *errors, ", ".join(tiled)]), "|", flush=True)
