@@ -53,13 +53,17 @@ class ParetoFrontier:
 
     def curve(self, limits: Limits, known: Iterable[Estimate]) -> list[Estimate]:
         """Return ever lower peaks at ever higher cost. The curve is nowhere worse than those `known`."""
-        estimates = [*known, *map(self.estimate, dict.fromkeys([(), *self._solved(limits)]))]
+        estimates = list(map(self.estimate, dict.fromkeys([(), *self._solved(limits)])))
         if any(estimate.host_bytes > limits.host_bytes for estimate in estimates):
             lowest = min(estimates, key=lambda estimate: estimate.peak)
-            rationed = replace(limits, offloads=self._first_offloads(lowest.regions, limits.host_bytes))
-            estimates += map(self.estimate, self._solved(rationed))
+            # To send a block's input alone is slower than to send all that it saves, but needs far less room.
+            blocks = [path for path in self.legal.blocks if path in self.legal.offloads]
+            inputs = [Region(path) for path in blocks if path in self.legal.wholes]
+            rations = lowest.regions, (*inputs, *(Region(path, offload=True) for path in blocks))
+            for allowed in dict.fromkeys(self._first_offloads(each, limits.host_bytes) for each in rations):
+                estimates += map(self.estimate, self._solved(replace(limits, offloads=allowed)))
             estimates = [estimate for estimate in estimates if estimate.host_bytes <= limits.host_bytes]
-        estimates.sort(key=lambda estimate: (estimate.slowdown, estimate.peak))
+        estimates = sorted([*known, *estimates], key=lambda estimate: (estimate.slowdown, estimate.peak))
         curve = estimates[:1]
         for estimate in estimates:
             gain = 1 - estimate.peak / max(curve[-1].peak, 1)
