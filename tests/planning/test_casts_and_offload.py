@@ -34,7 +34,7 @@ def test_regions_drop_the_16_bit_copies_of_weights_that_autocast_holds():
 
 
 def test_no_mode_turns_casts_on_and_a_request_is_honoured_on_the_cpu():
-    assert fxmem.plan(*stack(depth=2), config=Config(mode="aggressive"), device="cpu").recipe.techniques == ()
+    assert not Casts.of(fxmem.plan(*stack(depth=2), config=Config(mode="aggressive"), device="cpu").recipe)
     asked = fxmem.plan(*stack(depth=2), config=Config(use_mixed_precision=True), device="cpu")
     assert Casts.of(asked.recipe) == Casts(torch.bfloat16)
 

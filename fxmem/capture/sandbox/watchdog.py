@@ -78,7 +78,8 @@ class Limits:
 
     def _outermost_while(self) -> str | None:
         """Return the line of the step's outermost running loop, unless a `for` says how long it goes on."""
-        for frame in _frames(sys._getframe())[self._callers + 1 :]:
+        # From the caller: a frame that holds itself would keep the whole stack and its tensors alive.
+        for frame in _frames(sys._getframe(1))[self._callers + 1 :]:
             file, first = frame.f_code.co_filename, frame.f_code.co_firstlineno
             for node in self._loops_in(file) if is_users(file) else ():
                 if first <= node.lineno <= frame.f_lineno <= (node.end_lineno or 0):
