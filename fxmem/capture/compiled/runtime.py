@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fxmem.capture.compiled.unknowns import of_tuning
 from fxmem.capture.cuda.launches import launch
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.tensors.standin import GPU
-from fxmem.graph import NO_SCRATCH, Operation, Site
+from fxmem.graph import NO_SCRATCH, Operation, Site, Storage
 
 __all__ = [
     "Kernel",
@@ -59,6 +60,8 @@ def on_stand_ins(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]
         finally:
             recorder.call_stack.refine = None
             RUNNING[-1].operations += recorder.tracker.operations[first:]
+            for op in recorder.tracker.operations[first:]:
+                _name(op.writes, op.target.overloadpacket.__name__)
 
     return run
 
@@ -89,8 +92,15 @@ class Kernel:
         launch(
             recorder, self.name, written, read, of_tuning(copies) if recorder.device is GPU else NO_SCRATCH
         )
+        _name(recorder.tracker.last.writes, re.sub(r"^.*?(?=fused)|_\d+$", "", self.name)[:40])
 
     run = __call__
+
+
+def _name(storages: Iterable[Storage], writer: str) -> None:
+    for storage in storages:
+        if storage.name == "empty_strided":
+            storage.name = writer
 
 
 def empty_strided_cuda(size: Any, stride: Any, dtype: torch.dtype) -> Tensor:

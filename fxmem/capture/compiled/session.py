@@ -129,6 +129,10 @@ class Session:
 
     def finish(self, recording: Recording) -> None:
         recording.is_compiled = self._graphs > 0
+        if self.is_used and not self._graphs:
+            recording.warnings.append(
+                "torch.compile finds nothing to compile here, so the step runs eagerly."
+            )
         if self._card is not None:
             unknowns.add_to(recording, self._running.operations, self._settings)
 

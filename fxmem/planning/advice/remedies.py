@@ -98,6 +98,8 @@ def compiled_blocks(base: Variant) -> Variant | None:
     ):
         return None
     blocks, lines = find_blocks(step.model), []
+    if any(type(step.model.get_submodule(path)).__module__.startswith("torch.") for path in blocks):
+        blocks = []  # `Module.compile` does nothing to torch's own
     for parent in dict.fromkeys(path.rpartition(".")[0] for path in blocks):
         paths = [path for path in blocks if path.rpartition(".")[0] == parent]
         if len(paths) == len([*step.model.get_submodule(parent).children()]):
@@ -108,7 +110,7 @@ def compiled_blocks(base: Variant) -> Variant | None:
         "Compile each block" if blocks else "Compile the model",
         "The first step waits for the compiler; the others are usually faster. Results change by rounding.",
         *(lines or ["model = torch.compile(model)"]),
-        step={"compile": {"blocks": True}},
+        step={"compile": {"blocks": True} if blocks else True},
     )
 
 

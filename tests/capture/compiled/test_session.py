@@ -99,6 +99,30 @@ def test_blocks_are_compiled_once_and_predicted_to_the_byte(idle_kernels, lowere
     assert report.peak_bytes == pytest.approx(true_peak(trainer(lambda: blocks(4), real)), abs=512)
 
 
+def test_fsdp_around_compiled_blocks(idle_kernels):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def sharded(case):
+        mesh = torch.distributed.init_device_mesh("cpu", (4,))
+        for module in (*by_block(case), case.model):
+            fully_shard(module, mesh=mesh)
+        return case.model
+
+    def make():
+        case = blocks(3)
+        case.inputs.requires_grad_()
+        return case
+
+    report = analyze(make(), compile={"blocks": True}, parallel=fxmem.FSDP(4))
+    torch.distributed.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
+    try:
+        true = true_peak(trainer(make, sharded))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert report.to_dict()["compiled"] and report.peak_bytes == pytest.approx(true, rel=0.002)
+
+
 class Broken(Block):
     def forward(self, x):
         kept = (x[:, 0] > 1).sum()
