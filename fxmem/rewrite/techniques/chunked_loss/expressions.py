@@ -128,7 +128,7 @@ class Expression:
         return self.nodes[-1].dtype
 
     def then(self, step: Step, *others: Any) -> Expression:
-        constant = {Kind.CAST: [step.dtype], Kind.SCALE: [step.number], Kind.OFFSET: [step.number]}
+        constant: Any = {Kind.CAST: [step.dtype], Kind.SCALE: [step.number], Kind.OFFSET: [step.number]}
         arguments = (self, *constant.get(step.kind, others)), {}
         return self.call(_STEPS[step.kind], arguments, step.dtype, self.classes)
 
