@@ -149,7 +149,7 @@ def _by_trial(context: Context) -> ChunkedLoss:
         return step.replace(model=context.apply(step.model, Recipe(techniques=(*context.techniques, *more))))
 
     heads, classes, guesser = propose.heads_in_example(subject(), step.model)
-    tried = DeferredLoss(heads, classes, teachers=roots)
+    tried = DeferredLoss(heads, classes, _MOST_ROWS, roots)  # few chunks are quick to capture
     try:
         found = propose.trial(subject(tried), guesser)
     except propose.NoChunkedLoss:
