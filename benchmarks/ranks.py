@@ -24,7 +24,7 @@ from benchmarks.meter import peak_and_remainder
 from benchmarks.workloads import Case, build
 
 RANKS = 2
-LIMITS = {fxmem.DDP: 0.03, fxmem.FSDP: 0.05}  # on a prediction's error
+LIMITS = {fxmem.DDP: 0.03, fxmem.FSDP: 0.05, fxmem.FSDP1: 0.02}  # on a prediction's error
 _ATTEMPTS = 30
 _SCALARS = 1024  # bytes that torch's caches may keep
 
@@ -82,10 +82,27 @@ def _shard(model, options, units):
     return model, no_sync
 
 
+def _flatten(model, options, units):
+    from torch.distributed import fsdp
+
+    wrapped = fsdp.FullyShardedDataParallel(
+        model,
+        sharding_strategy=fsdp.ShardingStrategy[options.sharding_strategy],
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: type(module).__name__ in units),
+        backward_prefetch=options.backward_prefetch and fsdp.BackwardPrefetch[options.backward_prefetch],
+        mixed_precision=options.mixed_precision,
+        device_id=torch.device("cpu"),
+        use_orig_params=options.use_orig_params,
+    )
+    return wrapped, wrapped.no_sync
+
+
 def _trainer(run):
     case = build(run.make)
     if isinstance(run.parallel, fxmem.DDP):
         model, no_sync = _replicate(run.model(case), run.parallel)
+    elif isinstance(run.parallel, fxmem.FSDP1):
+        model, no_sync = _flatten(run.model(case), run.parallel, run.units)
     else:
         model, no_sync = _shard(run.model(case), run.parallel, run.units)
     case.model = None  # a transformed copy has been sharded, and the original still holds whole weights

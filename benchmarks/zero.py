@@ -1,13 +1,15 @@
-"""The tables of docs/reference/zero.md. Run `python -m benchmarks.zero [measure] [accuracy] [published]`.
+"""The tables of docs/reference/zero.md. Run `python -m benchmarks.zero [measure] [accuracy] [fsdp1]`.
 
 `measure` needs DeepSpeed. It trains each case with the real engine on two gloo ranks, and writes their peaks
 to zero.json, which `accuracy` and the tests compare with the model of it.
 """
 
 import argparse
+import bisect
 import contextlib
 import datetime
 import gc
+import itertools
 import json
 import os
 import socket
@@ -19,9 +21,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.profiler import ProfilerActivity, profile, record_function
 
 import fxmem
-from benchmarks.meter import peak_and_remainder
+from benchmarks import ranks
 from benchmarks.workloads import MIB, Case, build, language_model, llama_model
 
 MEASURED = Path(__file__).with_suffix(".json")
@@ -29,8 +32,8 @@ RANKS, LIMIT = 2, 0.03
 _ATTEMPTS = 5
 
 
-def llama(tokens=128, checkpointed=False):
-    model = llama_model(128, 344, 4, 4, 2, 1000, use_cache=False)
+def llama(tokens=64, checkpointed=False):
+    model = llama_model(128, 344, 3, 4, 2, 1000, use_cache=False)
     if checkpointed:
         model.gradient_checkpointing_enable()
     return language_model(model, 2, tokens)
@@ -61,7 +64,6 @@ def mlp():
 
 MODELS = {
     "Llama": llama,
-    "Llama, 8 tokens": lambda: llama(8),  # its peak is in the optimizer's step
     "Llama, checkpointed": lambda: llama(32, checkpointed=True),
     "Llama, LoRA": lora,
     "GPT-2": gpt2,
@@ -89,8 +91,7 @@ OPTIONS = {
 CASES = [
     *((model, stage, "") for model in MODELS for stage in (1, 2, 3)),
     *(
-        (model, stage, options)
-        for model in ("Llama, checkpointed", "MLP")
+        ("MLP", stage, options)
         for stage, each in (
             (1, ("3 micro-batches", "overlap, large buckets", "optimizer offload")),
             (2, ("3 micro-batches", "overlap, large buckets", "optimizer offload", "fp32", "fp32 sums")),
@@ -103,7 +104,9 @@ CASES = [
         )
         for options in each
     ),
-    *((model, 3, "no reuse") for model in ("Llama", "Llama, LoRA", "GPT-2")),
+    *((model, 3, "no reuse") for model in ("Llama", "Llama, checkpointed", "Llama, LoRA", "GPT-2")),
+    ("Llama, checkpointed", 2, "overlap, large buckets, 3 micro-batches"),
+    ("Llama, checkpointed", 3, "some reuse, large buckets"),
 ]
 
 
@@ -127,47 +130,73 @@ def fused_adam(parameters):
     return torch.optim.AdamW(parameters, fused=True)
 
 
-def predicted_peak(case):
+def predicted_peaks(case):
+    """Return the peak of forward and backward, and that of the optimizer's step."""
     made, parallel = build(MODELS[case[0]]), fxmem.ZeRO(RANKS, config=config_of(case))
     step = {**made.step, "optimizer": fused_adam, "device": "cpu", "parallel": parallel}
-    return fxmem.analyze(made.model, made.inputs, **step).peak_bytes
+    peaks = fxmem.analyze(made.model, made.inputs, **step).to_dict()["phase_peaks"]
+    update = peaks.pop("optimizer")
+    return max(peaks.values()), update
 
 
-def _engine_loop(case, engines):
+def _train(case):
     import deepspeed
 
-    made, config, held = build(MODELS[case[0]]), config_of(case), {}
+    made, config = build(MODELS[case[0]]), config_of(case)
     optimizer = fused_adam(p for p in made.model.parameters() if p.requires_grad)
     engine, *_ = deepspeed.initialize(model=made.model, optimizer=optimizer, config=config)
-    engines.append(engine)
     is_cast = isinstance(made.inputs, torch.Tensor) and config["bf16"]["enabled"]
-
-    def turn():
+    for turn in range(3):  # stage 3 needs two to settle
         for _ in range(config.get("gradient_accumulation_steps", 1)):
-            held["output"] = engine(made.inputs.bfloat16()) if is_cast else made.evaluate(engine)
-            held["loss"] = made.loss_of(held["output"])
-            engine.backward(held["loss"])
-            engine.step()
-
-    turn()  # stage 3 needs a pass more to settle
-    return turn
-
-
-def _true_peak(case):
-    """The profiler misses a release on gloo's threads now and then, which only ever adds to the peak."""
-    peaks = []
-    for _ in range(_ATTEMPTS):
-        engines = []
-        peaks.append(peak_and_remainder(lambda engines=engines: _engine_loop(case, engines))[0])
-        engines.pop().destroy()
-        doubts = torch.tensor(int(peaks.count(min(peaks)) < 2))
-        dist.all_reduce(doubts)
-        if not doubts:
-            break
-    return min(peaks)
+            with record_function(f"passes {turn}"):
+                output = engine(made.inputs.bfloat16()) if is_cast else made.evaluate(engine)
+                loss = made.loss_of(output)
+                engine.backward(loss)
+            with record_function(f"update {turn}"):
+                engine.step()
+        if turn == 1:
+            gc.collect()
+    engine.destroy()
 
 
-def _rank(rank, cases, folder):
+def _profiled_peaks(case):
+    gc.collect()
+    gc.freeze()  # DeepSpeed collects garbage often, and need not look through the libraries each time
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        _train(case)
+    events = profiler.profiler.kineto_results.events()
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    levels = list(itertools.accumulate(nbytes for _, nbytes in changes))
+    times = [time for time, _ in changes]
+
+    def peak(window):
+        return max(
+            levels[bisect.bisect(times, window.start_ns()) - 1 : bisect.bisect(times, window.end_ns())]
+        )
+
+    return [max(peak(e) for e in events if e.name() == f"{name} 2") for name in ("passes", "update")]
+
+
+def _true_peaks(cases):
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__.clear()  # or it compiles collectives of its own, in place of gloo's
+    found = {}
+    for case in cases:
+        attempts = []
+        for _ in range(_ATTEMPTS):  # the profiler misses a release on gloo's threads now and then
+            with contextlib.redirect_stdout(None):
+                attempts.append(_profiled_peaks(case))
+            doubts = torch.tensor(int(attempts.count(min(attempts)) < 2))
+            dist.all_reduce(doubts)
+            if not doubts:
+                break
+        found[name_of(case)] = min(attempts)
+        sys.stderr.write(f"{json.dumps([name_of(case), min(attempts)])}\n")
+    return found
+
+
+def _rank(rank, count, folder, function, argument):
     torch.set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # on one core and without preemption, gloo's threads mostly let go first
         cores = sorted(os.sched_getaffinity(0))
@@ -175,50 +204,69 @@ def _rank(rank, cases, folder):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     loopback = next(name for _, name in socket.if_nameindex() if name[:2] == "lo")
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, DS_ACCELERATOR="cpu", KINETO_LOG_LEVEL="6")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
-    store, limit = dist.FileStore(str(folder / "store"), RANKS), datetime.timedelta(minutes=5)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=limit)
-    import deepspeed
-
-    deepspeed.ops.__compatible_ops__.clear()  # or it compiles collectives of its own, in place of gloo's
-    peaks = {}
-    for case in cases:
-        with contextlib.redirect_stdout(None):
-            peaks[name_of(case)] = _true_peak(case)
-        (folder / f"{rank}.json").write_text(json.dumps(peaks))
-        print(rank, name_of(case), peaks[name_of(case)], file=sys.stderr)
-        gc.freeze()  # the meter collects garbage, and need not look through the libraries each time
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
+    store, limit = dist.FileStore(str(folder / "store"), count), datetime.timedelta(minutes=10)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=limit)
+    (folder / f"{rank}.json").write_text(json.dumps(function(argument)))
     dist.destroy_process_group()
 
 
-def measure():
+def on_gloo_ranks(count, function, argument):
+    """Return what `function(argument)` gives on each of so many processes."""
     with tempfile.TemporaryDirectory() as name:
-        torch.multiprocessing.spawn(_rank, (CASES, Path(name)), RANKS)
-        ranks = [json.loads(Path(name, f"{rank}.json").read_text()) for rank in range(RANKS)]
+        torch.multiprocessing.spawn(_rank, (count, Path(name), function, argument), count)
+        return [json.loads(Path(name, f"{rank}.json").read_text()) for rank in range(count)]
+
+
+def measure():
+    found = on_gloo_ranks(RANKS, _true_peaks, CASES)
     versions = {name: metadata.version(name) for name in ("deepspeed", "torch", "transformers", "peft")}
-    rows = ",\n".join(f"  {json.dumps(name)}: {[each[name] for each in ranks]}" for name in ranks[0])
+    rows = ",\n".join(f"  {json.dumps(name)}: {[each[name] for each in found]}" for name in found[0])
     MEASURED.write_text(f'{{\n "versions": {json.dumps(versions)},\n "peaks": {{\n{rows}\n }}\n}}\n')
     return []
 
 
-def true_peaks():
-    """Return the higher of the two ranks' peaks, by the case's name."""
-    return {name: max(peaks) for name, peaks in json.loads(MEASURED.read_text())["peaks"].items()}
+def true_peaks(case):
+    """Return those of `predicted_peaks`, each from the rank where it is higher."""
+    return tuple(map(max, *json.loads(MEASURED.read_text())["peaks"][name_of(case)]))
 
 
 def accuracy():
-    print("| Case | True peak (MiB) | Predicted (MiB) | Error |\n|---|--:|--:|--:|")
-    missed, measured = [], true_peaks()
+    print("| Case | Forward and backward (MiB) | Error | Update (MiB) | Error |\n|---|--:|--:|--:|--:|")
+    missed = []
     for case in CASES:
-        name, predicted = name_of(case), predicted_peak(case)
-        error = predicted / measured[name] - 1
-        print(f"| {name} | {measured[name] / MIB:.2f} | {predicted / MIB:.2f} | {error:+.2%} |", flush=True)
+        pairs = [
+            (true, ours / true - 1)
+            for true, ours in zip(true_peaks(case), predicted_peaks(case), strict=True)
+        ]
+        print(f"| {name_of(case)} |", *(f"{true / MIB:.2f} | {error:+.2%} |" for true, error in pairs))
+        missed += [name_of(case)] * any(abs(error) > LIMIT for _, error in pairs)
+    return missed
+
+
+def fsdp1():
+    from torch.distributed.fsdp import MixedPrecision
+
+    halved = MixedPrecision(torch.bfloat16, torch.float32, torch.bfloat16)
+    settings = {
+        "defaults": {},
+        "`SHARD_GRAD_OP`": {"sharding_strategy": "SHARD_GRAD_OP"},
+        "bf16, `use_orig_params`": {"mixed_precision": halved, "use_orig_params": True},
+        "no prefetching, `no_sync`": {"backward_prefetch": None, "no_sync": True},
+    }
+    print("| Run | True peak (MiB) | Error |\n|---|--:|--:|")
+    missed = []
+    for name, options in settings.items():
+        settings[name] = ranks.Run(llama, fxmem.FSDP1(RANKS, **options), ("LlamaDecoderLayer",), 2)
+    for (name, run), true in zip(settings.items(), ranks.true_peaks(settings.values(), 3600), strict=True):
+        error = run.predicted_peak() / true - 1
+        print(f"| {name} | {true / MIB:.2f} | {error:+.2%} |")
         missed += [name] * (abs(error) > LIMIT)
     return missed
 
 
 def main():
-    tables = {"measure": measure, "accuracy": accuracy}
+    tables = {"measure": measure, "accuracy": accuracy, "fsdp1": fsdp1}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="JOB", help=" or ".join(tables))
     names = parser.parse_args().names or list(tables)[1:]

@@ -9,7 +9,7 @@ from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import Card
 from fxmem.devices.registry import register_memory_rule
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError, PlanError, RewriteError
-from fxmem.parallel import DDP, FSDP, Mesh, ZeRO
+from fxmem.parallel import DDP, FSDP, FSDP1, Mesh, ZeRO
 from fxmem.planning.batch_size.largest_batch import Fit
 from fxmem.plans import Plan
 from fxmem.report import Report
@@ -18,6 +18,7 @@ from fxmem.training import accumulate, detach, handle_of, optimize, wrap
 __all__ = [
     "DDP",
     "FSDP",
+    "FSDP1",
     "BudgetError",
     "CaptureError",
     "Card",

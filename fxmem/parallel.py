@@ -318,7 +318,7 @@ class ZeRO:
         return replace(self, config={**(self.config or {}), name: {"enabled": True}}) if name else self
 
 
-Parallel = DDP | FSDP | Mesh | ZeRO
+Parallel = DDP | FSDP | FSDP1 | Mesh | ZeRO
 
 
 def _check(parallel: Parallel, *switches: str) -> None:

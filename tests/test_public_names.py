@@ -8,7 +8,7 @@ import pytest
 import fxmem
 from fxmem.cli import main
 
-CLASSES = """DDP FSDP Mesh ZeRO Card Config Fit Measurement OptimizationMode Plan Report
+CLASSES = """DDP FSDP FSDP1 Mesh ZeRO Card Config Fit Measurement OptimizationMode Plan Report
     FxmemError BudgetError CaptureError InputError PlanError RewriteError"""
 # A function's leading arguments in their order, and then its keywords.
 FUNCTIONS = {

@@ -352,3 +352,33 @@ def loss_parallel() -> Iterator[None]:
         for op in handlers.keys() - before.keys():
             del handlers[op]
         handlers.update(before)
+
+
+def fsdp1_patch_points() -> list[tuple[str, tuple[Any, str]]]:
+    """Return what a capture wraps of FSDP1: a name, with the function's owner and its name there."""
+    flat, runtime = module("fsdp._flat_param"), module("fsdp._runtime_utils")
+    return [
+        ("alloc", (flat, "_alloc_storage")),
+        ("free", (flat, "_free_storage")),
+        ("free_whole", (torch.storage.TypedStorage, "_resize_")),
+        ("same_storage", (flat, "_same_storage")),
+        ("has_size", (flat, "_same_storage_size")),
+        ("is_allocated", (flat, "_storage_size_allocated")),
+        ("has_data", (flat, "_data_ptr_allocated")),
+        ("compare_ranks", (module("fsdp._exec_order_utils")._ExecOrderData, "_check_order")),
+        *(("record_stream", (owner, "_no_dispatch_record_stream")) for owner in (flat, runtime)),
+        ("start", (runtime, "_lazy_init")),
+        ("gather", (runtime, "_unshard")),
+        ("reduce", (runtime, "_post_backward_hook")),
+        ("end_backward", (runtime, "_post_backward_final_callback")),
+    ]
+
+
+def fsdp1_handles(root: Any) -> list[tuple[nn.Module, Any]]:
+    """Return each module that FSDP1 wraps and that has parameters, with the handle of its flat one."""
+    return [(each.module, each._handle) for each in root.fsdp_modules(root) if each._handle]
+
+
+def unwrapped(path: str) -> str:
+    """Return a module's path as it was before FSDP1 wrapped it."""
+    return path.replace("._fsdp_wrapped_module", "")

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxmem._torch.distributed import unwrapped
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.compiled.session import CompileError, compiling_context
 from fxmem.capture.context import CaptureContext
@@ -215,7 +216,7 @@ def _next_step(step: Step, run: CaptureContext, driver: LoopDriver) -> Recording
     return Recording(
         graph=graph,
         warmup=warmup,
-        modules={path: type(module).__name__ for path, module in step.model.named_modules()},
+        modules={unwrapped(path): type(module).__name__ for path, module in step.model.named_modules()},
         loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
         optimizer=loop.optimizer_text,
         paged_bytes=paged_bytes(run.optimizers),

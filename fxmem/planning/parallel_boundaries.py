@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config
+from fxmem.errors import CaptureError
+from fxmem.parallel import Mesh
 from fxmem.rewrite import LegalRegions, find_legal_regions
 from fxmem.rewrite.legality.trace_check import ForwardGraph
 from fxmem.step import Step
@@ -18,7 +20,11 @@ def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> Leg
     layout = parallel_layout(step.options.parallel)
     units = layout.boundaries(step.model)
     alone = step.replace(parallel=None, dtype=layout.compute_dtype() or step.options.dtype)
-    found = find_legal_regions(alone, config, scales_loss)
+    parallel = step.options.parallel
+    if isinstance(parallel, Mesh) and parallel.tensor * parallel.context > 1:
+        found = _of_split_layers(alone, config, scales_loss)
+    else:
+        found = find_legal_regions(alone, config, scales_loss)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
     found.offloads -= (holders | {""}) if units else set()
@@ -27,6 +33,20 @@ def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> Leg
         for path, graph in found.graphs.items()
         if units.isdisjoint(f"{path}.{inner}".lstrip(".") for inner in graph.traced.inlined)
     }
+    return found
+
+
+def _of_split_layers(alone: Step, config: Config, scales_loss: bool) -> LegalRegions:
+    """Only whole calls: a graph of the plain model has other sizes, and not the hooks that split them."""
+    plain = replace(config, use_chunked_loss=False, use_tiling=False)
+    try:
+        found = find_legal_regions(alone, plain, scales_loss, traces=False)
+    except CaptureError:  # it runs only when split, since it counts a rank's heads or calls a collective
+        found = find_legal_regions(alone.replace(example_input=None), plain, scales_loss, traces=False)
+    if config.use_chunked_loss or config.use_tiling:
+        found.warnings.append(
+            "Split layers get no chunked loss and no tiles. loss_parallel=True splits the logits."
+        )
     return found
 
 

@@ -22,7 +22,7 @@ from fxmem._utils.pytree import named_tensors
 from fxmem.capture.parallel import live_parallel
 from fxmem.errors import CaptureError
 from fxmem.optimizers import instances_in
-from fxmem.parallel import FSDP
+from fxmem.parallel import FSDP, Mesh
 from fxmem.rewrite.forwards import PATCH
 from fxmem.rewrite.state.snapshots import Snapshot
 from fxmem.rewrite.structural_copy import structural_copy
@@ -167,7 +167,7 @@ def device_of(model: nn.Module, batch: Any = None) -> torch.device:
 def _of_method(model: nn.Module, entry: str, call: Any, options: StepOptions) -> PlanningCopy:
     subject = of_example(model, call, adapter_for(model).entry_loop(model, options))
     parallel = subject.options.parallel
-    if isinstance(parallel, FSDP) and parallel.units is not None:
+    if isinstance(parallel, FSDP | Mesh) and parallel.units is not None:
         parallel = dataclasses.replace(parallel, units=below_the_root(parallel.units, model))
     options = dataclasses.replace(
         subject.options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)

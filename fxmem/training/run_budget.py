@@ -13,7 +13,7 @@ from fxmem.capture.parallel import live_parallel
 from fxmem.capture.stages import StageRecording, record_stage
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.errors import BudgetError
-from fxmem.parallel import FSDP
+from fxmem.parallel import FSDP, Mesh
 from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
 from fxmem.rewrite import apply
@@ -65,7 +65,7 @@ def overruns(stages: list[StageRecording], step: Step, plan: Plan) -> list[Budge
 def check_module(module: Any, step: Step, plan: Plan) -> None:
     """Raise if the trainer that is running a module would exceed the limit. `step` is on a `MethodRoot`."""
     parallel = step.options.parallel
-    if isinstance(parallel, FSDP):  # its units are named from the root
+    if isinstance(parallel, FSDP | Mesh):  # its units are named from the root
         parallel = dataclasses.replace(parallel, units=getattr(live_parallel(module), "units", None))
     stages = adapter_for(module).entry_stages(module, step.replace(model=step.model.self, parallel=parallel))
     for error in overruns([record_stage(stage) for stage in stages], step, plan):

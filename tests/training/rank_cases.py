@@ -5,6 +5,7 @@ import copy
 import faulthandler
 import functools
 import json
+import math
 import runpy
 import sys
 import traceback
@@ -306,6 +307,68 @@ def wrapped(model):
 def a_wrapped_model_plans_on_each_rank_alone(engine):
     model = Model(depth=2)
     assert assert_trains_as(copy.deepcopy(model), engine(wrapped(model)), steps=1) is None
+
+
+def split(model, ranks=None, sequence=False):
+    """Tensor parallelism, in the blocks and in the head."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor import parallel as styles
+
+    stream = Shard(1) if sequence else Replicate()
+    plan = {
+        "embed": styles.RowwiseParallel(input_layouts=Replicate(), output_layouts=stream),
+        "blocks.*.up": styles.ColwiseParallel(input_layouts=stream),
+        "blocks.*.down": styles.RowwiseParallel(output_layouts=stream),
+        "head": styles.ColwiseParallel(input_layouts=stream, output_layouts=Replicate()),
+    }
+    if sequence:
+        plan |= dict.fromkeys(("blocks.*.norm", "norm"), styles.SequenceParallel(use_local_output=True))
+    return styles.parallelize_module(model, ranks or init_device_mesh("cpu", (2,)), plan)
+
+
+@case(tensor=(False,), sequence=(True,))
+def split_layers_give_the_plain_gradients_though_ranks_differ_in_their_regions(sequence):
+    model = Model()
+    plain = split(copy.deepcopy(model), sequence=sequence)
+    model = split(
+        rewritten(model) if dist.get_rank() else apply(model, Recipe([Region("blocks.1")])), sequence=sequence
+    )
+    with logged() as warnings:
+        for _ in range(2):
+            for each in (plain, model):
+                backward(each, tokens(4, 8))
+            torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+    assert not warnings
+
+
+@case
+def optimize_finds_split_layers_and_keeps_its_budget():
+    from benchmarks.meter import true_peak
+
+    model, batch = Model(depth=3), tokens(16, 64)
+    plain, model = (split(each, sequence=True) for each in (copy.deepcopy(model), model))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def step():
+        backward(model, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    with fxmem.optimize(model, optimizer, budget="min", loss=lambda output: output[0]) as handle:
+        for each in (plain, model):
+            backward(each, batch)
+        torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+        optimizer.step()
+        optimizer.zero_grad()
+        peaks = torch.tensor([math.inf, math.inf])
+        for _ in range(20):  # the profiler may miss a release on gloo's threads
+            peaks[dist.get_rank()] = true_peak(lambda: step)
+            dist.all_reduce(peaks, dist.ReduceOp.MIN)
+            if peaks.max() <= handle.plan.peak_bytes:
+                break
+    assert 0.97 * handle.plan.peak_bytes < peaks.max() <= handle.plan.peak_bytes
+    assert handle.plan.peak_bytes < 0.95 * handle.plan.baseline_peak_bytes
 
 
 @case

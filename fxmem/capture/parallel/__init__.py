@@ -5,13 +5,14 @@ from __future__ import annotations
 from torch import nn
 
 from fxmem.capture.parallel.ddp import DDPLayout
+from fxmem.capture.parallel.fsdp1 import FSDP1Layout
 from fxmem.capture.parallel.limits import why_impossible
 from fxmem.capture.parallel.mesh import MeshLayout
 from fxmem.capture.parallel.rank import ParallelLayout, Rank
 from fxmem.capture.parallel.zero import ZeROLayout
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
-from fxmem.parallel import DDP, FSDP, Mesh, Parallel, ZeRO
+from fxmem.parallel import DDP, FSDP, FSDP1, Mesh, Parallel, ZeRO
 from fxmem.step import StepOptions
 
 __all__ = ["Rank", "live_parallel", "parallel_layout", "rank_of", "why_impossible"]
@@ -21,6 +22,7 @@ LAYOUTS: dict[type, type[ParallelLayout]] = {
     FSDP: MeshLayout,
     Mesh: MeshLayout,
     DDP: DDPLayout,
+    FSDP1: FSDP1Layout,
     ZeRO: ZeROLayout,
 }
 

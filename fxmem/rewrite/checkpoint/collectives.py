@@ -12,6 +12,7 @@ import torch
 
 from fxmem._torch import distributed
 from fxmem._torch.rewrite import DispatchMode
+from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
 from fxmem.rewrite.state.arg_spec import map_leaves, tensors_in
 
@@ -36,6 +37,7 @@ class Listening(_Exchanges):
     def __init__(self) -> None:
         super().__init__()
         self.received: list[tuple[Any, Any]] = []  # each collective, with its result
+        self.needed = 0  # the first so many came before a saved tensor; a recomputation uses no later one
         self._due: dict[int, list[range]] = {}  # where the results lie that are not copied yet
         self._filled: list[range] = []
 
@@ -55,6 +57,9 @@ class Listening(_Exchanges):
 
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
+        for index, (op, arrived) in enumerate(self.received[self.needed :], self.needed):
+            self.received[index] = op, map_leaves(_outline, arrived)
+            self._due.pop(index, None)
         self._copy(list(self._due))
 
     def filled_any(self, tensors: list[torch.Tensor]) -> bool:
@@ -99,12 +104,22 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone()
 
 
+def _outline(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_zeros(()).expand(tensor.shape)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    if type(tensor) is not StandIn:
+        return tensor.data_ptr()
+    return (id(tensor._fxmem.allocation) << 64) + int(tensor.storage_offset()) * tensor.element_size()
+
+
 def _addresses(tree: Any) -> list[range]:
     found = []
-    for tensor in tensors_in(tree):
+    for tensor in map(distributed.local_part, tensors_in(tree)):
         if tensor.layout is torch.strided and not tensor.is_nested and tensor.numel():
             last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-            found.append(range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()))
+            found.append(range(_address(tensor), _address(tensor) + (last + 1) * tensor.element_size()))
     return found
 
 

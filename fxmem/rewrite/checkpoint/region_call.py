@@ -83,9 +83,9 @@ class RegionCall:
         bypass = None
         if any(state.may_bypass_autograd or state.may_run_an_rnn for state in states):
             bypass = BypassWatch(snapshot.copies)
-        sent = (
-            distributed.messages_so_far() if distributed.has_peers() and not is_on_other_tensors() else None
-        )
+        # A capture of one rank keeps what a real rank does.
+        has_peers = distributed.has_peers() and (self.is_real or torch.distributed.get_backend() == "fake")
+        sent = distributed.messages_so_far() if has_peers else None
         listens = sent is not None and (site.communicates is not False or snapshot.may_communicate)
         self.heard = Listening() if listens else None
         self.holding = bool(
@@ -242,6 +242,8 @@ class RegionCall:
     def pack(self, tensor: torch.Tensor) -> Slot:
         slot = Slot(tensor)
         self.slots.append(weakref.ref(slot))
+        if self.heard:
+            self.heard.needed = len(self.heard.received)
         if self.holding:
             slot.fill(tensor)
             if self.is_real and private.is_saved_as_input(tensor):

@@ -133,10 +133,13 @@ class LegalRegions:
         return any(parameter.dim() > 1 for parameter in module.parameters())
 
 
-def find_legal_regions(step: Step, config: Config, scales_loss: bool = False) -> LegalRegions:
+def find_legal_regions(
+    step: Step, config: Config, scales_loss: bool = False, *, traces: bool = True
+) -> LegalRegions:
     """Find what can be rewritten in a model, which stays as it is. The example input may be None.
 
-    The techniques come first: code that branches on a dtype traces differently under casts.
+    The techniques come first: code that branches on a dtype traces differently under casts. Without `traces`,
+    only whole calls are regions.
     """
     check_model(step.model)
     subject, _ = structural_copy(step.model)
@@ -144,9 +147,9 @@ def find_legal_regions(step: Step, config: Config, scales_loss: bool = False) ->
     context = Context(step, config, blocks, scales_loss, apply, warnings=[])
     result = LegalRegions(step.model, blocks, set(), {}, propose_techniques(context), context.warnings)
     if step.example_input is None:
-        _from_structure(result, modules)
+        _from_structure(result, modules, traces)
     else:
-        with_observer = functools.partial(_from_example, result, modules)
+        with_observer = functools.partial(_from_example, result, modules, traces)
         observe(step.replace(model=subject), Recipe(techniques=result.techniques), with_observer)
     return result
 
@@ -167,7 +170,9 @@ def observe(step: Step, recipe: Recipe, with_observer: Callable[[Observer], None
     past_checks(attempt, step)
 
 
-def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer: Observer) -> None:
+def _from_example(
+    result: LegalRegions, modules: dict[str, nn.Module], traces: bool, observer: Observer
+) -> None:
     replaced = [
         each for technique in result.techniques for each in technique.replaces(observer.run.operations)
     ]
@@ -183,7 +188,7 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
             result.wholes.add(path)
         if path in result.wholes or (calls and all(map(hazards.allows_offload, calls))):
             result.offloads.add(path)
-        if graph := prover.graph(path, module):
+        if traces and (graph := prover.graph(path, module)):
             result.graphs[path] = graph
             inlined.update(id(module.get_submodule(inner)) for inner in graph.traced.inlined)
     for path, module in modules.items():
@@ -203,7 +208,7 @@ def _from_example(result: LegalRegions, modules: dict[str, nn.Module], observer:
         )
 
 
-def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None:
+def _from_structure(result: LegalRegions, modules: dict[str, nn.Module], traces: bool) -> None:
     """Trace only what needs no answers: calls of children, and operations that ask nothing of a tensor."""
     blocks = {id(modules[path]) for path in result.blocks}
     inlined: set[int] = set()
@@ -213,7 +218,7 @@ def _from_structure(result: LegalRegions, modules: dict[str, nn.Module]) -> None
             continue
         if path and not any(isinstance(inner, torch.jit.ScriptModule) for inner in module.modules()):
             result.wholes.update(() if result.holds_a_technique(path) else (path,))
-        if id(module) in inside_blocks or is_layer(module) or "forward" in vars(module):
+        if not traces or id(module) in inside_blocks or is_layer(module) or "forward" in vars(module):
             continue
         if len(private.children(module)) < 2 - isinstance(module, nn.Sequential):
             continue

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from benchmarks.parallel_cases import cnn, narrow_cnn, short_transformer, transformer
 from benchmarks.ranks import LIMITS, Run, true_peaks
-from fxmem import DDP, FSDP
+from fxmem import DDP, FSDP, FSDP1
 
 BLOCKS = ("Block", "Residual")
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
@@ -29,6 +29,7 @@ PLAIN = {
     "FSDP, kept whole": Run(short_transformer, FSDP(2, reshard_after_forward=False), BLOCKS),
     "FSDP, bf16, accumulating": Run(short_transformer, FSDP(2, mp_policy=BF16), BLOCKS, 3),
     "FSDP, no_sync": Run(short_transformer, FSDP(2, mp_policy=BF16_SUMMED_IN_FP32, no_sync=True), BLOCKS, 4),
+    "FSDP1": Run(short_transformer, FSDP1(2), BLOCKS),
 }
 TO_TRANSFORM = {
     "DDP, transformed transformer": Run(transformer, DDP(2)),

@@ -84,8 +84,9 @@ class WholeWeightsRank(EngineRank):
         if self.offloads and self._is_wide and self.is_last:
             self._norm()
             self._sums.clear()
-        if self._reduced is not None and not self._sums:
-            self._sums.append(self._reduced)
+        if not (self._sums or self.offloads):
+            own = (g for p, g in self._leftovers if self.ranks - 1 in self._slices[p])
+            self._sums = [self._reduced] if self._is_contiguous else list(own)
         self._reduced, self._buckets, self._leftovers = None, [], []
 
     def before_update(self) -> None:
@@ -136,12 +137,12 @@ class WholeWeightsRank(EngineRank):
             elif is_own and self._is_contiguous and self._reduced is None and not self._is_wide:
                 name = "ZeRO's partition of the gradients"
                 self._reduced = self.buffer(self._touched, self.dtype, name, Category.GRADIENTS)
-            if is_own and not (self._is_contiguous or self._is_wide):
-                (self._sums if len(self._sums) < len(self._slices) else self._leftovers).append(
-                    parameter.grad
-                )
-            elif not is_own and (self.options.stage == 1 or (self._overlaps and not self._is_contiguous)):
-                self._leftovers.append(parameter.grad)
+            # One that is larger than the bucket still has memory of its own.
+            if not is_own:
+                stays = self.options.stage == 1 or (self._overlaps and not self._is_contiguous)
+            else:
+                stays = not self.is_last if self.offloads else self._is_wide or not self._is_contiguous
+            self._leftovers += [(parameter, parameter.grad)] * stays
             parameter.grad = None
 
     def _all_reduce(self, waiting: list[nn.Parameter]) -> None:
