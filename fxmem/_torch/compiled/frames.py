@@ -48,8 +48,13 @@ def prepare() -> None:
 
 def compiled_call(module: torch.nn.Module, keywords: dict[str, Any]) -> Callable[..., Any]:
     """Return what calling `torch.compile(module, **keywords)` runs."""
-    is_torchs = trace_rules.check(module.forward)
+    is_torchs = "forward" not in vars(module) and trace_rules.check(module.forward)
     return torch.compile(wrap_inline(module._call_impl) if is_torchs else module._call_impl, **keywords)
+
+
+def without_donation() -> contextlib.AbstractContextManager[Any]:
+    """Keep backward from overwriting what was saved for it. A real run finds out by itself if it must."""
+    return torch._functorch.config.patch(donated_buffer=False)
 
 
 class Frames:

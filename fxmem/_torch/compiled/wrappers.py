@@ -58,7 +58,7 @@ def without_fusion(graph: fx.GraphModule, inputs: list[Any], device: torch.devic
     """Return what the backend "aot_eager" makes of a graph."""
 
     def run(part: fx.GraphModule, example: list[Any]) -> Any:
-        _move(part, device, lambda value: value)
+        _move(part, device, None)
         return boxed_nop(part, example)
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False):
@@ -117,7 +117,7 @@ def _own_key() -> bytes:
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
 
 
-def _move(graph: fx.GraphModule, device: torch.device, moved: Callable[[FakeTensor], Any]) -> None:
+def _move(graph: fx.GraphModule, device: torch.device, moved: Callable[[FakeTensor], Any] | None) -> None:
     for part in graph.modules():
         if not isinstance(part, fx.GraphModule):
             continue
@@ -125,11 +125,17 @@ def _move(graph: fx.GraphModule, device: torch.device, moved: Callable[[FakeTens
             node.args, node.kwargs = fx.node.map_aggregate(
                 (node.args, node.kwargs), lambda item: device if isinstance(item, torch.device) else item
             )
-            if node.op == "get_attr" and isinstance(node.meta.get("val"), torch.Tensor):  # a real constant
-                with part.graph.inserting_after(node):
-                    copy = part.graph.call_function(torch.ops.prims.device_put.default)
-                node.replace_all_uses_with(copy)
-                copy.args, copy.meta = (node, device), {**node.meta, "val": moved(node.meta["val"])}
+            if moved is None:
+                continue
+            if node.op == "get_attr" and isinstance(value := node.meta.get("val"), torch.Tensor):
+                with part.graph.inserting_after(node):  # a real constant, which cannot be on the GPU
+                    settings = {"dtype": value.dtype, "device": device}
+                    ones = part.graph.call_function(
+                        torch.ops.aten.full.default, ([*value.shape], 1), settings
+                    )
+                ones.meta = {**node.meta, "val": moved(value)}
+                node.replace_all_uses_with(ones)
+                part.graph.erase_node(node)
             elif "val" in node.meta:
                 node.meta["val"] = tree_map_only(FakeTensor, moved, node.meta["val"])
         part.recompile()

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx, nn
@@ -34,6 +34,9 @@ from fxmem.graph import Recording
 from fxmem.step import Step
 
 _UNCOMPILED = tuple(os.path.join(PACKAGE, name) for name in ("capture", "devices", "_torch/dispatch.py"))
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
+_EAGER_OPTIMIZER = "The optimizer's compiled step was analysed as eager code, so its peak may be too high."
+_T = TypeVar("_T")
 _RELAYS = ("watched_call", "synced")  # the model's own code goes on inside these
 
 
@@ -50,8 +53,22 @@ def _private(name: str) -> Any:
     return importlib.import_module(f"fxmem._torch.compiled.{name}")
 
 
-def _skips(code: CodeType) -> bool | None:
-    return code.co_name not in _RELAYS if code.co_filename.startswith(_UNCOMPILED) else None
+def following_the_compiler(capture: Callable[[Step], _T], step: Step) -> tuple[_T, list[str]]:
+    """Return `capture(step)` or, if the compiler cannot be followed, that of eager code and a warning."""
+    try:
+        try:
+            return capture(step), []
+        except CompileError as error:
+            if "donated buffers" not in str(error):  # which a backward with `retain_graph` cannot have
+                raise
+        with _private("frames").without_donation():
+            return capture(step), []
+    except CompileError as error:
+        reason = " ".join(str(error).splitlines()[:2])
+    return capture(step.replace(compile=False)), [
+        "These figures are for EAGER code, and compiling may raise or lower them: fxmem could not follow "
+        f"torch.compile on torch {torch.__version__}. {reason}"
+    ]
 
 
 class Session:
@@ -70,7 +87,13 @@ class Session:
     @functools.cached_property
     def _frames(self) -> Any:
         runtime.RUNNING.append(self._running)
-        return _private("frames").Frames(StandIn, self._gpu, _skips, self._at_work)
+        return _private("frames").Frames(StandIn, self._gpu, self._skips, self._at_work)
+
+    def _skips(self, code: CodeType) -> bool | None:
+        if code.co_filename.startswith(_OPTIMIZERS) and code.co_name in ("wrapper", "_use_grad", "step"):
+            self._recorder.warnings.append(_EAGER_OPTIMIZER)  # Dynamo would make its state out of sight
+            return True
+        return code.co_name not in _RELAYS if code.co_filename.startswith(_UNCOMPILED) else None
 
     def switch(self, stay_eager: Callable[[Any], Any], callback: Any) -> Any:
         """Return the callback with which a compiled function turns Dynamo on."""
