@@ -12,6 +12,7 @@ import fxmem
 from benchmarks.meter import true_peak
 from benchmarks.workloads import Case, build, trainer
 from fxmem.capture import record
+from fxmem.capture.compiled.runtime import RUNNING
 from fxmem.graph import Phase, operation
 from fxmem.step import Step
 
@@ -74,7 +75,12 @@ def lowered(monkeypatch):
     from torch._inductor.graph import GraphLowering
 
     seen, codegen = [], GraphLowering.codegen
-    monkeypatch.setattr(GraphLowering, "codegen", lambda self: seen.append(1) or codegen(self))
+
+    def noted(self):
+        seen.append(all(each.recorder.busy for each in RUNNING))  # else the watchdog would end a long one
+        return codegen(self)
+
+    monkeypatch.setattr(GraphLowering, "codegen", noted)
     return seen
 
 
@@ -83,7 +89,7 @@ def test_blocks_are_compiled_once_and_predicted_to_the_byte(idle_kernels, lowere
     case, settings = blocks(4), (dict(os.environ), torch._inductor.config.get_config_copy())
     case.inputs.requires_grad_()
     report = analyze(case, compile={"blocks": True})
-    assert len(lowered) == 2  # forward and backward
+    assert lowered == [True, True]  # forward and backward
     assert report.to_dict()["compiled"] and "compiled" in str(report).splitlines()[0]
     assert (dict(os.environ), torch._inductor.config.get_config_copy()) == settings
     assert os.listdir(tmp_path) == ["ours"] and os.listdir(tmp_path / "ours/compile") == [torch.__version__]
