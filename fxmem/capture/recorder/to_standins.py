@@ -46,6 +46,9 @@ class Loader:
             rows, ids = (self.load(part, role, dtype) for part in parts)
             return SparseStandIn(ids, rows, tensor.shape)
         with dispatch.untraced():
+            if "ds_shape" in vars(tensor):  # DeepSpeed's `zero.Init` has left an empty parameter
+                whole = torch.empty(vars(tensor)["ds_shape"], dtype=tensor.dtype, device=META)
+                tensor = torch.nn.Parameter(whole, tensor.requires_grad)
             handle = self._handle(tensor, role, dtype if tensor.is_floating_point() else None, movable=True)
         result = laid_out(handle.allocation, handle.layout)
         vars(result).update({name: item for name, item in vars(tensor).items() if name != "_fxmem"})

@@ -19,6 +19,7 @@ from fxmem.capture.models.build import base_of
 from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config, OptimizationMode
 from fxmem.errors import BudgetError, InputError
+from fxmem.parallel import ZeRO
 from fxmem.planning.advice.source import call
 from fxmem.planning.advice.variants import Variant, cutting
 from fxmem.planning.batch_size.search import Goal, SizeSearch, split, steps_of
@@ -58,6 +59,13 @@ def mixed_precision(base: Variant) -> Variant | None:
         return None
     dtype = torch.bfloat16 if card.capability >= (8, 0) else torch.float16
     title, cost = about_mixed_precision(dtype)
+    if isinstance(options.parallel, ZeRO):
+        name, halved = "bf16" if dtype is torch.bfloat16 else "fp16", options.parallel.with_precision(dtype)
+        if halved == options.parallel:
+            return None
+        line = f'# In the DeepSpeed config: "{name}": {{"enabled": true}}'
+        cost = "Weights and matmuls have 16 bits, and the optimizer keeps float32."
+        return base.changed(title, cost, line, step={"parallel": halved})
     if options.step is None:
         return with_autocast(base, title, cost, dtype)
     if dtype is torch.float16 or base.recipe is not None:
@@ -219,7 +227,7 @@ def like_the_old_optimizer(step: Step) -> Any:
 
 def accumulation(base: Variant, least: bool = False) -> Variant | None:
     options = base.step.options
-    if options.step is not None or not options.training:
+    if options.step is not None or not options.training or isinstance(options.parallel, ZeRO):
         return None
     batch = base.batch
     if batch.size < 2:
