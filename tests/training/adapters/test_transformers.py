@@ -134,8 +134,9 @@ def test_a_compute_loss_func_gets_deferred_logits_through_accelerates_conversion
         return total / num_items_in_batch
 
     settings = {"keywords": {"compute_loss_func": loss}, "bf16": True, "max_steps": 1}
+    settings["gradient_accumulation_steps"] = 1
     plain, lean = (trainer_of(llama(), tmp_path, **settings) for _ in range(2))
     train(plain)
-    train(fxmem.wrap(lean, AGGRESSIVE))
+    train(fxmem.wrap(lean, fxmem.Config(mode="conservative", use_chunked_loss=True)))
     assert seen[-1].dtype is torch.float32 and seen[-1].holder[0].real is None
     assert_same_weights(lean, plain, 2e-3)

@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from fxmem._utils.pytree import taking_gradients
 from fxmem.analysis.logits import find_projections
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
 from fxmem.capture.blocks import find_blocks
 from fxmem.errors import CaptureError, RewriteError
 from fxmem.rewrite.techniques.chunked_loss.heads import Findings, LossSite
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import DeferredLogits
 from fxmem.step import Networks, Step
 
 _STACKS = (nn.Sequential, nn.ModuleList)
@@ -75,7 +77,9 @@ def trial(chunked: Step, guesser: Guesser) -> dict[str, Findings]:
 def _run_step(run: CaptureContext) -> None:
     """Run as much of the step as may compute a loss or read the model's output."""
     if run.loop.options.loss is None and run.loop.options.step is None:
-        run.forward()
+        output = run.forward()
+        if any(type(tensor) is DeferredLogits for tensor in taking_gradients(output)):
+            run.loop.assumed_loss(output)
     else:
         run.loop.build_optimizer()
         run.loop.step()

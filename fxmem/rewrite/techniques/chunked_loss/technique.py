@@ -169,7 +169,8 @@ def _by_trial(context: Context) -> ChunkedLoss:
         )
     context.warnings.extend(dict.fromkeys(NOT_CHUNKED % text for text, _ in obstacles))
     size = FEWEST_ROWS
-    while size < _MOST_ROWS and size * _MOST_CHUNKS < max([*shapes, *left], key=math.prod)[0]:
+    # A loop's estimated loss shows no chunks, and was measured on some of at least the fewest rows.
+    while shapes and size < _MOST_ROWS and size * _MOST_CHUNKS < max(shapes, key=math.prod)[0]:
         size *= 2
     if roots == ("",) and not (left or tried.beside_loss or is_general or found[""].is_teacher):
         return ChunkedLoss(heads, classes, size)
