@@ -318,8 +318,8 @@ def _handle(function: Any, args: Any, kwargs: Any) -> Any:
             return None
         if name in _OF_THE_PLACE:
             return getattr(calls[0].logits.formula.tensors[0], name)
-        if name == "data" and is_read:
-            return args[0].detach()
+        if name in ("data", "mT") and is_read:
+            return args[0].detach() if name == "data" else args[0].transpose(-2, -1)
         if all(call.deferral.applies() for call in calls):
             with ordinary_tensors():
                 result = _put_off(function, calls, args, kwargs)

@@ -115,7 +115,7 @@ ROW_WISE = {
     "a stack's other uses": lambda z, t, y: torch.stack([z, t, -z], 1).softmax(-1).amax(-1),
     "fewer classes": lambda z, t, y: (z.log_softmax(-1)[..., :9] * t.narrow(-1, 2, 9).softmax(-1)).mean(),
     "top": top,
-    "soft labels": lambda z, t, y: F.cross_entropy(z.transpose(1, 2), t.softmax(-1).transpose(1, 2)),
+    "soft labels": lambda z, t, y: F.cross_entropy(z.transpose(1, 2), t.softmax(-1).mT),
     "mse": lambda z, t, y: F.mse_loss(z, t) + F.smooth_l1_loss(z, t, beta=0.5) + ((z - t) ** 2).mean(),
     "smoothed": smoothed,
     "capped, with a z-loss": lambda z, t, y: (
