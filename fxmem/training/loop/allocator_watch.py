@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 import torch
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)  # a subclass's storage may not be its memory
+
 
 class AllocatorWatch:
     """Leaves out what the GPU held at the start, but for the `own` tensors."""
@@ -13,9 +15,9 @@ class AllocatorWatch:
     __slots__ = ("_highest", "_peak", "foreign")
 
     def __init__(self, own: Iterable[torch.Tensor]) -> None:
-        count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+        count = torch.cuda.device_count() if has_counters() else 0
         self.foreign = {index: _counters(index)[0] for index in range(count)}
-        dense = (t for t in own if t.is_cuda and t.layout is torch.strided)
+        dense = (t for t in own if count and type(t) in _PLAIN and t.is_cuda and t.layout is torch.strided)
         for storage in {id(s): s for s in map(torch.Tensor.untyped_storage, dense)}.values():
             self.foreign[storage.device.index] = max(self.foreign[storage.device.index] - storage.nbytes(), 0)
         self._highest = self._peak = 0
@@ -32,6 +34,11 @@ class AllocatorWatch:
         has_risen = peak > self._peak and not torch.backends.cudnn.benchmark
         self._highest, self._peak = max(self._highest, peak if has_risen else now), peak
         return self._highest - self.foreign.get(index, 0)
+
+
+def has_counters() -> bool:
+    """An allocator that is plugged in, such as RMM, keeps none."""
+    return torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() != "pluggable"
 
 
 def _counters(index: int) -> tuple[int, int]:

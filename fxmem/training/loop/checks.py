@@ -14,6 +14,7 @@ from torch import nn
 from fxmem._utils.pytree import is_kv_cache, map_leaves
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
+from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
 from fxmem.errors import BudgetError, CaptureError
 from fxmem.optimizers import Optimizers, make_optimizer
 from fxmem.parallel import Parallel
@@ -24,7 +25,7 @@ from fxmem.step import Networks, Step
 from fxmem.training import planning_copy
 from fxmem.training.example_inputs import Shapes
 from fxmem.training.loop import replay
-from fxmem.training.loop.allocator_watch import AllocatorWatch
+from fxmem.training.loop.allocator_watch import AllocatorWatch, has_counters
 from fxmem.training.loop.call_log import CallLog, lone_call
 from fxmem.training.loop.calls import Look
 from fxmem.training.loop.rounds import Call, Round
@@ -58,7 +59,7 @@ class Checks(Scope):
 
     def _resume(self) -> None:
         super()._resume()
-        if self._has_limit and self._allocator is None:
+        if self._budget is not None and self._allocator is None and not is_on_other_tensors():
             weights = [*self.model.parameters(), *self.model.buffers()]
             states = (state for each in self.optimizers for state in each.state.values())
             values = [
@@ -175,8 +176,7 @@ class Checks(Scope):
 
     def _watch_round(self) -> None:
         device = self._weights.device if self._weights else device_of(self.model)
-        is_watched = self._allocator is not None and device is not None and device.type == "cuda"
-        self._gpu = device.index if device and is_watched and self._budget is not None else None
+        self._gpu = device.index if device is not None and device.type == "cuda" and has_counters() else None
         if self._allocator is not None and self._gpu is not None:
             self._allocator.start(self._gpu)
 
