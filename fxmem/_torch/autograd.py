@@ -120,7 +120,7 @@ def result_forms(node: Any) -> list[tuple[tuple[int, ...], torch.dtype]]:
 def is_plain_formula(node: Any) -> bool:
     """Say whether calling a node runs only ATen's operations: no custom function, and no unpack hook."""
     kind: Any = type(node)
-    if getattr(_C._functions, kind.__name__, None) is not kind or not kind.__name__[-1].isdigit():
+    if not kind.__name__[-1].isdigit() or getattr(_C._functions, kind.__name__, None) is not kind:
         return False
     raws = (getattr(node, name) for name in _saved_names(kind))
     return all(each.unpack_hook is None for raw in raws for each in (raw if type(raw) is tuple else [raw]))

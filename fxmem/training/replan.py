@@ -84,7 +84,7 @@ class Weights:
         self._some = self._trained[:: len(self._trained) // _LOOKED_AT + 1]
 
     def have_moved(self) -> bool:
-        first = self._first and self._first()
+        first = self._first() if self._first else None
         return first is not None and first.device != self.device
 
     def are_more_trained(self) -> bool:

@@ -307,7 +307,7 @@ class CallLog:
 
     def _link(self, roots: Sequence[Any], known: Link | None, is_loss: bool = False) -> Link:
         """Measure the loop's own code behind the roots, unless a `known` link has as much of it."""
-        link, *graph = self._walk(roots)
+        link, edges, nodes, ends = self._walk(roots)
         if known is not None and link.is_within(known):
             return known._replace(sources=link.sources)
         tensors = (
@@ -316,7 +316,7 @@ class CallLog:
         dense = (
             t for t in tensors if type(t) is torch.Tensor and t.layout is torch.strided and not t.is_nested
         )
-        return own_code.measured(link, *graph, dense, is_loss) if link.nodes else link
+        return own_code.measured(link, edges, nodes, ends, dense, is_loss) if link.nodes else link
 
     def _walk(self, roots: Sequence[Any]) -> tuple[Link, list[Any], set[Any], set[Any]]:
         """Walk back to the results of earlier events. The graphs inside the calls are not visited."""

@@ -34,10 +34,12 @@ class Link(NamedTuple):
         """Return it for inputs of `factor` times the elements, in `batch_factor` times the samples."""
         share, square = self.paired_bytes / max(self.largest_bytes, 1), max(batch_factor**2, factor)
         factor += share * (square - factor)
-        sizes = self.saved_bytes, self.largest_bytes, self.held_bytes, self.temporary_bytes
-        grown = [math.ceil(size * factor) for size in sizes]
-        return Link(
-            self.sources, self.kinds, self.nodes, *grown, int(self.paired_bytes * square), self.data_bytes
+        return self._replace(
+            saved_bytes=math.ceil(self.saved_bytes * factor),
+            largest_bytes=math.ceil(self.largest_bytes * factor),
+            held_bytes=math.ceil(self.held_bytes * factor),
+            temporary_bytes=math.ceil(self.temporary_bytes * factor),
+            paired_bytes=int(self.paired_bytes * square),
         )
 
     def is_within(self, other: Link) -> bool:
