@@ -7,6 +7,7 @@ For the CUDA lane, set PYTHONPATH=tests/host_cuda/startup and CUBLAS_WORKSPACE_C
 
 import argparse
 import re
+import tempfile
 from functools import partial
 
 import torch
@@ -85,13 +86,48 @@ def trial(make, device):
     return plan, plain.peak, lean.peak, differences(lean, plain)
 
 
+def sft(device):
+    """TRL's stock SFTTrainer, plain and wrapped. With SGD, the weights' change is the gradient."""
+    from tests.training.adapters import trainers
+
+    def run(wraps):
+        def make():
+            settings = {
+                "max_steps": 1,
+                "optim": "sgd",
+                "learning_rate": 1.0,
+                "max_grad_norm": 0,
+                "bf16": False,
+            }
+            settings |= {"per_device_train_batch_size": 1, "use_cpu": device == "cpu", "max_length": 2048}
+            model = trainers.llama(hidden_size=64, num_hidden_layers=4)
+            trainer = trainers.trainer_of("sft", folder, (2047,), model, **settings)
+            return fxmem.wrap(trainer, CONFIG) if wraps else trainer
+
+        trainer, peak = trainers.trained(make, device)
+        pairs = zip(
+            trainer.model.parameters(),
+            trainers.llama(hidden_size=64, num_hidden_layers=4).parameters(),
+            strict=True,
+        )
+        return trainer, peak, torch.cat([(after.cpu() - before).flatten() for after, before in pairs])
+
+    with tempfile.TemporaryDirectory() as folder:
+        (_, plain, wanted), (trainer, peak, found) = run(False), run(True)
+    error = float((found - wanted).norm() / wanted.norm())
+    return f"{fxmem.handle_of(trainer).plan}\nSFTTrainer: {plain / MIB:.2f} MiB, wrapped {peak / MIB:.2f}; gradients differ by {error:.0e}"
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("names", nargs="*", default=MODELS)
+    parser.add_argument("names", nargs="*", default=[*MODELS, "sft"])
     options = parser.parse_args()
     print("| Model | Eager (MiB) | Peak | Predicted | Host | Loss | Gradients | Random state | Tiled |")
     for name in options.names:
+        if name == "sft":
+            print(sft(options.device))
+            continue
         plan, eager, peak, found = trial(MODELS[name], options.device)
         tiling = Tiling.of(plan.recipe)
         tiled = dict.fromkeys(re.split(r"\d+\.", path)[-1] for path in (tiling.paths if tiling else ()))

@@ -70,3 +70,18 @@ def test_an_edited_model_and_a_pass_result_keep_their_graphs():
     model.load_state_dict(edited.state_dict())
     assert "checkpoint" in edited.code and edited.plan is None
     assert torch.equal(edited(x[:8]), model(x[:8]).tanh()) and torch.equal(plain(x[:8]), edited(x[:8]))
+
+
+def test_a_tiled_plan_and_model_have_version_2():
+    plan = fxmem.Plan.load(STORED / "plan-2-tiling.json")
+    assert json.loads((STORED / "plan-2-tiling.json").read_text())["recipe"]["version"] == 2
+    loaded = torch.load(STORED / "model-2-tiling.pt", weights_only=False)
+    model, x = stack(width=8, depth=2, batch=1024)
+    model.load_state_dict(loaded.state_dict())
+    assert loaded.plan == plan
+    for lean in (loaded, fxmem.transform(copy.deepcopy(model), plan=plan)):
+        assert "tiles_in" in lean.code
+        found, wanted = (
+            torch.autograd.grad(each(x).square().mean(), list(each.parameters())) for each in (lean, model)
+        )
+        torch.testing.assert_close(found, wanted)

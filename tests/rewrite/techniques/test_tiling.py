@@ -143,13 +143,13 @@ def test_a_later_change_needs_a_new_proof(change, caplog):
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 def test_gradients_add_up_in_float32_and_reach_their_hooks_once(autocast):
-    model, x = nn.Sequential(Block()), tokens(128, 1).repeat(1, 64, 1)
+    model, x = nn.Sequential(Block()), tokens(128, 1).repeat(1, 16, 1)
     if autocast is None:
         model, x = model.bfloat16(), x.bfloat16()
-    lean, calls = tiled(model, tiles=64), []
+    lean, calls = tiled(model, tiles=16), []
     lean[0].mlp.up.weight.register_hook(calls.append)
     lean[0].mlp.up.weight.register_post_accumulate_grad_hook(calls.append)
-    # The tiles are alike, so their exact sum is what a 64th of the tokens gives.
+    # The tiles are alike, so their exact sum is what a 16th of the tokens gives.
     found, wanted = results(lean, x, autocast), results(model, x[:, :128], autocast)
     torch.testing.assert_close(found[2:], wanted[2:], rtol=0, atol=0)
     assert len(calls) == 2
@@ -195,3 +195,29 @@ def test_a_plan_goes_below_regions_and_holds(device):
 
     assert true_peak(start, device) == pytest.approx(plan.peak_bytes, rel=0.02)
     assert "tiles_in" in pickle.loads(pickle.dumps(fxmem.transform(build()[0], plan=plan))).code
+
+
+def test_experts_are_tiled_though_they_sort_their_tokens(device, caplog):
+    pytest.importorskip("transformers")
+    from benchmarks.tiling import MODELS
+
+    torch.manual_seed(0)
+    model = MODELS["mixtral"]().model.to(device)
+    paths = ("model.layers.0.mlp.experts", "model.layers.1.input_layernorm")
+    lean = apply(copy.deepcopy(model), Recipe(techniques=(Tiling(paths, (3, 2)),)))
+    ids = torch.randint(500, (2, 200), device=device)
+    found, wanted = (
+        torch.autograd.grad(each(ids, labels=ids).loss, list(each.parameters())) for each in (lean, model)
+    )
+    torch.testing.assert_close(found, wanted)
+    assert not not_tiled(caplog)
+
+
+def test_quantized_layers_are_tiled_from_their_first_call(caplog):
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = nn.Sequential(Block(width=64))
+    model[0].mlp.up = bitsandbytes.nn.Linear4bit(64, 256, quant_type="nf4").to("cpu")
+    lean, x = tiled(model, "0"), tokens().repeat(1, 1, 8)
+    for _ in range(2):
+        torch.testing.assert_close(results(lean, x), results(model, x))
+    assert not not_tiled(caplog)

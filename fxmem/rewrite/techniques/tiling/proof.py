@@ -195,10 +195,12 @@ class _Run(private.DispatchMode):
     def _has_tokens(self, tensor: torch.Tensor) -> bool:
         return any(size and not size % self.length for size in tensor.shape)
 
-    def _by_token(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self._has_tokens(tensor) or tensor.numel() % (self._form.sequences * self.length):
+    def _by_token(self, tensor: torch.Tensor, may_be_summed: bool = False) -> torch.Tensor:
+        # A bias's gradient may be summed over the sequences alone, which leaves the rest to autograd.
+        sequences = 1 if tensor.shape[:1] == (self.length,) and may_be_summed else self._form.sequences
+        if not self._has_tokens(tensor) or tensor.numel() % (sequences * self.length):
             raise NotTiled("it makes a tensor that its tokens share")
-        return tensor.view(self._form.sequences, self.length, -1)
+        return tensor.view(sequences, self.length, -1)
 
     def _own(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors if self._tracker else ():
@@ -209,7 +211,7 @@ class _Run(private.DispatchMode):
             return
         state = tracker.state_of(tensor)
         if isinstance(state, Owned):
-            state = tracker.state_of(self._by_token(tensor))
+            state = tracker.state_of(self._by_token(tensor, may_be_summed=True))
         if tracker.batch_norms or state != Owned(1, 1, tracker.everyone):
             cause = state.cause.replace("sample", "token") if isinstance(state, Mixed) else ""
             raise NotTiled(cause or "it mixes tokens")
