@@ -115,7 +115,8 @@ def sft(device):
     with tempfile.TemporaryDirectory() as folder:
         (_, plain, wanted), (trainer, peak, found) = run(False), run(True)
     error = float((found - wanted).norm() / wanted.norm())
-    return f"{fxmem.handle_of(trainer).plan}\nSFTTrainer: {plain / MIB:.2f} MiB, wrapped {peak / MIB:.2f}; gradients differ by {error:.0e}"
+    sizes = f"{plain / MIB:.2f} MiB, wrapped {peak / MIB:.2f}"
+    return f"{fxmem.handle_of(trainer).plan}\nSFTTrainer: {sizes}; gradients differ by {error:.0e}"
 
 
 if __name__ == "__main__":
