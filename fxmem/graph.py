@@ -7,6 +7,8 @@ Placeholders come first and stand for what is alive when the step starts: each s
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -119,6 +121,35 @@ class Operation:
 def operation(node: fx.Node) -> Operation:
     """Return what a node of a step graph does to memory."""
     return node.meta[META_KEY]
+
+
+class LazyGraph(fx.Graph):
+    """A step graph that makes its nodes, and turns into a plain graph, when they are first needed.
+
+    Most captures are only asked for their operations.
+    """
+
+    _TURN = threading.RLock()
+
+    def __init__(self, operations: list[Operation], given: int, fill: Callable[[fx.Graph], None]) -> None:
+        self.unmade = operations, given, fill
+
+    def __getattr__(self, name: str) -> Any:
+        with LazyGraph._TURN:
+            if unmade := vars(self).get("unmade"):
+                graph = fx.Graph()
+                unmade[2](graph)
+                self.__dict__, self.__class__ = vars(graph), fx.Graph  # type: ignore[assignment]
+                for node in (*graph.nodes, next(iter(graph.nodes)).prev):  # the last is the list's head
+                    node.graph = self
+        return object.__getattribute__(self, name)
+
+
+def operations_of(graph: fx.Graph) -> tuple[list[Operation], int]:
+    """Return the operation of each node of a step graph, and how many of those are placeholders."""
+    if unmade := vars(graph).get("unmade"):
+        return list(unmade[0]), unmade[1]
+    return [node.meta[META_KEY] for node in graph.nodes], len(graph.find_nodes(op="placeholder"))
 
 
 @dataclass(eq=False, slots=True)

@@ -30,6 +30,7 @@ current_autograd_node = _C._current_autograd_node
 next_sequence_number = _C._autograd._get_sequence_nr
 is_wrapper_subclass = is_traceable_wrapper_subclass
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+count_modes = _C._len_torch_dispatch_stack
 CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` runs this attribute instead, if it is set
 PARAMETER_FLAG = "_is_param"  # makes `isinstance(tensor, nn.Parameter)` true for a subclass
 
@@ -109,6 +110,16 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     tables: Any = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
     functions = (getattr(hook, "func", hook) for table in tables if table for hook in table.values())
     return any(not str(getattr(f, "__module__", "")).startswith("fxmem.") for f in functions)
+
+
+def has_one_gradient_hook(tensor: Any) -> bool:
+    return not tensor._backward_hooks and len(tensor._post_accumulate_grad_hooks or ()) == 1
+
+
+def run_gradient_hooks(tensor: Any) -> None:
+    """Do what autograd does once it has accumulated the tensor's gradient."""
+    for hook in tensor._post_accumulate_grad_hooks.values():
+        hook(tensor)
 
 
 def sequence_number(node: Any) -> int:

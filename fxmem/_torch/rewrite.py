@@ -66,6 +66,10 @@ def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
     return nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
 
 
+def has_global_call_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep the compiler out of a function, without importing it where nothing is compiled."""
     disabled = torch._disable_dynamo(function)

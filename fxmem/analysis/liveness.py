@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from fxmem.graph import META_KEY, Operation, Storage
+from fxmem.graph import Operation, Storage, operations_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +33,7 @@ class Schedule:
 
     @classmethod
     def of(cls, graph: fx.Graph) -> Schedule:
-        return cls([node.meta[META_KEY] for node in graph.nodes], len(graph.find_nodes(op="placeholder")))
+        return cls(*operations_of(graph))
 
     def residents(self) -> list[Storage]:
         """Return what is on the device when the step starts."""

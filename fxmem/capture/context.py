@@ -48,6 +48,7 @@ class CaptureContext:
         self.args, self.kwargs = as_call(loop.example_input)
         self.operations: list[Operation] = recorder.tracker.operations
         self.guesses = recorder.guesser.guesses
+        self.turn: Callable[[], Any] = contextlib.nullcontext  # surrounds each call of the driver's
         self._sandbox = sandbox
 
     @property
@@ -81,7 +82,8 @@ class CaptureContext:
         def costed_call() -> int:
             self.recorder.start_step(build_graph=False)
             first = len(self.operations)
-            (call or self.loop.step)()
+            with self.turn():
+                (call or self.loop.step)()
             forward = (op for op in self.operations[first:] if op.phase in (Phase.FORWARD, Phase.LOSS))
             return sum(storage.nbytes for op in forward for storage in op.allocates)
 

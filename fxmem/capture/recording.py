@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -16,10 +17,11 @@ from fxmem.capture.context import CaptureContext
 from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
+from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.sandbox.process_state import EndlessStepError
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.errors import CaptureError
-from fxmem.graph import Category, Operation, Phase, Recording, Site, operation
+from fxmem.graph import Category, Operation, Phase, Recording, Site, operations_of
 from fxmem.optimizers import has_sparse_state, paged_bytes
 from fxmem.step import Step
 
@@ -98,7 +100,7 @@ def _all_ways(step: Step) -> Captures:
 
 
 def _allocations(recording: Recording) -> list[tuple[Any, list[int]]]:
-    operations = map(operation, recording.graph.nodes)
+    operations = operations_of(recording.graph)[0]
     return [(each.target, [storage.nbytes for storage in each.allocates]) for each in operations]
 
 
@@ -157,9 +159,14 @@ def past_checks(attempt: Callable[[Guesser], _T], step: Step) -> _T:
 
 
 def _record(step: Step, guesser: Guesser) -> Captures:
+    return repeating(functools.partial(_record_with, step, guesser), step, guesser)
+
+
+def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
     with compiling_context(step, guesser) as (run, compiler), run.driver() as driver:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
+        run.turn = install(recorder, lambda: compiler.is_used)
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         driver.step()

@@ -71,6 +71,7 @@ class Forward:
         self.wrappers: tuple[Wrapper, ...] = ()  # outermost first
         self._verdicts: dict[Any, bool] = {}  # whether the graph's checks hold for a kind of input
         self.warns = True  # of the first call that its graph declines
+        self._has_declined = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -89,6 +90,17 @@ class Forward:
             if applies or wrapper.in_every_call or (is_edited and wrapper.is_traced):
                 call = functools.partial(wrapper.run, module, call)
         return call
+
+    def likeness(self) -> tuple[Any, list[dict[Any, Any]]] | None:
+        """Return what decides its calls, and where they note what they learn, for `capture.repeats`."""
+        wrappers = [wrapper.likeness() for wrapper in self.wrappers]
+        if self.marker or self._has_declined or None in wrappers:
+            return None
+        sites = [self.site, *(each[1] for each in wrappers if each)]
+        if any(site.warned or site.kept for site in sites):
+            return None
+        settings = self.own, self.whole, self.whole_fallback, id(self.generated)
+        return (*settings, *(each[0] for each in wrappers if each)), [self._verdicts, *map(vars, sites)]
 
     def wrapper(self, kind: type[_W]) -> _W | None:
         return next((wrapper for wrapper in self.wrappers if isinstance(wrapper, kind)), None)
@@ -174,8 +186,10 @@ class Forward:
         if torch.compiler.is_compiling():
             if module.training:
                 ask(_warn_declined_once_compiled, self)
-        elif not (DECLINES.listener and DECLINES.listener(self)) and module.training:
-            self.warn_declined()
+        else:
+            self._has_declined = True
+            if not (DECLINES.listener and DECLINES.listener(self)) and module.training:
+                self.warn_declined()
         if self.whole_fallback and not self.whole:
             return self._as_region(module, self.own, args, kwargs)
         return self.own(module, *args, **kwargs)

@@ -25,7 +25,8 @@ def of_tuning(copied: int) -> Scratch:
 
 def add_to(recording: Recording, generated: Sequence[Operation], settings: Collection[str]) -> None:
     """Raise the upper bound of a step of which `generated` ran, under those of `SETTINGS` that are on."""
-    ours = set(generated)
+    if not (ours := set(generated)):
+        return
     nodes = [node for node in recording.graph.nodes if operation(node) in ours]
     for node in nodes:
         op = operation(node)

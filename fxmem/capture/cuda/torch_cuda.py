@@ -48,6 +48,7 @@ class _Counters:
 
     def now(self) -> int:
         self._tracker.settle()
+        self._tracker.readings += 1
         return sum(storage.nbytes for storage in self._tracker.alive if storage.counted)
 
     def peak(self) -> int:

@@ -58,6 +58,7 @@ class Guesser:
     real_values: bool
     guesses: list[str] = field(default_factory=list)  # one warning for each assumed read
     branches: list[str] = field(default_factory=list)  # the lines of assumed branches, in order
+    asked: int = 0  # how often the step has looked at a value, known or not
     routed: bool = False
     numbers: dict[str, bool] = field(default_factory=dict)  # lines that read one unknown; is it an integer?
     draws: Draws = field(default_factory=Draws)
@@ -95,6 +96,7 @@ class Guesser:
 
     def read(self, handle: Handle) -> torch.Tensor:
         """Return a real tensor with the contents of a stand-in, or with assumed ones."""
+        self.asked += 1
         value = self._usable(handle)
         if value is not None:
             self._note(value.doubt)
@@ -119,7 +121,7 @@ class Guesser:
 
         Real tensors among the results are the contents, which the caller may keep.
         """
-        op = operator.op
+        op, self.asked = operator.op, self.asked + 1
         if op is aten._local_scalar_dense.default:
             return self._scalar(handle_of(args[0]))
         if op in (aten.equal.default, aten.allclose.default):

@@ -14,7 +14,7 @@ from fxmem._torch.distributed import is_distributed_tensor
 from fxmem.capture.recorder import custom_ops, kernel_checks, mutation, value_prop
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser
-from fxmem.capture.recorder.graph_builder import GraphBuilder
+from fxmem.capture.recorder.graph_builder import Entry, GraphBuilder
 from fxmem.capture.recorder.shape_prop import Shapes
 from fxmem.capture.recorder.storage_tracker import Reuse, StorageTracker
 from fxmem.capture.recorder.to_standins import Loader
@@ -70,8 +70,7 @@ class Recorder(dispatch.Mode):
         self._limits.start_step(len(self.tracker.operations))
         self.call_stack.outside = Phase.FORWARD
         if build_graph:
-            with dispatch.untraced():
-                self.builder = GraphBuilder(self.tracker.alive, self.handle_of)
+            self.builder = GraphBuilder(self.tracker.alive, self.handle_of)
             self.tracker.last = self.builder.start
 
     def handle_of(self, tensor: Any) -> Handle:
@@ -254,7 +253,7 @@ class Recorder(dispatch.Mode):
         value_prop.follow(self, invocation, written, made)
         return outcome.filled_with(results)
 
-    def _offer_reuse(self, invocation: Invocation, result: Any, node: torch.fx.Node | None) -> None:
+    def _offer_reuse(self, invocation: Invocation, result: Any, node: Entry | None) -> None:
         """Let the tracker make the call an in-place one, if a real run does and its operand dies at once."""
         first = invocation.args[0]
         if not invocation.tensors or invocation.tensors[0] is not first:

@@ -1,115 +1,172 @@
-"""Write recorded operations into a `torch.fx.Graph`."""
+"""Note the recorded operations with their arguments, and make a `torch.fx.Graph` of them on demand."""
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
 
-from fxmem._torch.dispatch import add_call
+from fxmem._torch.dispatch import add_call, untraced
 from fxmem._torch.fx_names import spell_out_keywords, variable
-from fxmem.capture.tensors.op_schema import Invocation, map_tensors
+from fxmem.capture.tensors.op_schema import Invocation
 from fxmem.capture.tensors.standin import GPU, Handle
 from fxmem.capture.tensors.strides import Layout
-from fxmem.graph import META_KEY, Operation, Phase, Site, Storage
+from fxmem.graph import META_KEY, LazyGraph, Operation, Phase, Site, Storage
+
+_TENSOR = object()  # in place of an argument
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """What becomes one node."""
+
+    operation: Operation
+    form: tuple[str, Any, Any]  # its name, and its arguments without their tensors
+    sources: tuple[Entry, ...]  # of those tensors
+    step: object  # tells the entries of one graph from another's
+    storage: Storage | None = None
+    result: Any = None  # a tensor's `Layout` (None for a resident's own), a sequence's `range`, or a number
 
 
 class GraphBuilder:
     """Builds the step graph, starting from the storages that are alive."""
 
     def __init__(self, alive: Iterable[Storage], handle_of: Callable[[Any], Handle]) -> None:
-        self.graph = fx.Graph()
-        self.graph.on_generate_code(lambda _: spell_out_keywords)
-        self._handle_of = handle_of
-        self._nodes: dict[Storage, fx.Node] = {}
-        self._whole: dict[Storage, str] = {}  # the exact layout of each storage's own meta tensor
-        self._last_placeholder: fx.Node | None = None
+        self.entries: list[Entry] = []
+        self.first: dict[Storage, Entry] = {}  # the first with a tensor of each storage
         self.start = Operation(None, Phase.FORWARD, Site())  # takes the releases before the first call
+        self._handle_of = handle_of
+        self._placeholders: list[Entry] = []
         for storage in alive:
             self.declare(storage)
 
     def declare(self, storage: Storage) -> None:
         """Add a storage that was alive before the step."""
-        self._nodes[storage] = self._placeholder(
-            storage, self._meta(storage, Layout(storage.value)), (storage,)
-        )
+        self.first[storage] = self._placeholder(storage, None, (storage,))
 
-    def call(self, invocation: Invocation, result: Any) -> fx.Node:
+    def call(self, invocation: Invocation, result: Any) -> Entry:
         """Add one operation, and make it the source of the stand-ins in `result`."""
-        operation = invocation.operation
-        args = map_tensors(invocation.args, self._node_of)
-        kwargs = {name: map_tensors(item, self._node_of) for name, item in invocation.kwargs.items()}
-        if kwargs and kwargs.get("device") == GPU:
-            kwargs["device"] = torch.device("cuda", 0)
-        node = add_call(self.graph, operation.target, invocation.operator.name, args, kwargs)
-        node.meta[META_KEY] = operation
-        self._bind(node, result, operation)
-        return node
+        sources: list[Entry] = []
+        args = tuple(self._blanked(invocation.args, sources))
+        kwargs = invocation.kwargs
+        kwargs = dict(zip(kwargs, self._blanked(kwargs.values(), sources), strict=True)) if kwargs else {}
+        form = invocation.operator.name, args, kwargs
+        return self._add(Entry(invocation.operation, form, tuple(sources), self.start), result)
+
+    def known_source(self, handle: Handle) -> Entry | None:
+        """Return the entry that stands for a tensor, if there is one yet."""
+        if handle.node is None or handle.node.step is not self.start:
+            storage = handle.allocation.storage
+            is_whole = handle.meta is storage.value or Layout(storage.value).exact == handle.layout.exact
+            handle.node = self.first.get(storage) if is_whole else None
+        return handle.node
 
     def finish(self, alive: Iterable[Storage]) -> fx.Graph:
         """End the graph with what the step made and leaves alive."""
-        last = self._last_placeholder
-        if last is not None:
-            last.meta[META_KEY].releases = self.start.releases
-        nodes = (self._nodes.get(storage) for storage in alive)
-        output = self.graph.output(tuple(node for node in nodes if node and node.op != "placeholder"))
-        before = output.prev.meta.get(META_KEY, self.start)
-        output.meta[META_KEY] = Operation(None, before.phase, Site())
-        return self.graph
+        given = set(self._placeholders)
+        if given:
+            self._placeholders[-1].operation.releases = self.start.releases
+        left = [entry for entry in map(self.first.get, alive) if entry and entry not in given]
+        entries = [*self._placeholders, *self.entries]
+        end = Operation(None, entries[-1].operation.phase if entries else Phase.FORWARD, Site())
+        fill = functools.partial(_fill, entries, len(given), left, end)
+        return LazyGraph([*(entry.operation for entry in entries), end], len(given), fill)
 
-    def _meta(self, storage: Storage, layout: Layout) -> torch.Tensor:
-        """Return a meta tensor for a node. Two share a storage exactly if their stand-ins do."""
-        whole = self._whole.get(storage)
-        if whole is None:
-            storage.value, self._whole[storage] = layout.fresh(), layout.exact
-        elif whole != layout.exact:
-            return layout.view_of(storage.value)
-        return storage.value
+    def _blanked(self, items: Iterable[Any], sources: list[Entry]) -> list[Any]:
+        blanked = []
+        for item in items:
+            if type(item) is int:
+                pass
+            elif isinstance(item, torch.Tensor):
+                handle = self._handle_of(item)
+                if self.known_source(handle) is None:
+                    handle.node = self._placeholder(handle.allocation.storage, handle.layout, ())
+                sources.append(handle.node)
+                item = _TENSOR
+            elif isinstance(item, (list, tuple)):
+                inner = self._blanked(item, sources)
+                item = inner if isinstance(item, list) else tuple(inner)
+            blanked.append(item)
+        return blanked
 
-    def _bind(self, node: fx.Node, result: Any, operation: Operation) -> Any:
+    def _add(self, entry: Entry, result: Any) -> Entry:
+        self.entries.append(entry)
         if isinstance(result, torch.Tensor):
             handle = self._handle_of(result)
-            handle.node = node
-            self._nodes.setdefault(handle.allocation.storage, node)
-            value: Any = self._meta(handle.allocation.storage, handle.layout)
+            handle.node, entry.storage, entry.result = entry, handle.allocation.storage, handle.layout
+            self.first.setdefault(entry.storage, entry)
         elif isinstance(result, (list, tuple)):
-            value = tuple(
-                None if entry is None else self._bind(self._pick(node, index, operation), entry, operation)
-                for index, entry in enumerate(result)
-            )
+            entry.result, of = range(len(result)), entry.operation
+            for index, part in enumerate(result):
+                if part is not None:
+                    picking = Operation(None, of.phase, of.site, recomputed=of.recomputed)
+                    self._add(Entry(picking, ("getitem", (_TENSOR, index), {}), (entry,), self.start), part)
         else:
-            value = result
-        node.meta["val"] = value
-        return value
+            entry.result = result
+        return entry
 
-    def _pick(self, node: fx.Node, index: int, operation: Operation) -> fx.Node:
-        picked = add_call(self.graph, operator.getitem, "getitem", (node, index), {})
-        picked.meta[META_KEY] = Operation(
-            None, operation.phase, operation.site, recomputed=operation.recomputed
-        )
-        return picked
+    def _placeholder(self, storage: Storage, layout: Layout | None, allocates: tuple[Storage, ...]) -> Entry:
+        operation = Operation(None, Phase.FORWARD, storage.site, allocates=allocates)
+        entry = Entry(operation, (storage.name, (), {}), (), self.start, storage, layout)
+        self._placeholders.append(entry)
+        return entry
 
-    def _node_of(self, tensor: torch.Tensor) -> fx.Node:
-        handle = self._handle_of(tensor)
-        if handle.node is None or handle.node.graph is not self.graph:
-            storage = handle.allocation.storage
-            meta = self._meta(storage, handle.layout)
-            whole = meta is storage.value and storage in self._nodes
-            handle.node = self._nodes[storage] if whole else self._placeholder(storage, meta, ())
-        return handle.node
 
-    def _placeholder(self, storage: Storage, meta: torch.Tensor, allocates: tuple[Storage, ...]) -> fx.Node:
-        name = variable(re.sub(r"\W+", "_", storage.name, flags=re.ASCII).strip("_") or "tensor")
-        last = self._last_placeholder
-        with self.graph.inserting_after(last) if last is not None else self.graph.inserting_before(None):
-            node = self.graph.create_node("placeholder", name, name=name)
-        if node.name != name:
-            node.target = node.name
-        node.meta[META_KEY] = Operation(None, Phase.FORWARD, storage.site, allocates=allocates)
-        node.meta["val"] = meta
-        self._last_placeholder = node
-        return node
+def _fill(entries: list[Entry], given: int, left: list[Entry], end: Operation, graph: fx.Graph) -> None:
+    graph.on_generate_code(lambda _: spell_out_keywords)
+    nodes: dict[Entry, fx.Node] = {}
+    wholes: dict[Storage, tuple[str, torch.Tensor]] = {}
+    parts: dict[Entry, list[fx.Node | None]] = {}
+
+    def meta(storage: Storage, layout: Layout) -> torch.Tensor:
+        """Return a meta tensor for a node. Two share a storage exactly if their stand-ins do."""
+        if storage not in wholes:
+            storage.value = layout.fresh()
+            wholes[storage] = layout.exact, storage.value
+        exact, whole = wholes[storage]
+        return whole if exact == layout.exact else layout.view_of(whole)
+
+    with untraced(), torch.inference_mode(False):
+        for index, entry in enumerate(entries):
+            node = nodes[entry] = _placeholder(graph, entry) if index < given else _call(graph, entry, nodes)
+            node.meta[META_KEY] = entry.operation
+            if node.target is operator.getitem:
+                parts[entry.sources[0]][entry.form[1][1]] = node
+            if entry.storage is not None:
+                node.meta["val"] = meta(entry.storage, entry.result or Layout(entry.storage.value))
+            elif type(entry.result) is range:
+                parts[entry] = [None] * len(entry.result)
+            else:
+                node.meta["val"] = entry.result
+    for entry, picked in reversed(parts.items()):
+        nodes[entry].meta["val"] = tuple(node and node.meta["val"] for node in picked)
+    graph.output(tuple(nodes[entry] for entry in left)).meta[META_KEY] = end
+
+
+def _placeholder(graph: fx.Graph, entry: Entry) -> fx.Node:
+    name = variable(re.sub(r"\W+", "_", entry.form[0], flags=re.ASCII).strip("_") or "tensor")
+    node = graph.create_node("placeholder", name, name=name)
+    node.target = node.name
+    return node
+
+
+def _call(graph: fx.Graph, entry: Entry, nodes: dict[Entry, fx.Node]) -> fx.Node:
+    name, args, kwargs = entry.form
+    sources = iter(entry.sources)
+    args = _filled(args, sources, nodes)
+    kwargs = {key: _filled(item, sources, nodes) for key, item in kwargs.items()}
+    if kwargs and kwargs.get("device") == GPU:
+        kwargs["device"] = torch.device("cuda", 0)
+    return add_call(graph, entry.operation.target or operator.getitem, name, args, kwargs)
+
+
+def _filled(item: Any, sources: Any, nodes: dict[Entry, fx.Node]) -> Any:
+    if type(item) in (list, tuple):
+        return type(item)([part if type(part) is int else _filled(part, sources, nodes) for part in item])
+    return nodes[next(sources)] if item is _TENSOR else item

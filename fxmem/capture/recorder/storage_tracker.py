@@ -5,9 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, NamedTuple
 
-from torch import fx
-
-from fxmem._torch.dispatch import untraced
+from fxmem.capture.recorder.graph_builder import Entry
 from fxmem.capture.tensors.standin import Allocation, Handle
 from fxmem.graph import Category, Operation, Phase, Site, Storage, is_within
 
@@ -23,7 +21,7 @@ class Reuse(NamedTuple):
     operand: Storage
     result: Handle
     target: Any
-    node: fx.Node | None
+    node: Entry | None
 
 
 class StorageTracker:
@@ -35,6 +33,7 @@ class StorageTracker:
         self.last = self.loading
         self.alive: dict[Storage, _Watch] = {}
         self.reuse: Reuse | None = None
+        self.readings = 0  # how often the step has asked what is alive
         # The callback is a builtin. A Python one would swallow a Ctrl-C that arrived while it ran.
         self._dead: list[_Watch] = []
 
@@ -97,6 +96,4 @@ class StorageTracker:
         allocation.storage = watch.storage = reuse.operand
         operation.target, operation.allocates, operation.writes = reuse.target, (), (reuse.operand,)
         if reuse.node is not None:
-            with untraced():
-                reuse.node.meta["val"] = reuse.result.layout.view_of(reuse.operand.value)
-            reuse.node.target = reuse.target
+            reuse.node.storage = reuse.operand

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import torch
-from torch import fx
 
 from fxmem._torch import dispatch
 from fxmem.capture.tensors.lazy_values import Value
@@ -44,7 +43,7 @@ class Handle:
         self.allocation = allocation
         self.layout = layout
         self.meta = layout.meta
-        self.node: fx.Node | None = None
+        self.node: Any = None  # the `graph_builder.Entry` that gave it last
 
 
 class StandIn(torch.Tensor):

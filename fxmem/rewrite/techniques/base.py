@@ -57,6 +57,10 @@ class Wrapper:
     def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def likeness(self) -> tuple[Any, Any] | None:
+        """Return its settings and its region's `Site`, if those are all that decides a call on stand-ins."""
+        return None
+
     def for_copy(self) -> Wrapper:
         """Return the wrapper for a copy of the module."""
         return self

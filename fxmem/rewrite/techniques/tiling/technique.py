@@ -88,6 +88,9 @@ class _Tiled(Wrapper):
         self._site, self._tiles, self._verdicts = Site(path), tiles, verdicts
         self._warned = False
 
+    def likeness(self) -> tuple[Any, Site]:
+        return (_Tiled, self._tiles), self._site
+
     def for_copy(self) -> _Tiled:
         return _Tiled(self._site.name, self._tiles, self._verdicts)
 

@@ -1,0 +1,289 @@
+"""One call of a block: run and taken down, or written out from what another call did."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from fxmem._torch import dispatch
+from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.recorder.graph_builder import Entry
+from fxmem.capture.repeats.likeness import Incomparable, Likeness, Unlike
+from fxmem.capture.repeats.script import Mark, Script, Table
+from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
+from fxmem.capture.tensors.strides import Layout
+from fxmem.graph import Operation, Storage
+
+
+class Result(NamedTuple):
+    """A tensor that a pass leaves, by its positions in the call's tables."""
+
+    storage: int
+    entry: int | None
+    layout: Layout
+    is_view: bool
+
+
+@dataclass(eq=False)
+class Backward:
+    """The backward pass of a call that was run."""
+
+    script: Script
+    arrives: tuple[str, bool]  # the form of the output's gradient
+    leaves: Result  # the input's
+    gradients: dict[int, Result]  # by the position of their parameter
+    outlived: list[int]  # of the input and the output: whether the block held them cannot be told
+    forward: Script
+
+
+@dataclass(eq=False)
+class Group:
+    """Calls that are alike. The first was run."""
+
+    key: Any
+    forward: Script | None = None  # None if they cannot be copied
+    output: Any = None  # a `Result`, and what the block wraps it in
+    learns: list[dict[Any, Any]] = field(default_factory=list)
+    backward: Backward | None = None
+    run: list[Call] = field(default_factory=list)
+    copied: list[Call] = field(default_factory=list)
+    is_open: bool = True  # its first call still holds the arguments that all share
+
+
+@dataclass(eq=False)
+class Books:
+    """What the calls of one turn of the loop share."""
+
+    recorder: Recorder
+    moved: dict[Storage, Operation] = field(default_factory=dict)  # released there, and nowhere before
+    passed: Any = None  # the gradient that a block has just given to the one before it, which alone has it
+    is_awaited: bool = False  # a copy gave that, so nothing may be added to it
+
+
+def _form(tensor: Any) -> tuple[str, bool]:
+    return tensor._fxmem.layout.exact, dispatch.is_view(tensor)
+
+
+class Call:
+    """It holds none of the tensors that a step may release."""
+
+    def __init__(self, books: Books, group: Group, path: str, like: Likeness, chained: int) -> None:
+        self._books, self._recorder, self.group, self._path = books, books.recorder, group, path
+        self.storages: list[Storage] = like.storages()
+        self.own = self.storages[like.arguments :]
+        self._entries = [self._source(tensor) for tensor in like.tensors]
+        self._input, self._given = chained, len(self.storages)
+        trainable = (pair for pair in enumerate(like.tensors) if pair[1].requires_grad)
+        self._parameters = {position: tensor for position, tensor in trainable if position >= like.arguments}
+        self.operations: list[Operation] = []
+        self.released: Collection[int] = ()  # by the backward of a copy
+        self.owes_backward = False
+        self._mark: Mark | None = None
+
+    def _source(self, tensor: Any) -> Entry | None:
+        builder = self._recorder.builder
+        return builder and builder.known_source(tensor._fxmem)
+
+    def _receive(self, gradient: Any) -> list[Any]:
+        """Return what backward starts from: the output's gradient, and those that the parameters have."""
+        books = self._books
+        if books.is_awaited and not self._is_passed(gradient):
+            raise Unlike("a block's output has a further use")
+        books.is_awaited = False
+        tensors = [gradient, *(p.grad for p in self._parameters.values() if p.grad is not None)]
+        if torch.is_grad_enabled() or not self.owes_backward or any(type(t) is not StandIn for t in tensors):
+            raise Incomparable
+        self.owes_backward = self.group.is_open = False
+        return tensors
+
+    def _is_passed(self, gradient: Any) -> bool:
+        handle = getattr(gradient, "_fxmem", None)
+        found = handle and (handle.allocation.storage, handle.layout.exact, self._recorder.tracker.last)
+        return found is not None and self._books.passed == found
+
+    def _pass_on(self, storage: Storage, layout: Layout) -> None:
+        self._books.passed = storage, layout.exact, self._recorder.tracker.last
+
+    # A call that is run.
+
+    def take_down(self, mark: Mark, given: Any, output: Any) -> tuple[Script, Result]:
+        """Return the forward pass that has just ended, and follow its backward."""
+        self._tables = storages, entries = Table[Storage](), Table[Entry]()
+        storages.extend(self.storages)
+        entries.extend(self._entries)
+        self.storages = storages.items
+        script = Script(self._recorder, mark, self._path, self._tables, set(range(self._given)))
+        self.operations += script.operations
+        result = self._result(output)
+        differentiates = given.requires_grad and torch.is_grad_enabled()
+        if not script.written <= set(script.made) or result.storage not in script.made:
+            raise Incomparable
+        if output.requires_grad != differentiates:
+            raise Incomparable
+        self._forward, self._output, self.owes_backward = script, result.storage, differentiates
+        if differentiates:
+            output.grad_fn.register_prehook(functools.partial(self._begin, output.output_nr))
+            if given.grad_fn is not None:
+                given.grad_fn.register_prehook(functools.partial(self._end, given.output_nr))
+        return script, result
+
+    def _result(self, tensor: Any) -> Result:
+        if type(tensor) is not StandIn:
+            raise Incomparable
+        handle, (storages, entries) = tensor._fxmem, self._tables
+        allocation, source = handle.allocation, self._source(tensor)
+        if allocation.value is not None or allocation.most_set is not None or not allocation.storage.counted:
+            raise Incomparable
+        entry = entries.find([source])[0] if source else None
+        return Result(storages.find([allocation.storage])[0], entry, handle.layout, dispatch.is_view(tensor))
+
+    def _begin(self, position: int, gradients: Any) -> None:
+        try:
+            tensors = self._receive(gradients[position])
+        except Incomparable:
+            self.group.backward = self._mark = None
+            return
+        self._mark, self._asked = Mark(self._recorder), self._recorder.guesser.asked
+        self._arrives, self._first = _form(tensors[0]), len(self.storages)
+        self._tables[0].extend(tensor._fxmem.allocation.storage for tensor in tensors)
+        self._tables[1].extend(map(self._source, tensors))
+
+    def _end(self, position: int, gradients: Any) -> None:
+        mark, self._mark = self._mark, None
+        if mark is None:
+            return
+        try:
+            backward = self._backward(mark, gradients[position])
+        except Incomparable:
+            self.group.backward = None
+            return
+        script, leaves = backward.script, backward.leaves
+        is_used_up = self._first in script.released or leaves.storage == self._first
+        self.group.backward = backward if is_used_up else None
+        self._pass_on(self.storages[leaves.storage], leaves.layout)
+
+    def _backward(self, mark: Mark, gradient: Any) -> Backward:
+        recorder, first, kept = self._recorder, self._first, range(self._first + 1, len(self.storages))
+        shared = set(range(self._given)) - {self._input}
+        self.operations += recorder.tracker.operations[mark.operations :]
+        script = Script(recorder, mark, self._path, self._tables, shared)
+        leaves = self._result(gradient)
+        idle = {self.storages[at] for at in kept if at not in script.written}
+        gradients = {
+            at: self._result(p.grad)
+            for at, p in self._parameters.items()
+            if p.grad is not None and recorder.handle_of(p.grad).allocation.storage not in idle
+        }
+        left = {result.storage for result in gradients.values()}
+        if (
+            recorder.guesser.asked != self._asked
+            or not (leaves.storage in script.made or (leaves.storage == first and first in script.written))
+            or not left <= {*script.made, *kept} - {leaves.storage}
+            or not set(script.made) <= {*script.released, *left, leaves.storage}
+            or not script.released.keys().isdisjoint(kept)
+            or not script.written.isdisjoint((*range(self._given), self._output))
+        ):
+            raise Incomparable
+        outlived = [at for at in (self._input, self._output) if self.storages[at] in recorder.tracker.alive]
+        return Backward(script, self._arrives, leaves, gradients, outlived, self._forward)
+
+    # A call that is copied.
+
+    def copy(self, given: Any) -> Any:
+        """Record the forward pass of the group's first call, and return its output."""
+        self.owes_backward = given.requires_grad and torch.is_grad_enabled()
+        return _Copied.apply(self, given) if self.owes_backward else self.copy_forward()
+
+    def copy_forward(self) -> StandIn:
+        script, (output, _) = self.group.forward, self.group.output
+        assert script is not None
+        self._recorder.tracker.settle()
+        self.operations += script.write(self._recorder, self._path, self.storages, self._entries)
+        self._output = output.storage
+        return self._tensor(output, {})
+
+    def copy_backward(self, gradient: Any) -> StandIn:
+        recorder, books, backward = self._recorder, self._books, self.group.backward
+        tracker, first = recorder.tracker, len(self.storages)
+        tracker.settle()
+        try:
+            tensors = self._receive(gradient)
+        except Incomparable:
+            raise Unlike("backward is of another kind") from None
+        if backward is None or backward.arrives != _form(gradient) or not self._is_passed(gradient):
+            raise Unlike("a gradient does not come straight from the next block")
+        script = backward.script
+        allocations = {first + index: tensor._fxmem.allocation for index, tensor in enumerate(tensors)}
+        if script.made.start != first + len(tensors):
+            raise Unlike("other parameters have gradients")
+        if any(self.storages[at] not in tracker.alive for at in backward.outlived):
+            raise Unlike("something else holds only some blocks' tensors")
+        for copy, op in zip(self.operations, backward.forward.operations, strict=True):
+            copy.differentiated = op.differentiated
+        self.storages += [allocation.storage for allocation in allocations.values()]
+        self._entries += map(self._source, tensors)
+        before = tracker.last
+        operations = script.write(recorder, self._path, self.storages, self._entries)
+        self.operations += operations
+        for copy, op in zip(operations, script.operations, strict=True):
+            copy.differentiated = op.differentiated
+        # The copy held neither its input nor its output, so they were seen to go too early, if at all.
+        for at in script.released.keys() & (self._input, self._output):
+            op, storage = (*operations, before)[script.released[at]], self.storages[at]
+            if storage in tracker.alive:
+                op.releases = tuple([other for other in op.releases if other is not storage])
+            else:
+                books.moved[storage] = op
+        if first in script.released:  # the engine holds it until this function returns
+            del tracker.alive[self.storages[first]]
+        allocations[first].value = allocations[first].most_set = None
+        for at, result in backward.gradients.items():
+            parameter = self._parameters[at]
+            if result.storage in script.made:
+                parameter.grad = self._tensor(result, allocations)
+            else:
+                handle = parameter.grad._fxmem
+                handle.node = None if result.entry is None else self._entries[result.entry]
+                handle.allocation.value = handle.allocation.most_set = None
+            dispatch.run_gradient_hooks(parameter)
+        result = self._tensor(backward.leaves, allocations)
+        self._pass_on(self.storages[backward.leaves.storage], backward.leaves.layout)
+        books.is_awaited, self.released = True, script.released
+        return self._view_of(result) if backward.leaves.is_view else result
+
+    def _view_of(self, tensor: StandIn) -> Any:
+        """The engine sums gradients in place, unless the first is a view."""
+        recorder, tracker = self._recorder, self._recorder.tracker
+        tracker.settle()
+        builder, recorder.builder = recorder.builder, None
+        view: Any = torch.ops.aten.alias.default(tensor)
+        tracker.operations.pop()
+        recorder.builder, tracker.last, view._fxmem = builder, tracker.operations[-1], tensor._fxmem
+        return view
+
+    def _tensor(self, result: Result, allocations: dict[int, Allocation]) -> StandIn:
+        recorder, storage = self._recorder, self.storages[result.storage]
+        if result.storage not in allocations:
+            allocations[result.storage] = recorder.allocate(storage, recorder.device, None)
+        tensor = laid_out(allocations[result.storage], result.layout)
+        if recorder.builder is not None and result.entry is not None:
+            entry = tensor._fxmem.node = self._entries[result.entry]
+            while (earlier := next((e for e in entry.sources if e.storage is storage), None)) is not None:
+                entry = earlier
+            recorder.builder.first.setdefault(storage, entry)
+        return tensor
+
+
+class _Copied(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, given: torch.Tensor) -> torch.Tensor:
+        ctx.call = call
+        return call.copy_forward()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:  # type: ignore[override]
+        return None, ctx.call.copy_backward(gradient)

@@ -1,0 +1,229 @@
+"""All that a block's call can depend on, in a form that is equal only for calls that do the same."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import logging
+import operator
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from fxmem._torch import rewrite as private
+from fxmem._torch.dispatch import has_one_gradient_hook, own_tensors
+from fxmem._utils.bytecode import MISSING
+from fxmem.capture.sandbox.reachable import ATOMS, Reachable
+from fxmem.capture.tensors.standin import StandIn
+from fxmem.graph import Storage
+
+_MOST_OBJECTS, _DEEPEST = 2000, 8  # a block that reaches more takes longer to compare than to run
+_CODE = (types.FunctionType, type, types.ModuleType, functools.partial, property, staticmethod, classmethod)
+_INERT = (enum.Enum, logging.Logger, torch.layout, torch.memory_format, range, types.EllipsisType)
+_HOOKS = operator.itemgetter(*private.CALL_HOOKS)
+_STANDARD = private.MODULE_KEYS - {"training"}
+_PLAIN_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+
+
+class Incomparable(Exception):
+    """A call depends on something whose state cannot be told."""
+
+
+class Unlike(BaseException):
+    """Blocks were taken to be alike, and may not be. It is no `Exception`, so the step lets it pass."""
+
+
+class Unread:
+    """Takes the place of a block's number, such as `layer_idx`, to show that its code makes no use of it."""
+
+    __slots__ = ()
+    __class__ = int  # type: ignore[assignment]
+
+    def _use(self, *_: Any) -> NoReturn:
+        raise Unlike("a block uses its number")
+
+
+for _name in vars(int).keys() - {"__new__", "__getattribute__", "__doc__", "__sizeof__"} | {"__str__"}:
+    setattr(Unread, _name, Unread._use if callable(getattr(int, _name)) else property(Unread._use))
+
+
+def numbers_of(blocks: Sequence[nn.Module]) -> dict[nn.Module, set[str]]:
+    """Return, by module, the integer attributes that are different in each of these blocks."""
+    found: dict[tuple[str, str], list[tuple[nn.Module, int]]] = defaultdict(list)
+    for block in blocks:
+        for path, module in block.named_modules():
+            for name, value in vars(module).items():
+                if type(value) is int:
+                    found[path, name].append((module, value))
+    numbers = defaultdict(set)
+    for (_, name), pairs in found.items():
+        if len({value for _, value in pairs}) == len(pairs) > 2:
+            for module, _ in pairs:
+                numbers[module].add(name)
+    return dict(numbers)
+
+
+class Surroundings:
+    """What the descriptions of one model's blocks share."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.numbers: dict[nn.Module, set[str]] = {}
+        self._variables: dict[tuple[Any, ...], list[Any]] = {}
+
+    def variables(self, code: tuple[Any, ...]) -> list[Any]:
+        """Return the globals, closures and class attributes that the user's own code among `code` names."""
+        if code not in self._variables:
+            self._variables[code] = Reachable(code).variables
+        return self._variables[code]
+
+
+class Likeness:
+    """Describes a block and its arguments. The block's own tensors count by their layout alone.
+
+    An object of fxmem's takes part through a method `likeness`. That returns its settings, and the dicts in
+    which it notes what its calls have taught it; or None.
+    """
+
+    def __init__(self, around: Surroundings, block: nn.Module, args: Any = (), kwargs: Any = None) -> None:
+        self.key: list[Any] = []
+        self.tensors: list[StandIn] = []  # the arguments first
+        self.notes: list[dict[Any, Any]] = []
+        self.numbers: list[tuple[dict[str, Any], str]] = []  # left out of the key
+        self._around, self._prefix = around, f"{around.paths[block]}."
+        self._seen: dict[Any, int] = {}
+        self._code: dict[Any, None] = {}
+        self._add_argument((args, kwargs))
+        self.arguments = len(self.tensors)
+        self._add_module(block)
+        self._is_within = False
+        for variable in around.variables(tuple(self._code)):
+            self._add(variable.get(), 0)
+
+    _is_within = True  # else what is met belongs to all blocks
+
+    def learnt(self) -> list[dict[Any, Any]]:
+        return [{key: item for key, item in notes.items() if key != "name"} for notes in self.notes]
+
+    def storages(self) -> list[Storage]:
+        return [tensor._fxmem.allocation.storage for tensor in self.tensors]
+
+    def _add_argument(self, item: Any) -> None:
+        kind = type(item)
+        if kind is StandIn:
+            self._add_tensor(item, 0)
+        elif kind in ATOMS:
+            self.key += kind, item
+        elif kind in (tuple, list, dict):
+            self.key += kind, tuple(item) if kind is dict else len(item)
+            for part in item.values() if kind is dict else item:
+                self._add_argument(part)
+        else:
+            raise Incomparable
+
+    def _is_new(self, mark: Any) -> bool:
+        """Note which earlier object this is, if any."""
+        count = len(self._seen)
+        number = self._seen.setdefault(mark, count)
+        self.key.append(number)
+        return number == count
+
+    def _add_module(self, module: nn.Module) -> None:
+        if not self._is_new(module):
+            return
+        attributes, key, path = vars(module), self.key, self._around.paths.get(module)
+        if any(_HOOKS(attributes)) or private.CALL in attributes:
+            raise Incomparable
+        self._code[type(module)] = None
+        key += type(module), f"{path}.".removeprefix(self._prefix)
+        numbers = self._around.numbers.get(module, ())
+        for name, item in attributes.items():
+            if name in _STANDARD:
+                continue
+            if type(item) not in ATOMS:
+                key.append(name)
+                self._add(item, 0)
+            elif name in numbers and type(item) is int:
+                key.append(name)
+                self.numbers.append((attributes, name))
+            else:
+                key += name, type(item), item
+        for table in own_tensors(module):
+            key.append(tuple(table))
+            for tensor in table.values():
+                self._add(tensor, 0)
+        children = private.children(module)
+        key.append(tuple(children))
+        for child in children.values():
+            key.append(None) if child is None else self._add_module(child)
+
+    def _add_tensor(self, tensor: Any, depth: int) -> None:
+        handle, attributes = tensor._fxmem, vars(tensor)
+        storage, gradient = handle.allocation.storage, tensor.grad if tensor.is_leaf else None
+        if not self._is_within or (gradient is not None and type(gradient) is not StandIn):
+            raise Incomparable
+        self._is_new(storage)
+        if not self._is_new(id(tensor)):
+            return
+        self.tensors.append(tensor)
+        self.key += handle.layout.exact, storage.counted, tensor.requires_grad, tensor.is_leaf
+        self.key += gradient is None or gradient._fxmem.layout.exact, has_one_gradient_hook(tensor)
+        for name, item in attributes.items():
+            if name != "_fxmem":
+                self.key.append(name)
+                self._add(item, depth + 1)
+
+    def _add(self, item: Any, depth: int) -> None:
+        kind, key = type(item), self.key
+        if kind in ATOMS or item is MISSING:
+            key += kind, item
+        elif kind is StandIn:
+            self._add_tensor(item, depth)
+        elif depth > _DEEPEST or len(self._seen) > _MOST_OBJECTS:
+            raise Incomparable
+        elif issubclass(kind, nn.Module):
+            if item in self._around.paths and not f"{self._around.paths[item]}.".startswith(self._prefix):
+                raise Incomparable
+            self._add_module(item)
+        elif kind in (types.MethodType, types.BuiltinFunctionType):
+            owner = item.__self__
+            key.append(kind)
+            self._add(getattr(item, "__func__", item.__name__), depth + 1)
+            self._add(owner, depth + 1)
+        elif issubclass(kind, _CODE) or issubclass(kind, _INERT):
+            key.append(item)
+            if issubclass(kind, _CODE):
+                self._code[item] = None
+            if kind is functools.partial:
+                self._add((item.func, item.args, item.keywords), depth + 1)
+        elif kind.__module__.startswith("fxmem."):
+            if (found := getattr(item, "likeness", lambda: None)()) is None:
+                raise Incomparable
+            key += kind, found[0]
+            self.notes += found[1]
+        elif kind is tuple or self._is_new(id(item)):
+            key.append(kind)
+            for part in self._parts(item):
+                if type(part) in ATOMS:
+                    key += type(part), part
+                else:
+                    self._add(part, depth + 1)
+
+    def _parts(self, item: Any) -> Iterator[Any]:
+        kind = type(item)
+        if kind in (tuple, list, set, frozenset, dict, OrderedDict):
+            if len(item) > _MOST_OBJECTS:
+                raise Incomparable
+            return iter((len(item), *item, *(item.values() if issubclass(kind, dict) else ())))
+        # Only an instance of Python's own classes has all its state in its dict.
+        if all(c.__flags__ & _PLAIN_CLASS and not vars(c).get("__slots__") for c in kind.__mro__[:-1]):
+            if kind.__new__ is object.__new__ and hasattr(item, "__dict__"):
+                self._code[kind] = None
+                return self._parts(vars(item))
+        elif kind is types.SimpleNamespace:
+            return self._parts(vars(item))
+        raise Incomparable

@@ -1,0 +1,341 @@
+"""Choose which calls of a model's blocks are run and which are copied, and check that this was right.
+
+A call is copied only if its `Likeness` equals that of a call that was run, and that changed no state, read no
+value and drew no number in Python. Backward is copied from a later block, so the last of each kind is run.
+Whatever cannot be known beforehand is checked when it happens. `Unlike` then ends the capture.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import pickle
+import random
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fxmem._torch import dispatch
+from fxmem._torch import rewrite as private
+from fxmem._torch.compiler import inside
+from fxmem._torch.switches import read_switches
+from fxmem.capture.recorder.data_dependent import Guesser
+from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.repeats.calls import Books, Call, Group
+from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, Unread, numbers_of
+from fxmem.capture.repeats.script import Mark
+from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
+from fxmem.graph import Operation, Phase, Storage
+from fxmem.step import Step
+
+FEWEST_BLOCKS = 6  # in a stack; three or four of them are run anyway
+_MOST_GROUPS = 16  # in one turn of the loop; with more, few calls are alike
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+
+logger = logging.getLogger("fxmem")
+_T = TypeVar("_T")
+Install = Callable[[Recorder, Callable[[], bool]], Callable[[], contextlib.AbstractContextManager[None]]]
+
+
+def stacks_in(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """Yield the members of each outermost container in which one class of blocks stands many times."""
+    members = list(module.children())
+    classes = Counter(
+        type(each) for each in members if private.children(each) or any(dispatch.own_tensors(each))
+    )
+    if isinstance(module, _CONTAINERS) and max(classes.values(), default=0) >= FEWEST_BLOCKS:
+        yield members
+    else:
+        for member in members:
+            yield from stacks_in(member)
+
+
+def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> _T:
+    """Make a capture in which alike blocks are copied, or else a plain one.
+
+    `record` gets a function to call with its recorder, and with a test of whether it has compiled anything.
+    The result surrounds each turn of its loop.
+    """
+    model, options = step.model, step.options
+    stacks = list(stacks_in(model)) if isinstance(model, nn.Module) else []
+    is_compiled = stacks and (
+        options.compile or any(is_compiled_in_place(m) or inside(m) for m in model.modules())
+    )
+    if stacks and not (is_compiled or guesser.real_values or options.parallel is not None):
+        taught = (vars(module).get("forward") for module in model.modules())
+        found = (
+            each.likeness()
+            for each in taught
+            if type(each).__module__.startswith("fxmem.") and hasattr(each, "likeness")
+        )
+        saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
+        try:
+            return record(lambda *given: Repeats(*given, model, stacks).turn)
+        except Unlike as reason:
+            logger.debug("Every block is run, since %s.", reason)
+        for notes, before in saved:
+            notes.clear()
+            notes.update(before)
+        vars(guesser).update(vars(Guesser(guesser.scenario, guesser.real_values)))
+    return record(lambda *_: contextlib.nullcontext)
+
+
+class Repeats:
+    """Stands between the blocks of a model, whose tensors are stand-ins, and their callers."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        compiles: Callable[[], bool],
+        model: nn.Module,
+        stacks: list[list[nn.Module]],
+    ) -> None:
+        self._recorder, self._thread = recorder, threading.get_ident()
+        self._compiles = compiles
+        self._around = Surroundings(model)
+        self._copiable: dict[nn.Module, bool] = {}  # of the blocks that are followed
+        self._owners: dict[Storage, nn.Module] = {}
+        self._books: Books | None = None  # during a turn
+        self._groups: list[Group] = []
+        self._last_output: Storage | None = None
+        self._is_inside = self.has_intervened = False
+        for stack in stacks:
+            self._around.numbers |= numbers_of(stack)
+            self._choose(stack)
+        self._install(recorder.exits)
+
+    def _choose(self, stack: list[nn.Module]) -> None:
+        kinds: list[Any] = []
+        later: list[Any] = []  # the kinds whose backward will have been seen between two blocks
+        for block in stack:
+            try:
+                kinds.append(Likeness(self._around, block).key)
+            except Incomparable:
+                kinds.append(None)
+        copiable = {}
+        for block, kind, following in reversed(list(zip(stack, kinds, [*kinds[1:], None], strict=True))):
+            if kind is not None:
+                copiable[block] = following is not None and kind in later
+                if following is not None and not copiable[block]:
+                    later.append(kind)
+        if sum(copiable.values()) > 1:
+            self._copiable |= copiable
+
+    def _install(self, exits: contextlib.ExitStack) -> None:
+        """transformers' checkpointing lies around a block's usual call, in its class's own `__call__`."""
+        outer = {type(block) for block in self._copiable if vars(block).get("gradient_checkpointing")}
+        outer = {cls for cls in outer if cls.__call__ is not nn.Module.__call__}
+        for cls in outer:
+            exits.enter_context(for_this_thread(cls, "__call__", self._of_class))
+        for block in self._copiable:
+            if type(block) not in outer:
+                attributes = vars(block)
+                call = attributes[dispatch.CALL_OVERRIDE]
+                attributes[dispatch.CALL_OVERRIDE] = functools.partial(self._call, block, call)
+
+    def _of_class(self, original: Any, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(block, functools.partial(original, block), *args, **kwargs)
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Surround one call of the loop."""
+        tracker = self._recorder.tracker
+        first, readings = len(tracker.operations), tracker.readings
+        self._books, self._groups = Books(self._recorder), []
+        try:
+            yield
+            if self._compiles():
+                raise Unlike("the step compiles")
+            if any(group.copied for group in self._groups):
+                if tracker.readings != readings:
+                    raise Unlike("the step reads how much memory is in use")
+                tracker.settle()
+                self._finish(tracker.operations[first:], self._books.moved)
+        except (Exception, SystemExit) as error:
+            if self.has_intervened:
+                raise Unlike("the step fails") from error
+            raise
+        finally:
+            self._books, self._groups, self._last_output = None, [], None
+
+    def _call(self, block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not self._may_follow(block):
+            return run(*args, **kwargs)
+        previous, self._last_output = self._last_output, None
+        try:
+            like = Likeness(self._around, block, args, kwargs)
+            group, chained = self._group(like, (*args, *kwargs.values()))
+        except Incomparable:
+            like = group = None  # type: ignore[assignment]
+        if group is None or (group.run and group.forward is None):
+            del like
+            return run(*args, **kwargs)
+        assert self._books is not None
+        call, given = (
+            Call(self._books, group, self._around.paths[block], like, chained),
+            like.tensors[chained],
+        )
+        if group.run and self._copiable[block] and call.storages[chained] is previous:
+            return self._copy(block, call, like, given)
+        self._is_inside = True
+        try:
+            return self._run(block, call, like, given, functools.partial(run, *args, **kwargs), args, kwargs)
+        finally:
+            self._is_inside = False
+
+    def _may_follow(self, block: nn.Module) -> bool:
+        return bool(
+            self._books is not None
+            and block in self._copiable
+            and not self._is_inside
+            and threading.get_ident() == self._thread
+            and self._recorder.call_stack.stack
+            and dispatch.current_autograd_node() is None
+            and dispatch.count_modes() == 1
+            and private.saved_tensor_hooks_allowed()
+            and not private.saved_tensor_hooks()
+            and not private.has_global_call_hooks()
+        )
+
+    def _group(self, like: Likeness, arguments: tuple[Any, ...]) -> tuple[Group, int]:
+        """Return the group of a call, and the position of the argument that one block hands to the next."""
+        given, builder = like.tensors[: like.arguments], self._recorder.builder
+        tracked = [index for index, tensor in enumerate(given) if tensor.requires_grad] or [0]
+        own = (tensor for tensor in like.tensors[like.arguments :] if tensor.requires_grad)
+        if len(tracked) > 1 or not given or not any(each is given[tracked[0]] for each in arguments):
+            raise Incomparable
+        if not all(map(dispatch.has_one_gradient_hook, own)):  # the one that names its gradient
+            raise Incomparable
+        shared = like.storages()[: like.arguments]
+        del shared[tracked[0]]
+        missing = builder and [builder.known_source(tensor._fxmem) is None for tensor in like.tensors]
+        key = shared, missing, like.learnt(), _settings(), like.key
+        for group in self._groups:
+            if group.is_open and group.key == key:
+                return group, tracked[0]
+        if len(self._groups) >= _MOST_GROUPS:
+            raise Incomparable
+        self._groups.append(Group(key))
+        return self._groups[-1], tracked[0]
+
+    def _copy(self, block: nn.Module, call: Call, like: Likeness, given: Any) -> Any:
+        group = call.group
+        for tensor in like.tensors[like.arguments :]:
+            storage = tensor._fxmem.allocation.storage
+            if tensor.requires_grad and self._owners.setdefault(storage, block) is not block:
+                raise Unlike("blocks share a weight")
+        self.has_intervened = True
+        group.copied.append(call)
+        for notes, learnt in zip(like.notes, group.learns, strict=True):
+            notes.update(learnt)
+        output = call.copy(given)
+        self._last_output = output._fxmem.allocation.storage
+        wrapping = group.output[1]
+        return output if wrapping is None else wrapping[0](output if is_it else None for is_it in wrapping[1])
+
+    def _run(
+        self, block: nn.Module, call: Call, like: Likeness, given: Any, run: Any, *arguments: Any
+    ) -> Any:
+        recorder, group = self._recorder, call.group
+        is_first, storages, settings = not group.run, like.storages(), _settings()
+        group.run.append(call)
+        like.tensors.clear()  # the block may let go of some
+        numbers = [(attributes, name, attributes[name]) for attributes, name in like.numbers if is_first]
+        self.has_intervened |= bool(numbers)
+        mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, _generators()), like.learnt()
+        unread = Unread()
+        try:
+            for attributes, name, _ in numbers:
+                attributes[name] = unread
+            result = run()
+        finally:
+            for attributes, name, number in numbers:
+                if attributes.get(name) is unread:
+                    attributes[name] = number
+        try:
+            output, wrapping = _unwrapped(result)
+            script, made = call.take_down(mark, given, output)
+            after = Likeness(self._around, block, *arguments)
+            if (
+                (after.key, after.storages()) != (like.key, storages)
+                or outside != (recorder.guesser.asked, _generators())
+                or settings != _settings()
+                or any(attributes[name] != number for attributes, name, number in numbers)
+            ):
+                raise Incomparable
+            if is_first:
+                group.forward, group.output = script, (made, wrapping)
+                group.learns = [
+                    {key: item for key, item in now.items() if key not in old or old[key] is not item}
+                    for old, now in zip(learnt, after.learnt(), strict=True)
+                ]
+            elif group.forward is None or not script.is_like(group.forward):
+                raise Incomparable
+            self._last_output = output._fxmem.allocation.storage
+        except Incomparable:
+            if group.copied:
+                raise Unlike("blocks that looked alike ran differently") from None
+            group.forward = None
+        return result
+
+    def _finish(self, operations: list[Operation], moved: dict[Storage, Operation]) -> None:
+        """Check that the rest of the step kept out of the blocks, and release what their passes have not."""
+        groups = [group for group in self._groups if group.copied]
+        inside = {op for group in groups for call in (*group.run, *group.copied) for op in call.operations}
+        copied = {op for group in groups for call in group.copied for op in call.operations}
+        weights, inner = set(self._owners), set[Storage]()
+        weights &= {storage for group in groups for call in group.copied for storage in call.own}
+        waiting: list[tuple[list[Storage], list[Storage]]] = []
+        for group in groups:
+            assert group.forward is not None
+            if any(call.owes_backward for call in (*group.run, *group.copied)) and not group.is_open:
+                raise Unlike("backward reaches only some blocks")
+            made = set(group.forward.made) - {group.output[0].storage}
+            inner.update(call.storages[at] for call in group.run for at in made)
+            for at in sorted(made - group.forward.released.keys()):
+                if unseen := [call.storages[at] for call in group.copied if at not in call.released]:
+                    waiting.append(([call.storages[at] for call in group.run], unseen))
+        ends: dict[Storage, Operation] = {}
+        for op in operations:
+            if op not in copied:
+                if op.phase is not Phase.OPTIMIZER and not weights.isdisjoint(op.reads):
+                    raise Unlike("a block's weight is used outside it")
+                if op not in inside and not inner.isdisjoint(op.reads):
+                    raise Unlike("a block's activation is used outside it")
+                if waiting:
+                    ends.update(dict.fromkeys(op.releases, op))
+            if not moved.keys().isdisjoint(op.releases):
+                op.releases = tuple([s for s in op.releases if moved.get(s, op) is op])
+        for seen, unseen in waiting:  # such as the weights in autocast's cache
+            (end, *others) = set(map(ends.get, seen))
+            if end is None or others:
+                raise Unlike("blocks leave tensors behind")
+            end.releases += tuple(unseen)
+
+
+def _unwrapped(result: Any) -> tuple[Any, Any]:
+    """Return a block's output, and the class and form of the sequence that it stands in, if any."""
+    if type(result) not in (tuple, list):
+        return result, None
+    parts = [part for part in result if part is not None]
+    if len(parts) != 1:
+        raise Incomparable
+    return parts[0], (type(result), [part is not None for part in result])
+
+
+def _settings() -> Any:
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
+    return autocast, modes, private.function_modes(), read_switches()
+
+
+def _generators() -> Any:
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and pickle.dumps(numpy.random.get_state())

@@ -1,0 +1,209 @@
+"""A capture that copies blocks equals the plain one, operation for operation."""
+
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.workloads import llama_model
+from fxmem.capture import record_all
+from fxmem.capture.repeats import stacks
+from fxmem.graph import operation, operations_of
+from fxmem.recipes import Recipe, Region
+from fxmem.rewrite.graph_module import apply
+from fxmem.step import Step
+
+WIDTH = 8
+SEEN = []
+
+
+def written_out(recording):
+    """All that a recording says, with numbers for storages. Releases between two operations have no order."""
+    numbers, rows = {}, []
+
+    def number(storage):
+        return numbers.setdefault(storage, len(numbers))
+
+    def value(item):
+        if isinstance(item, torch.Tensor):
+            return item.shape, item.stride(), item.storage_offset(), item.dtype
+        return tuple(map(value, item)) if isinstance(item, tuple) else item
+
+    operations = operations_of(recording.graph)[0]
+    assert operations == [operation(node) for node in recording.graph.nodes]
+    for op in (*recording.warmup, *operations):
+        named = [list(map(number, each)) for each in (op.allocates, op.reads, op.writes, op.tracks)]
+        facts = op.scratch, op.empties_cache, op.recomputed, op.caller, op.differentiated
+        rows.append((op.target, op.phase, op.site, *named, sorted(map(number, op.releases)), *facts))
+    rows += [(s.nbytes, s.category, s.site, s.name, s.counted, s.has_graph, value(s.value)) for s in numbers]
+    for node in recording.graph.nodes:
+        arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: source.name)
+        rows.append((node.name, node.target, repr(arguments), value(node.meta.get("val"))))
+    return [*rows, recording.warnings]
+
+
+def copies_in(make, example, **keywords):
+    """Check a step against its plain capture. Return how many of its blocks' calls were copied."""
+    found, copies = [], []
+    with pytest.MonkeyPatch.context() as patch:
+        copy_call, start = stacks.Repeats._copy, stacks.Repeats.__init__
+        patch.setattr(stacks.Repeats, "_copy", lambda *args: copies.append(None) or copy_call(*args))
+        patch.setattr(stacks.Repeats, "__init__", lambda *args: copies.clear() or start(*args))
+        patch.setattr(stacks.logger, "debug", lambda *args: copies.clear() or print(*args))
+        for fewest in (stacks.FEWEST_BLOCKS, 10**6):
+            patch.setattr(stacks, "FEWEST_BLOCKS", fewest)
+            captures = record_all(Step.parse(make(), example, keywords))
+            found.append([row for each in (*captures.branches, *captures.worse) for row in written_out(each)])
+    for index, (fast, plain) in enumerate(itertools.zip_longest(*found)):
+        assert fast == plain, index
+    return len(copies)
+
+
+BODIES = {
+    "residual": lambda b, x: x + b.second(F.gelu(b.first(b.norm(x)))),
+    "plain": lambda b, x: b.second(b.first(x).tanh()),
+    "saves its output": lambda b, x: (x + b.second(b.first(x))).relu(),
+    "drops its input": lambda b, x: b.norm(b.second(F.dropout(b.first(x * 2), 0.1))),
+    "splits": lambda b, x: x + b.second(torch.cat(b.first(x).chunk(2, -1)[::-1], -1)),
+    "checkpoints": lambda b, x: x + checkpoint(lambda h: b.second(b.first(h).sin()), x, use_reentrant=False),
+}
+
+
+class Block(nn.Module):
+    def __init__(self, body, layer_idx):
+        super().__init__()
+        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
+        self.norm, self.body, self.layer_idx, self.window = nn.LayerNorm(WIDTH), body, layer_idx, None
+
+    def forward(self, x, scale=None):
+        x = self.body(self, x if scale is None else x * scale)
+        return x.cumsum(1) if self.window else x
+
+
+class Model(nn.Module):
+    def __init__(self, body=BODIES["residual"], between=None, depth=7):
+        super().__init__()
+        self.embed, self.head, self.between = nn.Linear(4, WIDTH), nn.Linear(WIDTH, 3), between
+        self.blocks = nn.ModuleList(Block(body, index) for index in range(depth))
+
+    def forward(self, x):
+        x, scale, kept = self.embed(x), torch.ones(WIDTH, device=x.device), []
+        for index, block in enumerate(self.blocks):
+            x = block(x, scale=scale) if self.between is None else self.between(block, x, index, kept)
+        return self.head(x).sum() + sum(each.sum() for each in kept if each.requires_grad)
+
+
+def own_step(model, batch, optimizer):
+    loss = model(batch)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
+X = torch.randn(2, 5, 4)
+LOOPS = [
+    {},
+    {"autocast": torch.bfloat16},
+    {"accumulation": 2},
+    {"training": False},
+    {"step": own_step},
+    {"dtype": torch.bfloat16},
+]
+
+
+@pytest.mark.parametrize("seed", range(len(BODIES)))
+def test_alike_blocks_are_copied(seed):
+    draw, body = random.Random(seed), list(BODIES.values())[seed]
+    between = draw.choice([None, lambda block, x, *_: block(x)])
+    keywords = {"device": draw.choice(["cpu", "cuda"]), "optimizer": "sgd", **LOOPS[seed]}
+    assert copies_in(lambda: Model(body, between), X, **keywords) >= 6
+
+
+def changed(change, **keywords):
+    def make():
+        model = Model(**keywords)
+        change(model.blocks)
+        return model
+
+    return make
+
+
+def tie(blocks):
+    blocks[2].first.weight = blocks[3].first.weight
+
+
+def alternate(blocks):
+    for block in blocks[::2]:
+        block.window = 4
+
+
+def keeping(block, x):
+    block.last = block.first(x)
+    return block.last.sin()
+
+
+def counting(block, x):
+    SEEN.append(None)
+    return block.first(x).repeat(2, 1, 1)[:2] if len(SEEN) % 7 == 4 else block.first(x)
+
+
+def flagging(block, x, index, _):
+    block.window = index == 3
+    return block(x)
+
+
+def only_in(index, function):
+    return lambda block, x, at, kept: function(block, x, kept) if at == index else block(x)
+
+
+LOOKALIKES = {
+    "dtype": changed(lambda blocks: blocks[3].norm.bfloat16(), body=lambda b, x: b.first(x) * b.norm.weight),
+    "frozen": changed(lambda blocks: blocks[3].first.requires_grad_(False)),
+    "eval": changed(
+        lambda blocks: blocks[3].eval(), body=lambda b, x: F.dropout(b.first(x), 0.5, b.training)
+    ),
+    "hook": changed(lambda blocks: blocks[3].first.register_forward_hook(lambda _, __, y: y.exp())),
+    "windows": changed(alternate, depth=10),
+    "shared weight": changed(tie),
+    "layer_idx": lambda: Model(lambda b, x: b.first(x).exp() if b.layer_idx == 3 else b.first(x)),
+    "table": lambda: Model(lambda b, x: b.first(x).repeat((1, 1, 1, 2, 1, 1, 1)[b.layer_idx], 1, 1)[:2]),
+    "attribute": lambda: Model(keeping),
+    "global": lambda: Model(counting),
+    "stochastic depth": lambda: Model(lambda b, x: x + b.first(x) if random.random() < 0.9 else x * 2),
+    "flag": lambda: Model(between=flagging),
+    "hidden states": lambda: Model(between=lambda block, x, _, kept: kept.append(x.detach()) or block(x)),
+    "side loss": lambda: Model(between=only_in(3, lambda block, x, kept: kept.append(x) or block(x))),
+    "first side loss": lambda: Model(between=only_in(1, lambda block, x, kept: kept.append(x) or block(x))),
+    "penalty": lambda: Model(between=only_in(3, lambda b, x, kept: kept.append(b.first.bias * 2) or b(x))),
+    "skip": lambda: Model(between=only_in(3, lambda block, x, _: block(x) + x)),
+    "twice": lambda: Model(between=only_in(3, lambda block, x, _: block(block(x)))),
+    "detached": lambda: Model(between=only_in(3, lambda block, x, _: block(x.detach()))),
+    "cut off": lambda: Model(between=only_in(3, lambda b, x, _: checkpoint(b, x, use_reentrant=True))),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_blocks_that_only_look_alike(name):
+    copies = copies_in(LOOKALIKES[name], X, device="cuda", optimizer=None)
+    assert copies or name not in ("dtype", "frozen", "hook", "windows", "hidden states")
+
+
+@pytest.mark.parametrize("way", ["plain", "cache", "checkpointing", "regions"])
+def test_a_llama(way):
+    pytest.importorskip("transformers")
+    with torch.device("meta"):
+        model = llama_model(16, 32, 6, 2, 1, 50, use_cache=way == "cache")
+    if way == "checkpointing":
+        model.gradient_checkpointing_enable()
+    regions = Recipe(tuple(Region(f"model.layers.{index}") for index in range(6)))
+    ids = torch.zeros(2, 8, dtype=torch.long)
+    make = (lambda: apply(model, regions)) if way == "regions" else lambda: copy.copy(model)
+    copies = copies_in(make, {"input_ids": ids, "labels": ids}, device="cuda", optimizer=None)
+    assert bool(copies) == (way != "cache")
