@@ -43,13 +43,45 @@ def measure(name):
     return {"peak": peak, "torch": torch.__version__, "threads": torch.get_num_threads()}
 
 
+def within_budget(name, share):
+    """Return the budget, the transformed and compiled step's true peak, and its gradients' largest error."""
+
+    def make():  # compiled dropout draws other numbers than eager's
+        case = maker(name)()
+        for module in case.model.modules():
+            if isinstance(module, torch.nn.Dropout):
+                module.p = 0.0
+        return case
+
+    def lean(case):
+        return fxmem.transform(case.model, plan=plan, compile=True)
+
+    case, plain = build(make), build(make)
+    plan = fxmem.plan(case.model, case.inputs, budget=share, device="cpu", compile=True, **case.step)
+    torch.compiler.reset()
+    peak = true_peak(trainer(make, lean))
+    case.loss_of(case.evaluate(lean(case))).backward()
+    plain.loss_of(plain.evaluate(plain.model)).backward()
+    ours, theirs = (torch.cat([p.grad.flatten() for p in each.model.parameters()]) for each in (case, plain))
+    return plan.budget_bytes, peak, float((ours - theirs).norm() / theirs.norm())
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="a workload, or library/name of the zoo")
     parser.add_argument("--measure", action="store_true", help="only run the real steps that are not stored")
+    parser.add_argument("--budget", metavar="SHARE", help="plan for one such as 80%%, and really run that")
     arguments = parser.parse_args()
     names = arguments.names or [*WORKLOADS, *ZOO]
     stored = json.loads(STORED.read_text()) if STORED.exists() else {}
+    if arguments.budget:
+        for name in arguments.names or WORKLOADS:
+            budget, peak, error = within_budget(name, arguments.budget)
+            print(
+                f"{name}: {peak / MIB:.2f} of {budget / MIB:.2f} MiB, gradients within {error:.1e}",
+                flush=True,
+            )
+        return
     if arguments.measure:
         for name in (name for name in names if name not in stored):
             start, stored[name] = time.process_time(), measure(name)
