@@ -1,10 +1,18 @@
-"""A transformer and a CNN that are small enough for the tests, in torch alone."""
+"""Models that are small enough for the tests, and the layouts under which real ranks have trained them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from benchmarks.workloads import Case, classifier
+import fxmem
+from benchmarks.workloads import Case, build, classifier, language_model, llama_model
+from fxmem import DDP, FSDP, Mesh
 
 
 class Block(nn.Module):
@@ -21,12 +29,13 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, width=64, depth=4, vocabulary=301):
+    def __init__(self, width=64, depth=4, vocabulary=301, tied=True):
         super().__init__()
         self.embedding = nn.Embedding(vocabulary, width)
         self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
         self.head = nn.Linear(width, vocabulary, bias=False)
-        self.head.weight = self.embedding.weight
+        if tied:
+            self.head.weight = self.embedding.weight
 
     def forward(self, tokens):
         x = self.embedding(tokens)
@@ -77,3 +86,87 @@ def cnn(batch=4, side=16):
 def narrow_cnn():
     """Its weights outweigh its activations."""
     return cnn(2, 4)
+
+
+def untied(batch=2, length=32, depth=2):
+    tokens = torch.randint(301, (batch, length))
+    return Case(Transformer(depth=depth, tied=False), tokens, tokens, token_loss)
+
+
+def deep():
+    return untied(8, depth=4)
+
+
+def llama():
+    return language_model(llama_model(64, 176, 2, 4, 4, 500, use_cache=False), 2, 32)
+
+
+def experts():
+    """Each token goes to all four experts, so that the routing does not depend on the weights."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 500}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
+    config = transformers.Qwen3MoeConfig(
+        **sizes, **heads, num_experts=4, num_experts_per_tok=4, use_cache=False
+    )
+    return language_model(transformers.Qwen3MoeForCausalLM(config), 2, 32)
+
+
+@dataclass(frozen=True)
+class Run:
+    """A case, and how four ranks train it. `make` must be a function at the top of a module."""
+
+    make: Callable[[], Case]
+    parallel: Any
+    accumulation: int = 1
+    plan: fxmem.Plan | None = None
+
+    def step(self, case):
+        return {**case.step, "parallel": self.parallel, "accumulation": self.accumulation, "device": "cpu"}
+
+    def model(self, case):
+        return case.model if self.plan is None else fxmem.transform(case.model, plan=self.plan)
+
+    def planned(self, budget):
+        case = build(self.make)
+        return replace(self, plan=fxmem.plan(case.model, case.inputs, budget=budget, **self.step(case)))
+
+    def predicted_peak(self, rank):
+        case, mesh = build(self.make), getattr(self.parallel, "mesh", self.parallel)
+        step = {**self.step(case), "parallel": replace(mesh, rank=rank) if isinstance(mesh, Mesh) else mesh}
+        return fxmem.analyze(self.model(case), case.inputs, **step).peak_bytes
+
+
+RANKS = 4
+MEASURED = Path(__file__).parents[1] / "tests" / "capture" / "parallel" / "gloo-ranks.json"
+PLAN = {"embedding": "embedding_rowwise", "head": "colwise_gather_output"}
+PLAN |= {f"blocks.*.{name}": "colwise" for name in ("qkv", "up")}
+PLAN |= {f"blocks.*.{name}": "rowwise" for name in ("out", "down")}
+_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+_VIEWS = {"gradient_as_bucket_view": True}
+RUNS = {
+    "DDP": Run(short_transformer, DDP(4)),
+    "DDP, CNN": Run(narrow_cnn, DDP(4)),
+    "DDP, bucket views, no_sync": Run(short_transformer, DDP(4, **_VIEWS, no_sync=True), 4),
+    "DDP, unused parameters": Run(short_transformer, DDP(4, find_unused_parameters=True)),
+    "FSDP": Run(short_transformer, FSDP(4)),
+    "FSDP, CNN": Run(narrow_cnn, FSDP(4)),
+    "FSDP, root alone": Run(short_transformer, FSDP(4, units=[])),
+    "FSDP, kept whole": Run(short_transformer, FSDP(4, reshard_after_forward=False)),
+    "FSDP, resharded to 2": Run(short_transformer, FSDP(4, reshard_after_forward=2)),
+    "FSDP, bf16, no_sync": Run(short_transformer, FSDP(4, mp_policy=_BF16, no_sync=True), 4),
+    "hybrid sharding": Run(untied, Mesh(replicate=2, shard=2), 2),
+    "tensor": Run(untied, Mesh(tensor=4, tp_plan=PLAN)),
+    "tensor, sequence and loss": Run(
+        untied, Mesh(tensor=4, tp_plan=PLAN, sequence_parallel=True, loss_parallel=True)
+    ),
+    "shard x tensor": Run(untied, Mesh(shard=2, tensor=2, tp_plan=PLAN)),
+    "1F1B": Run(deep, Mesh(pipeline=4, micro_batches=8)),
+    "GPipe": Run(deep, Mesh(pipeline=4, schedule="gpipe")),
+    "pipeline x shard": Run(deep, Mesh(shard=2, pipeline=2, micro_batches=4)),
+    "pipeline x tensor": Run(deep, Mesh(tensor=2, pipeline=2, tp_plan=PLAN)),
+    "Llama, tensor": Run(llama, Mesh(tensor=4)),
+    "Llama, shard x tensor": Run(llama, Mesh(shard=2, tensor=2)),
+    "Qwen3-MoE, shard and expert": Run(experts, Mesh(shard=4, expert=2)),
+}

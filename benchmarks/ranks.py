@@ -1,6 +1,6 @@
-"""The true peak of the first of two real CPU ranks, which talk through gloo on the loopback interface.
+"""The true peak of each of four real CPU ranks, which talk through gloo on the loopback interface.
 
-Only the choice of options and of regions comes from fxmem.
+They are set up with torch and transformers alone. Only the choice of options and regions comes from fxmem.
 """
 
 import contextlib
@@ -11,129 +11,147 @@ import os
 import socket
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp, pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, parallel
 
 import fxmem
 from benchmarks.meter import peak_and_remainder
-from benchmarks.workloads import Case, build
+from benchmarks.parallel_cases import RANKS
+from benchmarks.workloads import build
 
-RANKS = 2
-LIMITS = {fxmem.DDP: 0.03, fxmem.FSDP: 0.05, fxmem.FSDP1: 0.02}  # on a prediction's error
+_BLOCKS = ("Block", "Residual", "LlamaDecoderLayer", "Qwen3MoeDecoderLayer")
 _ATTEMPTS = 30
-_SCALARS = 1024  # bytes that torch's caches may keep
+_SCALARS = 2048  # bytes that torch's caches may keep
 
 
-@dataclass(frozen=True)
-class Run:
-    """A case, and how two ranks train it. `make` must be a function at the top of a module."""
-
-    make: Callable[[], Case]
-    parallel: Any
-    units: tuple[str, ...] = ()  # the names of the classes that `fully_shard` is called on
-    accumulation: int = 1
-    plan: fxmem.Plan | None = None
-
-    def step(self, case):
-        return {**case.step, "parallel": self.parallel, "accumulation": self.accumulation, "device": "cpu"}
-
-    def model(self, case):
-        return case.model if self.plan is None else fxmem.transform(case.model, plan=self.plan)
-
-    def planned(self, budget):
-        case = build(self.make)
-        return replace(self, plan=fxmem.plan(case.model, case.inputs, budget=budget, **self.step(case)))
-
-    def predicted_peak(self):
-        case = build(self.make)
-        return fxmem.analyze(self.model(case), case.inputs, **self.step(case)).peak_bytes
+def _split(model, ranks, mesh):
+    """Tensor parallelism for `parallel_cases.Transformer`."""
+    stream = Shard(1) if mesh.sequence_parallel else Replicate()
+    logits = Shard(-1) if mesh.loss_parallel else Replicate()
+    plan = {
+        "embedding": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=stream),
+        "head": parallel.ColwiseParallel(
+            input_layouts=stream, output_layouts=logits, use_local_output=not mesh.loss_parallel
+        ),
+    }
+    for first, second in (("qkv", "out"), ("up", "down")):
+        plan[f"blocks.*.{first}"] = parallel.ColwiseParallel(input_layouts=stream)
+        plan[f"blocks.*.{second}"] = parallel.RowwiseParallel(output_layouts=stream)
+    held = {
+        path: style for path, style in plan.items() if list(getattr(model, path.split(".")[0]).parameters())
+    }
+    parallel.parallelize_module(model, ranks, held)
 
 
-def _replicate(model, options):
-    keywords = {key: value for key, value in vars(options).items() if key not in ("world_size", "no_sync")}
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, **keywords)
-    return wrapped, wrapped.no_sync
+def _as_transformers_does(model, ranks, mesh):
+    from transformers.distributed import DistributedConfig, expert_parallel, tensor_parallel
+
+    config = DistributedConfig(tp_size=mesh.tensor, fsdp_size=mesh.shard, ep_size=mesh.expert)
+    split, experts, _ = model._resolve_parallel_plans(config)
+    tensor_parallel.apply_tensor_parallelism(model, ranks["tensor"], split)
+    if experts:
+        sparse = init_device_mesh(
+            "cpu", (RANKS // mesh.expert, mesh.expert), mesh_dim_names=("rest", "expert")
+        )
+        expert_parallel.apply_expert_parallelism(model, sparse["expert"], ranks["tensor"], experts)
+        for layer in model.model.layers:
+            fsdp.fully_shard(layer.mlp.experts, mesh=sparse["rest"])
 
 
-def _shard(model, options, units):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-
-    mesh = init_device_mesh("cpu", (RANKS,))
-    for module in (*(each for each in reversed([*model.modules()]) if type(each).__name__ in units), model):
-        fully_shard(
+def _shard(model, ranks, mesh):
+    after = False if mesh.pipeline > 1 else mesh.reshard_after_forward
+    blocks = [each for each in model.modules() if type(each).__name__ in _BLOCKS and mesh.units is None]
+    for module in (*blocks, model):
+        fsdp.fully_shard(
             module,
-            mesh=mesh,
-            reshard_after_forward=options.reshard_after_forward,
-            mp_policy=options.mp_policy or MixedPrecisionPolicy(),
+            mesh=ranks[("replicate", "shard") if mesh.replicate > 1 else "shard"],
+            reshard_after_forward=after,
+            mp_policy=mesh.mp_policy or fsdp.MixedPrecisionPolicy(),
         )
 
-    @contextlib.contextmanager
-    def no_sync():
-        model.set_requires_gradient_sync(False)
-        yield
-        model.set_requires_gradient_sync(True)
 
-    return model, no_sync
+def _cut(model, stage, stages):
+    each = len(model.blocks) // stages
+    model.blocks = model.blocks[stage * each : (stage + 1) * each]
+    model.embedding = model.embedding if stage == 0 else nn.Identity()
+    model.head = model.head if stage == stages - 1 else nn.Identity()
 
 
-def _flatten(model, options, units):
-    from torch.distributed import fsdp
-
-    wrapped = fsdp.FullyShardedDataParallel(
+def _pipelined(case, model, ranks, mesh):
+    stage = pipelining.PipelineStage(
         model,
-        sharding_strategy=fsdp.ShardingStrategy[options.sharding_strategy],
-        auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: type(module).__name__ in units),
-        backward_prefetch=options.backward_prefetch and fsdp.BackwardPrefetch[options.backward_prefetch],
-        mixed_precision=options.mixed_precision,
-        device_id=torch.device("cpu"),
-        use_orig_params=options.use_orig_params,
+        ranks.get_local_rank("pipeline"),
+        mesh.pipeline,
+        torch.device("cpu"),
+        group=ranks.get_group("pipeline"),
     )
-    return wrapped, wrapped.no_sync
+    kind = pipelining.Schedule1F1B if mesh.schedule == "1f1b" else pipelining.ScheduleGPipe
+    schedule = kind(stage, mesh.micro_batches or mesh.pipeline, loss_fn=case.loss)
+    target = case.target if stage.is_last else None
+    return lambda: schedule.step(*[case.inputs] * stage.is_first, target=target, return_outputs=False)
 
 
-def _trainer(run):
-    case = build(run.make)
-    if isinstance(run.parallel, fxmem.DDP):
-        model, no_sync = _replicate(run.model(case), run.parallel)
-    elif isinstance(run.parallel, fxmem.FSDP1):
-        model, no_sync = _flatten(run.model(case), run.parallel, run.units)
+def _trainer(run, ranks):
+    case, mesh, passes = build(run.make), getattr(run.parallel, "mesh", run.parallel), None
+    model, case.model = run.model(case), None  # the original of a transformed copy holds whole weights
+    if isinstance(mesh, fxmem.DDP):
+        keywords = {key: value for key, value in vars(mesh).items() if key not in ("world_size", "no_sync")}
+        model = nn.parallel.DistributedDataParallel(model, **keywords)
     else:
-        model, no_sync = _shard(run.model(case), run.parallel, run.units)
-    case.model = None  # a transformed copy has been sharded, and the original still holds whole weights
+        if mesh.pipeline > 1:
+            _cut(model, ranks.get_local_rank("pipeline"), mesh.pipeline)
+        if hasattr(model, "tp_plan"):
+            _as_transformers_does(model, ranks, mesh)
+        elif mesh.tensor > 1:
+            _split(model, ranks["tensor"], mesh)
+        if mesh.is_sharded:
+            _shard(model, ranks, mesh)
+        passes = _pipelined(case, model, ranks, mesh) if mesh.pipeline > 1 else None
     optimizer = torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
     held = {}
 
-    def turn():
+    def accumulate():
         for left in reversed(range(run.accumulation)):
-            with no_sync() if left and run.parallel.no_sync else contextlib.nullcontext():
-                with torch.autocast("cpu", case.autocast) if case.autocast else contextlib.nullcontext():
-                    held["output"] = case.evaluate(model)
-                    held["loss"] = case.loss_of(held["output"])
+            syncs = not (left and mesh.no_sync)
+            if isinstance(model, fsdp.FSDPModule):
+                model.set_requires_gradient_sync(syncs)
+            with model.no_sync() if not syncs and isinstance(mesh, fxmem.DDP) else contextlib.nullcontext():
+                held["output"] = case.evaluate(model)
+                held["loss"] = case.loss_of(held["output"])
                 (held["loss"] / run.accumulation).backward()
+
+    def turn():
+        with parallel.loss_parallel() if getattr(mesh, "loss_parallel", False) else contextlib.nullcontext():
+            (passes or accumulate)()
         optimizer.step()
         optimizer.zero_grad()
 
     return turn
 
 
-def _peak(run):
-    """Measure until the first rank's profiler has seen every release.
+def _peaks(run):
+    """Measure until each rank's profiler has once seen every release.
 
     It misses those on gloo's threads, which are sometimes the last to let go of a buffer.
     """
+    mesh, names = getattr(run.parallel, "mesh", run.parallel), ("pipeline", "replicate", "shard", "tensor")
+    sizes = [getattr(mesh, name, RANKS if name == "replicate" else 1) for name in names]
+    ranks = init_device_mesh("cpu", tuple(sizes), mesh_dim_names=names)
+    peaks = torch.zeros(RANKS, dtype=torch.long)
     for _ in range(_ATTEMPTS):
-        peak, remainder = peak_and_remainder(lambda: _trainer(run))
-        unseen = torch.tensor(remainder)
-        dist.broadcast(unseen, 0)
-        if unseen <= _SCALARS:
-            return peak
-    raise RuntimeError(f"The profiler missed a release in each of {_ATTEMPTS} attempts at {run}.")
+        peak, remainder = peak_and_remainder(lambda: _trainer(run, ranks))
+        if remainder <= _SCALARS:
+            peaks[dist.get_rank()] = peak
+        dist.all_reduce(peaks, dist.ReduceOp.MAX)
+        if peaks.all():
+            break
+    return peaks.tolist()
 
 
 def _rank(rank, runs, folder, seconds):
@@ -147,25 +165,27 @@ def _rank(rank, runs, folder, seconds):
     store = dist.FileStore(str(folder / "store"), RANKS)
     limit = datetime.timedelta(seconds=seconds)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=limit)
-    peaks = []
-    for run in runs:
-        peaks.append(_peak(run))
+    peaks = {}
+    for name, run in runs.items():
+        peaks[name] = _peaks(run)
         gc.freeze()  # the meter collects garbage, and need not look through the libraries each time
+        if rank == 0:
+            print(name, peaks[name], flush=True)
     if rank == 0:
         (folder / "peaks.json").write_text(json.dumps(peaks))
     dist.destroy_process_group()
 
 
-def true_peaks(runs, seconds=600):
-    """Train each run on one pair of processes with a thread each. Return the first rank's peaks."""
+def true_peaks(runs, seconds=3600):
+    """Train each run on one set of processes with a thread each. A rank that was never measured has 0."""
     with tempfile.TemporaryDirectory() as name:
         folder, deadline = Path(name), time.monotonic() + seconds
-        pair = torch.multiprocessing.spawn(_rank, (list(runs), folder, seconds), RANKS, join=False)
+        ranks = torch.multiprocessing.spawn(_rank, (runs, folder, seconds), RANKS, join=False)
         try:
-            while not pair.join(timeout=1):
+            while not ranks.join(timeout=1):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"The ranks did not finish in {seconds} s.")
         finally:
-            for process in pair.processes:
+            for process in ranks.processes:
                 process.kill()
         return json.loads((folder / "peaks.json").read_text())

@@ -147,9 +147,9 @@ class Labels:
 
     def _end_backward(self, original: Any, state: Any) -> None:
         call_stack = self._recorder.call_stack
-        call_stack.outside = Phase.BACKWARD  # no autograd node is running
+        phase, call_stack.outside = call_stack.outside, Phase.BACKWARD  # no autograd node is running
         original(state)
-        call_stack.outside = Phase.OPTIMIZER
+        call_stack.outside = phase
 
 
 def check_dtypes(groups: Iterable[Any], paths: Mapping[nn.Module, str]) -> None:

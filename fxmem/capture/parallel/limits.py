@@ -92,6 +92,8 @@ def _of_tensor(model: nn.Module, mesh: Mesh) -> Iterator[str]:
         yield f"tensor={ranks} needs tp_plan= or parallelize=, since the model has no tp_plan of its own."
     if mesh.sequence_parallel and not find_blocks(model):
         yield "sequence_parallel needs repeated blocks, and the model has none. Pass parallelize=."
+    if mesh.sequence_parallel and (left := tensor.unsplit_in_blocks(model, styles)):
+        yield f"sequence_parallel needs a plan for all layers of a block, and it has none for {left}."
     if mesh.loss_parallel and tensor.head_of(model, styles) is None:
         yield 'loss_parallel needs a head that the plan splits, as with {"lm_head": "colwise"}.'
     for path, style in styles.items():
@@ -101,6 +103,8 @@ def _of_tensor(model: nn.Module, mesh: Mesh) -> Iterator[str]:
         elif style not in tensor.TORCH_STYLES:
             if style not in tensor.transformers_styles():
                 yield f"tp_plan gives {path} the style {style!r}; known are {', '.join(tensor.TORCH_STYLES)}."
+            elif mesh.sequence_parallel:
+                yield f"sequence_parallel cannot go with the style {style!r} of {path}, which needs it whole."
         elif style in (*tensor.COLWISE, *tensor.ROWWISE):
             layer = getattr(modules.get(path), "base_layer", modules.get(path))
             if not isinstance(layer, nn.Linear | nn.Embedding):

@@ -95,7 +95,7 @@ class MeshRank(Rank):
         if mesh.context > 1:
             loop.example_input, loop.target = self._split_context((loop.example_input, loop.target))
         sharing = mesh.shard * mesh.context
-        kept = ("shard", "tensor") if mesh.expert > 1 else ("shard",) * (self._shards or mesh.world_size == 1)
+        kept = ["shard"] * (self._shards or mesh.world_size == 1)
         dense = job.mesh(
             *kept, pipeline=mesh.pipeline, replicate=mesh.replicate, shard=sharing, tensor=mesh.tensor
         )
@@ -131,11 +131,12 @@ class MeshRank(Rank):
             sparse = self._job.mesh(
                 "shard", pipeline=mesh.pipeline, replicate=mesh.replicate, shard=sharing, expert=mesh.expert
             )
-            experts, ranks = (
-                tensor.spread_experts(self._model, sparse["expert"], dense["tensor"]),
-                sparse[data],
-            )
-            calls[:0] = [([each], ranks) for each in experts]
+            alike = 1 if mesh.sequence_parallel else mesh.tensor  # ranks that come with the same tokens
+            tokens = self._job.mesh("tensor", others=mesh.world_size // alike, tensor=alike)["tensor"]
+            calls[:0] = [
+                ([each], sparse[data])
+                for each in tensor.spread_experts(self._model, sparse["expert"], tokens)
+            ]
         fsdp.shard(self._job, self._root, calls, mesh)
 
     def _to_meta(self) -> dict[Any, list[tuple[dict[str, Any], str]]]:

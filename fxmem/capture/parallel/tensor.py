@@ -61,7 +61,7 @@ def parallelize(model: nn.Module, ranks: Any, mesh: Mesh) -> None:
         return
     modules, blocks, styles = dict(model.named_modules()), find_blocks(model), tensor_plan(model, mesh)
     head = head_of(model, styles)
-    gathers = _gatherers(modules, styles, blocks) if mesh.sequence_parallel else set()
+    gathers = _gatherers(styles, blocks) if mesh.sequence_parallel else set()
     for path, style in styles.items():
         weights = modules[path].parameters() if path in modules else [model.get_parameter(path)]
         if not all(weight.is_meta for weight in weights):
@@ -77,7 +77,7 @@ def parallelize(model: nn.Module, ranks: Any, mesh: Mesh) -> None:
             if made is not None:
                 private.module("tensor.parallel").parallelize_module(part, ranks, made, src_data_rank=None)
     if mesh.sequence_parallel:
-        _split_sequence(modules, gathers, blocks, styles, ranks, head)
+        _split_sequence(modules, gathers, blocks, ranks, head)
 
 
 def head_of(model: nn.Module, styles: Mapping[str, Any]) -> str | None:
@@ -132,17 +132,28 @@ def transformers_styles() -> Any:
         return {}
 
 
-def _gatherers(modules: Mapping[str, nn.Module], styles: Mapping[str, Any], blocks: list[str]) -> set[str]:
+def _gatherers(styles: Mapping[str, Any], blocks: list[str]) -> set[str]:
     """Return the parts of blocks, such as attention, that gather the sequence once for all their layers."""
     parents = {path.rpartition(".")[0] for path, style in styles.items() if style in COLWISE}
     return {path for path in parents if path.startswith(tuple(f"{block}." for block in blocks))}
+
+
+def unsplit_in_blocks(model: nn.Module, styles: Mapping[str, Any]) -> str | None:
+    """Return a linear layer that would see a part of the sequence, and so might its attention."""
+    modules, blocks = dict(model.named_modules()), find_blocks(model)
+    experts = [path.rpartition(".")[0] for path in expand(model, own_plan(model, "ep_plan"))]
+    covered = tuple(f"{path}." for path in (*styles, *experts, *_gatherers(styles, blocks)))
+    inside = tuple(f"{block}." for block in blocks)
+    layers = (f"{path}." for path, module in modules.items() if isinstance(module, nn.Linear))
+    return next(
+        (path[:-1] for path in layers if path.startswith(inside) and not path.startswith(covered)), None
+    )
 
 
 def _split_sequence(
     modules: Mapping[str, nn.Module],
     gathers: set[str],
     blocks: list[str],
-    styles: Mapping[str, Any],
     ranks: Any,
     head: str | None,
 ) -> None:
