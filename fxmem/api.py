@@ -17,6 +17,7 @@ from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
 from fxmem.analysis import predict
 from fxmem.analysis.mixed_batches import predict_batches
+from fxmem.analysis.prediction import with_smallest_shards
 from fxmem.analysis.waste import find_waste
 from fxmem.budgets import parse_budget
 from fxmem.capture import Measurement, measure_step
@@ -39,7 +40,7 @@ from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 from fxmem.rewrite.techniques import pinned_pages
 from fxmem.step import Step, StepKeywords
 from fxmem.training.run_budget import overruns
-from fxmem.training.steps import MISSING, recorded_stages, step_of
+from fxmem.training.steps import MISSING, as_in_the_job, recorded_stages, step_of
 
 if TYPE_CHECKING:
 
@@ -78,12 +79,12 @@ def analyze(
     4004000
     """
     with naming_the_line():
-        given = step_of(model, example_input, step, loader=loader)
+        given = as_in_the_job(step_of(model, example_input, step, loader=loader))
         run = RunOptions(evaluate, generate, resume)
         run.check(given)
         with pinned_pages.counting() as pinned:
             found, given = (predict(given), given) if batches is None else predict_batches(given, batches)
-        options = given.options
+        options, found = given.options, with_smallest_shards(found, given)
         return Report(
             found.with_run([*recorded_stages(model, given, run), *run.recorded_generation(given)]),
             accumulation=(given.trainer or options).accumulation,

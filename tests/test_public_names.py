@@ -31,7 +31,7 @@ FUNCTIONS = {
     "estimators.get_total_training_memory_transformers": "model batch_size sequence_length",
 }
 STEP = """--budget --json --output --batch --batch-size --length --input-shape --device --dtype --autocast
-    --optimizer --accumulation --inference --expandable-segments --ddp --fsdp"""
+    --optimizer --accumulation --inference --expandable-segments --ddp --fsdp --mesh"""
 CONFIG = "--mode --mixed-precision --chunked-loss --no-chunked-loss --offload --no-offload"
 FLAGS = {
     "analyze": f"{STEP} --advice",

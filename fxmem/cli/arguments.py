@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import importlib
 import re
+from typing import Any
 
+from fxmem._utils.units import parse_dtype
 from fxmem.capture.models.quantization import NAMES
 from fxmem.cli import diagnose
 from fxmem.cli.exit_status import Parser
 from fxmem.config import OptimizationMode
+from fxmem.errors import InputError
+from fxmem.parallel import Mesh
 
 _MODELS = (
     "a torchvision or timm name, a Hugging Face id, a config.json or its folder, or file.py:factory; "
@@ -46,6 +52,28 @@ def _layers(text: str) -> str | list[str]:
     if not names:
         raise argparse.ArgumentTypeError(f"{text!r} names no layer, as q_proj,v_proj does")
     return names[0] if names == ["all-linear"] else names
+
+
+def _mesh(text: str) -> Mesh:
+    """`Mesh`'s numbers, switches and schedule, and the dtypes of its `mp_policy`."""
+    known = [
+        f.name for f in dataclasses.fields(Mesh) if f.name not in ("tp_plan", "parallelize", "mp_policy")
+    ]
+    dtypes, words = ("param_dtype", "reduce_dtype"), {"": True, "true": True, "false": False}
+    given: dict[str, Any] = {}
+    try:
+        for entry in re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", text)) or [""]:
+            name, _, value = entry.partition("=")
+            if (name := name.replace("-", "_")) not in (*known, *dtypes):
+                raise InputError(f"{name!r} is none of {', '.join((*known, *dtypes))}")
+            given[name] = int(value) if re.fullmatch("[0-9]{1,7}", value) else words.get(value.lower(), value)
+        if policy := {name: parse_dtype(given.pop(name), name) for name in dtypes if name in given}:
+            given["mp_policy"] = importlib.import_module("torch.distributed.fsdp").MixedPrecisionPolicy(
+                **policy
+            )
+        return Mesh(**given)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def parser() -> argparse.ArgumentParser:
@@ -125,6 +153,9 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--ddp", type=_count, metavar="RANKS", help="one rank of DistributedDataParallel")
     add("--fsdp", type=_count, metavar="RANKS", help="one rank of fully_shard")
+    add(
+        "--mesh", type=_mesh, metavar="FIELDS", help="such as shard=4,tensor=8,loss_parallel,param_dtype=bf16"
+    )
     add("--zero", type=_count, metavar="RANKS", help="one rank of DeepSpeed, with --deepspeed")
     add("--accelerate", metavar="YAML", help="one rank of what this config of Accelerate launches")
     group.add_argument("--deepspeed", metavar="CONFIG", help="a DeepSpeed config, or a stage: 1, 2 or 3")

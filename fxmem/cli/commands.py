@@ -101,6 +101,8 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
         step["compile"] = {"blocks": True} if options.compile == "blocks" else True
     if options.expandable_segments:
         step["expandable_segments"] = True
+    if options.mesh:
+        step["parallel"] = options.mesh
     if options.ddp or options.fsdp:
         step["parallel"] = DDP(options.ddp) if options.ddp else FSDP(options.fsdp)
     if bool(options.zero) != bool(options.deepspeed):

@@ -39,6 +39,7 @@ _VERSION_1: Data = {
 _ADDED: dict[str, tuple[Any, Callable[[Data], Any]]] = {
     "parallel": ({"kind": str, "world_size": int}, lambda data: None),
     "compiled": (bool, lambda data: False),
+    "ranks": ([{"rank": int, "role": str, "peak_bytes": int, "reserved_bytes": int}], lambda data: []),
     "paged_bytes": (int, lambda data: 0),
     "reserved_upper_bound_bytes": (int, lambda data: None),
     "verdict": (

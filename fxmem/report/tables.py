@@ -47,6 +47,8 @@ def _ranks(data: Data) -> str:
     if parallel is None:
         return ""
     count = parallel["world_size"]
+    if data["ranks"]:
+        return f" on the worst of {count} {parallel['kind']} ranks"
     return f" on {f'each of {count}' if count > 1 else 'one'} {parallel['kind']} rank{'s' * (count > 1)}"
 
 
@@ -69,7 +71,15 @@ def sections(data: Data) -> list[Section]:
         "To save memory": data["hints"],
         "Warnings": [warning for warning in data["warnings"] if warning not in reasons],
     }
-    tables = [_headline(data), _run(data), _breakdown(data), _phases(data), _tensors(data), _modules(data)]
+    tables = [
+        _headline(data),
+        _kinds(data),
+        _run(data),
+        _breakdown(data),
+        _phases(data),
+        _tensors(data),
+        _modules(data),
+    ]
     return [
         *(table for table in tables if table.rows),
         *(Notes(title, items) for title, items in notes.items() if items),
@@ -139,6 +149,11 @@ def _shares(title: str, sizes: dict[str, int], peak: int) -> Table:
 
 def _time(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def _kinds(data: Data) -> Table:
+    rows = [(f"rank {each['rank']}", each["role"], _size(each["peak_bytes"])) for each in data["ranks"]]
+    return Table("Peak of each kind of rank", (), rows, "llr")
 
 
 def _run(data: Data) -> Table:

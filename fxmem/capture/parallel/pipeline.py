@@ -123,7 +123,7 @@ class Stage(nn.Module):
             return done.args[0]
         finally:
             self._received = None
-        result = (received.new_zeros((), dtype=torch.float32) if loss is None else loss.float()).view(())
+        result = received.new_zeros((), dtype=torch.float32) if loss is None else loss.float().sum()
         vars(result)["output"] = output  # a stage keeps its output until the micro-batch's backward
         return result
 
@@ -158,7 +158,7 @@ class Stage(nn.Module):
             self, mesh.stage, mesh.pipeline, rank.recorder.device, (given,), (result,), group=group
         )
         kind = library.Schedule1F1B if mesh.schedule == "1f1b" and training else library.ScheduleGPipe
-        schedule = kind(stage, self._count, loss_fn=(lambda result, _: result.view(())) if training else None)
+        schedule = kind(stage, self._count, loss_fn=(lambda result, _: result + 0) if training else None)
         return lambda: schedule.step(
             *[turns] * self._is_first, target=turns if self._is_last else None, return_outputs=False
         )
