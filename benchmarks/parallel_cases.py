@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import fxmem
 from benchmarks.workloads import Case, build, classifier, language_model, llama_model
-from fxmem import DDP, FSDP, Mesh
+from fxmem import DDP, FSDP, FSDP1, Mesh
 
 
 class Block(nn.Module):
@@ -156,6 +156,7 @@ RUNS = {
     "FSDP, kept whole": Run(short_transformer, FSDP(4, reshard_after_forward=False)),
     "FSDP, resharded to 2": Run(short_transformer, FSDP(4, reshard_after_forward=2)),
     "FSDP, bf16, no_sync": Run(short_transformer, FSDP(4, mp_policy=_BF16, no_sync=True), 4),
+    "FSDP1": Run(short_transformer, FSDP1(4)),
     "hybrid sharding": Run(untied, Mesh(replicate=2, shard=2), 2),
     "tensor": Run(untied, Mesh(tensor=4, tp_plan=PLAN)),
     "tensor, sequence and loss": Run(

@@ -76,6 +76,18 @@ def _shard(model, ranks, mesh):
         )
 
 
+def _flatten(model, options):
+    return fsdp.FullyShardedDataParallel(
+        model,
+        sharding_strategy=fsdp.ShardingStrategy[options.sharding_strategy],
+        auto_wrap_policy=fsdp.wrap.CustomPolicy(lambda module: type(module).__name__ in _BLOCKS),
+        backward_prefetch=options.backward_prefetch and fsdp.BackwardPrefetch[options.backward_prefetch],
+        mixed_precision=options.mixed_precision,
+        device_id=torch.device("cpu"),
+        use_orig_params=options.use_orig_params,
+    )
+
+
 def _cut(model, stage, stages):
     each = len(model.blocks) // stages
     model.blocks = model.blocks[stage * each : (stage + 1) * each]
@@ -103,6 +115,8 @@ def _trainer(run, ranks):
     if isinstance(mesh, fxmem.DDP):
         keywords = {key: value for key, value in vars(mesh).items() if key not in ("world_size", "no_sync")}
         model = nn.parallel.DistributedDataParallel(model, **keywords)
+    elif isinstance(mesh, fxmem.FSDP1):
+        model = _flatten(model, mesh)
     else:
         if mesh.pipeline > 1:
             _cut(model, ranks.get_local_rank("pipeline"), mesh.pipeline)
@@ -121,7 +135,7 @@ def _trainer(run, ranks):
             syncs = not (left and mesh.no_sync)
             if isinstance(model, fsdp.FSDPModule):
                 model.set_requires_gradient_sync(syncs)
-            with model.no_sync() if not syncs and isinstance(mesh, fxmem.DDP) else contextlib.nullcontext():
+            with model.no_sync() if not syncs and hasattr(model, "no_sync") else contextlib.nullcontext():
                 held["output"] = case.evaluate(model)
                 held["loss"] = case.loss_of(held["output"])
                 (held["loss"] / run.accumulation).backward()
@@ -141,7 +155,7 @@ def _peaks(run):
     It misses those on gloo's threads, which are sometimes the last to let go of a buffer.
     """
     mesh, names = getattr(run.parallel, "mesh", run.parallel), ("pipeline", "replicate", "shard", "tensor")
-    sizes = [getattr(mesh, name, RANKS if name == "replicate" else 1) for name in names]
+    sizes = [getattr(mesh, name) for name in names] if isinstance(mesh, fxmem.Mesh) else (1, RANKS, 1, 1)
     ranks = init_device_mesh("cpu", tuple(sizes), mesh_dim_names=names)
     peaks = torch.zeros(RANKS, dtype=torch.long)
     for _ in range(_ATTEMPTS):

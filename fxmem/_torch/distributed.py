@@ -238,6 +238,9 @@ class FakeWorld:
             def __setattr__(self, name: str, value: Any) -> None:
                 setattr(ours if threading.get_ident() == thread else real, name, value)
 
+        for group, name in ours.pg_names.items():  # `destroy_process_group` unregisters all groups
+            c10d._unregister_process_group(name)
+            c10d._register_process_group(name, group)
         c10d._world = ByThread()
         try:
             yield

@@ -32,7 +32,7 @@ def small(depth=2, vocabulary=304):
 
 
 def analyze(mesh, model=None, **step):
-    return fxmem.analyze(model or small(), TOKENS, parallel=mesh, **{"device": "A100", **STEP, **step})
+    return fxmem.analyze(model or small(), TOKENS, parallel=mesh, **{"device": "H100", **STEP, **step})
 
 
 def collectives(report):
@@ -47,6 +47,7 @@ def collectives(report):
         ("DDP, bucket views, no_sync", 0),
         ("FSDP", 0),
         ("FSDP, resharded to 2", 3),
+        ("FSDP1", 0),
         ("hybrid sharding", 0),
         ("tensor", 3),
         ("tensor, sequence and loss", 0),
@@ -134,7 +135,7 @@ def test_context_parallelism_splits_the_sequence_and_gathers_keys():
     assert 0.45 < split.peak_activation_bytes / one.peak_activation_bytes < 0.65
     assert ("all_gather", "context") in {(each.kind, each.group) for each in collectives(split)}
     with pytest.raises(InputError, match="calls none"):
-        fxmem.analyze(nn.Linear(4, 4), torch.ones(2, 8, 4), parallel=Mesh(context=2), device="A100")
+        fxmem.analyze(nn.Linear(4, 4), torch.ones(2, 8, 4), parallel=Mesh(context=2), device="H100")
 
 
 def test_cpu_offload_keeps_shards_and_state_on_the_host():
@@ -148,7 +149,7 @@ def test_lora_layers_are_split_with_their_base():
     peft = pytest.importorskip("peft")
     case = llama()
     model = peft.get_peft_model(case.model, peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"]))
-    report = fxmem.analyze(model, case.inputs, parallel=Mesh(tensor=2), device="A100", optimizer="sgd")
+    report = fxmem.analyze(model, case.inputs, parallel=Mesh(tensor=2), device="H100", optimizer="sgd")
     assert report.breakdown["parameters"] < 0.52 * sum(p.nbytes for p in model.parameters())
     assert "the 4 attention heads of base_model.model.model.layers.0" in why_impossible(model, Mesh(tensor=8))
 
