@@ -140,7 +140,7 @@ class Fetcher:
         if not private.in_backward():
             del self._calls[-1:]
         self._leave(module)
-        if not (self._needs[module] and torch.is_grad_enabled()):
+        if not torch.is_grad_enabled():
             return
         once = [module]
 
