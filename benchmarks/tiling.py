@@ -6,6 +6,7 @@ For the CUDA lane, set PYTHONPATH=tests/host_cuda/startup and CUBLAS_WORKSPACE_C
 """
 
 import argparse
+import math
 import re
 import tempfile
 from functools import partial
@@ -16,7 +17,9 @@ import fxmem
 from benchmarks.workloads import MIB, Case, language_model
 from benchmarks.zoo import transformers_models as zoo
 from benchmarks.zoo.trial import Run, built, differences
+from fxmem.planning.recapture import prove
 from fxmem.rewrite.techniques.tiling.technique import Tiling
+from fxmem.step import Step
 
 CONFIG = fxmem.Config(mode="aggressive", offload_limit_bytes=2**32)
 SIZES = {
@@ -86,37 +89,40 @@ def trial(make, device):
     return plan, plain.peak, lean.peak, differences(lean, plain)
 
 
-def sft(device):
-    """TRL's stock SFTTrainer, plain and wrapped. With SGD, the weights' change is the gradient."""
+def sft():
+    """TRL's stock SFTTrainer, plain and wrapped, on the CPU: on a GPU its head needs Triton.
+
+    The MLP is wide, since that head takes 270 MiB at any size. With SGD, the weights' change is the gradient.
+    """
     from tests.training.adapters import trainers
 
-    def run(wraps):
-        def make():
-            settings = {
-                "max_steps": 1,
-                "optim": "sgd",
-                "learning_rate": 1.0,
-                "max_grad_norm": 0,
-                "bf16": False,
-            }
-            settings |= {"per_device_train_batch_size": 1, "use_cpu": device == "cpu", "max_length": 2048}
-            model = trainers.llama(hidden_size=64, num_hidden_layers=4)
-            trainer = trainers.trainer_of("sft", folder, (2047,), model, **settings)
-            return fxmem.wrap(trainer, CONFIG) if wraps else trainer
+    model = partial(trainers.llama, intermediate_size=16384)
+    settings = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "bf16": False}
 
-        trainer, peak = trainers.trained(make, device)
-        pairs = zip(
-            trainer.model.parameters(),
-            trainers.llama(hidden_size=64, num_hidden_layers=4).parameters(),
-            strict=True,
-        )
-        return trainer, peak, torch.cat([(after.cpu() - before).flatten() for after, before in pairs])
+    def make():
+        return trainers.trainer_of("sft", folder, (2047,), model(), max_length=2048, **settings)
+
+    def run(make):
+        trainer, peak = trainers.trained(make)
+        pairs = zip(trainer.model.parameters(), model().parameters(), strict=True)
+        return trainer, peak, torch.cat([(after - before).detach().flatten() for after, before in pairs])
 
     with tempfile.TemporaryDirectory() as folder:
-        (_, plain, wanted), (trainer, peak, found) = run(False), run(True)
-    error = float((found - wanted).norm() / wanted.norm())
-    sizes = f"{plain / MIB:.2f} MiB, wrapped {peak / MIB:.2f}"
-    return f"{fxmem.handle_of(trainer).plan}\nSFTTrainer: {sizes}; gradients differ by {error:.0e}"
+        _, plain, wanted = run(make)
+        trainer, peak, found = run(lambda: fxmem.wrap(make(), CONFIG))
+        error = float((found - wanted).norm() / wanted.norm())
+        print(fxmem.handle_of(trainer).plan)
+        print(f"{plain / MIB:.1f} MiB, wrapped {peak / MIB:.1f}; gradients differ by {error:.0e}", flush=True)
+        print(fxmem.plan(make(), config=CONFIG, device="H100"), flush=True)
+
+
+def without_scratch(make, plan, device):
+    """Return the predicted peak if kernels allocated nothing inside, as the lane's do not."""
+    case = built(make, 1, device)
+    step = Step.parse(case.model, case.inputs, {"device": device, **case.step})
+    timeline = prove(step, plan.recipe).timeline
+    levels = zip(timeline.bytes_at, timeline.operations, strict=True)
+    return max(level - sum(operation.scratch.blocks) for level, operation in levels)
 
 
 if __name__ == "__main__":
@@ -124,14 +130,15 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("names", nargs="*", default=[*MODELS, "sft"])
     options = parser.parse_args()
-    print("| Model | Eager (MiB) | Peak | Predicted | Host | Loss | Gradients | Random state | Tiled |")
+    print("| Model | Eager MiB | Peak | Predicted | No scratch | Host | Loss | Gradients | RNG | Tiled |")
     for name in options.names:
         if name == "sft":
-            print(sft(options.device))
+            sft()
             continue
         plan, eager, peak, found = trial(MODELS[name], options.device)
         tiling = Tiling.of(plan.recipe)
         tiled = dict.fromkeys(re.split(r"\d+\.", path)[-1] for path in (tiling.paths if tiling else ()))
-        sizes = (f"{size / MIB:.2f}" for size in (eager, peak, plan.peak_bytes, plan.host_bytes))
+        bare = without_scratch(MODELS[name], plan, options.device) if options.device != "cpu" else math.nan
+        sizes = (f"{size / MIB:.2f}" for size in (eager, peak, plan.peak_bytes, bare, plan.host_bytes))
         errors = (f"{found[kind]:.0e}" for kind in ("loss", "gradients", "random state"))
         print("|", " | ".join([name, *sizes, *errors, ", ".join(tiled)]), "|", flush=True)

@@ -175,7 +175,9 @@ def test_an_overwritten_input_is_refused():
         y.sum().backward()
 
 
-def test_a_plan_goes_below_regions_and_holds(device):
+def test_a_plan_goes_below_regions_and_holds(device, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":0:0")
+
     def build():
         torch.manual_seed(0)
         return nn.Sequential(Block(width=32), Block(width=32)).to(device), torch.randn(1, 2048, 32).to(device)
