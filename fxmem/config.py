@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-
-import torch
+from typing import TYPE_CHECKING
 
 from fxmem._utils.units import parse_dtype
 from fxmem.errors import InputError
+
+if TYPE_CHECKING:  # the command reads its choices here, before it loads torch
+    import torch
+
+QUANTIZATIONS = ("nf4", "nf4-double", "fp4", "int8")  # that `build_model` takes by name
 
 
 class OptimizationMode(str, Enum):

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tabulate import tabulate
-
 from fxmem.errors import InputError
 
 _WIDTH = 100
@@ -45,6 +43,8 @@ class Table:
     align: str
 
     def as_text(self) -> str:
+        from tabulate import tabulate  # it takes longer to load than all of `fxmem --help`
+
         # tabulate strips the leading spaces that show nesting, but leaves a character that is no space.
         rows = [[_pin_indent(printable(cell)) for cell in row] for row in self.rows]
         body = tabulate(

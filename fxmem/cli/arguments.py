@@ -8,13 +8,12 @@ import importlib
 import re
 from typing import Any
 
+import fxmem
 from fxmem._utils.units import parse_dtype
-from fxmem.capture.models.quantization import NAMES
 from fxmem.cli import diagnose
 from fxmem.cli.exit_status import Parser
-from fxmem.config import OptimizationMode
+from fxmem.config import QUANTIZATIONS, OptimizationMode
 from fxmem.errors import InputError
-from fxmem.parallel import Mesh
 
 _MODELS = (
     "a torchvision or timm name, a Hugging Face id, a config.json or its folder, or file.py:factory; "
@@ -54,8 +53,10 @@ def _layers(text: str) -> str | list[str]:
     return names[0] if names == ["all-linear"] else names
 
 
-def _mesh(text: str) -> Mesh:
+def _mesh(text: str) -> Any:
     """`Mesh`'s numbers, switches and schedule, and the dtypes of its `mp_policy`."""
+    from fxmem.parallel import Mesh  # it needs torch
+
     known = [
         f.name for f in dataclasses.fields(Mesh) if f.name not in ("tp_plan", "parallelize", "mp_policy")
     ]
@@ -78,6 +79,7 @@ def _mesh(text: str) -> Mesh:
 
 def parser() -> argparse.ArgumentParser:
     root = Parser(prog="fxmem", description="Predict, draw and reduce the memory of a training step.")
+    root.add_argument("--version", action="version", version=f"fxmem {fxmem.__version__}")
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = _STATUS) -> argparse.ArgumentParser:
@@ -164,7 +166,7 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
     add("--lora", type=_count, metavar="RANK", help="train LoRA adapters alone")
     add("--lora-targets", type=_layers, metavar="NAMES", help="such as q_proj,v_proj (default: all-linear)")
     add("--lora-dropout", type=_share, metavar="P", help="such as 0.05 (default: 0)")
-    add("--quantization", type=str.lower, choices=NAMES, help="of the frozen weights, by bitsandbytes")
+    add("--quantization", type=str.lower, choices=QUANTIZATIONS, help="of frozen weights, by bitsandbytes")
     switch = argparse.BooleanOptionalAction
     add("--gradient-checkpointing", "--activation-checkpointing", action=switch, help="recompute each layer")
     add("--liger", action="store_true", default=None, help="use Liger's kernels")

@@ -6,7 +6,6 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import os
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -24,10 +23,9 @@ from fxmem.capture.models import resolve
 from fxmem.capture.models.build import base_of
 from fxmem.capture.models.example import Example, Sizes
 from fxmem.cli import fine_tune
-from fxmem.cli.exit_status import Status, show, tell, writable
+from fxmem.cli.exit_status import Status, show, tell
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
-from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP, ZeRO
 from fxmem.report import Report
 from fxmem.step import StepOptions
@@ -47,9 +45,10 @@ class _Answer:
         return f"{json.dumps(self.result.to_dict() | advice, indent=1)}\n"
 
 
-def main(options: argparse.Namespace) -> Status:
+def main(options: argparse.Namespace, files: list[Path]) -> Status:
     flags = _step_flags(options)
-    files = _checked_early(options, flags)
+    StepOptions.parse(**flags | {"parallel": None})  # refuse what is wrong before the model is built
+    resolve_device(flags.get("device", "cpu"))
     # What the user's code prints is no part of the result.
     with (
         contextlib.redirect_stdout(sys.stderr),
@@ -105,8 +104,6 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
         step["parallel"] = options.mesh
     if options.ddp or options.fsdp:
         step["parallel"] = DDP(options.ddp) if options.ddp else FSDP(options.fsdp)
-    if bool(options.zero) != bool(options.deepspeed):
-        raise InputError("--zero RANKS and --deepspeed CONFIG go together.")
     if options.zero:
         is_stage = options.deepspeed.isdecimal()
         step["parallel"] = ZeRO(
@@ -115,28 +112,6 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
     if options.accelerate:
         step["parallel"] = options.accelerate
     return step
-
-
-def _checked_early(options: argparse.Namespace, flags: dict[str, Any]) -> list[Path]:
-    """Refuse what is wrong with the flags before the model is built, and return the files to write."""
-    fine_tune.check(options)
-    StepOptions.parse(**flags | {"parallel": None})
-    resolve_device(flags.get("device", "cpu"))
-    if (
-        options.budget is not None
-        and not parse_budget(options.budget).nbytes
-        and options.command == "analyze"
-    ):
-        raise InputError("analyze takes a budget in bytes, such as 8GiB.")
-    files = [writable(display.as_path(name)) for name in options.output]
-    source = display.as_path(options.model)
-    for file in files:
-        if options.command != "analyze" and file.suffix.lower() != ".json":
-            raise InputError(f"{options.command} writes JSON. End {str(file)!r} in .json.")
-        for config in (source, source / "config.json"):
-            if file.exists() and os.path.exists(config) and file.samefile(config):
-                raise InputError(f"Cannot write {str(file)!r}: it is the model's config.")
-    return files
 
 
 def _analyze(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:

@@ -12,19 +12,13 @@ from typing import Any
 
 from fxmem._utils import display
 from fxmem.budgets import Budget, parse_budget
-from fxmem.cli.exit_status import Parser, Status, show, tell
+from fxmem.cli.exit_status import Status, show, tell
 from fxmem.diagnose.diff import compare
 from fxmem.diagnose.explain import MOST_SNAPSHOT_BYTES, explain
 from fxmem.diagnose.saved_report import read_report
 from fxmem.errors import InputError
 
 COMMANDS = ("explain", "diff")
-
-
-def parser() -> argparse.ArgumentParser:
-    root = Parser(prog="fxmem")
-    add_commands(root.add_subparsers(dest="command"))
-    return root
 
 
 def add_commands(commands: Any) -> None:

@@ -19,33 +19,17 @@ from fxmem._utils.units import parse_dtype
 from fxmem.capture.models.build import DECODERS, base_of, checkpointing_switch
 from fxmem.capture.models.example import Example, library
 from fxmem.capture.sandbox.process_state import isolated
+from fxmem.cli.checks import flag, has
 from fxmem.errors import InputError
 from fxmem.training.steps import MISSING
 
 _ASK_FOR_A_TRAINER = ("lora", "quantization", "gradient_checkpointing", "liger")
 
 
-def check(options: argparse.Namespace) -> None:
-    """Refuse flags that contradict each other."""
-    for name in ("lora_targets", "lora_dropout"):
-        if _has(options, name) and not options.lora:
-            raise InputError(f"{_flag(name)} needs --lora RANK.")
-    if options.inference:
-        for name in ("trainer", "gradient_checkpointing", "liger"):
-            if getattr(options, name) not in (None, False, "none"):
-                raise InputError(f"{_flag(name)} is for training, and --inference has none.")
-    elif options.quantization and not options.lora:
-        raise InputError("Quantized weights cannot be trained. Add --lora RANK, or --inference.")
-    if options.liger and options.trainer == "none":
-        raise InputError("--liger is a trainer's use_liger_kernel, and --trainer none has no trainer.")
-    if options.liger and str(options.device).strip().lower() == "cpu":
-        raise InputError("Liger's kernels need a GPU, and --device is cpu.")
-
-
 def first_flag(options: argparse.Namespace) -> str | None:
     """Return a flag that was given and that only a Hugging Face model takes."""
-    given = (name for name in (*_ASK_FOR_A_TRAINER, "attention", "trainer") if _has(options, name))
-    return next(map(_flag, given), None)
+    given = (name for name in (*_ASK_FOR_A_TRAINER, "attention", "trainer") if has(options, name))
+    return next(map(flag, given), None)
 
 
 def building(options: argparse.Namespace) -> dict[str, Any]:
@@ -75,7 +59,7 @@ def quiet(options: argparse.Namespace) -> Iterator[None]:
 def wants_a_trainer(options: argparse.Namespace) -> bool:
     if options.inference or options.trainer is not None:
         return options.trainer not in (None, "none")
-    return any(_has(options, name) for name in _ASK_FOR_A_TRAINER)
+    return any(has(options, name) for name in _ASK_FOR_A_TRAINER)
 
 
 def prepare_for_a_loop(model: Any, options: argparse.Namespace) -> None:
@@ -115,14 +99,6 @@ def trainer_for(subject: Example, options: argparse.Namespace) -> Iterator[tuple
                 "--dtype fp32, or --lora RANK."
             )
         yield trainer, Example(model, batch, step, (*subject.notes, _assumed(trainer, options)))
-
-
-def _has(options: argparse.Namespace, name: str) -> bool:
-    return getattr(options, name) is not None
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _trl() -> Any:
@@ -202,9 +178,9 @@ def _assumed(trainer: Any, options: argparse.Namespace) -> str:
         "lora_targets": options.lora and "all-linear",
     }
     words = [
-        f"{_flag(name)} {str(value).removeprefix('torch.')}"
+        f"{flag(name)} {str(value).removeprefix('torch.')}"
         for name, value in values.items()
-        if value and not _has(options, name)
+        if value and not has(options, name)
     ]
     if options.gradient_checkpointing is None:
         words.append("--gradient-checkpointing" if checkpoints else "--no-gradient-checkpointing")

@@ -30,13 +30,27 @@ def test_a_message_is_an_argument_words_a_file_or_standard_input(capsys, monkeyp
         assert main(["explain", str(source)]) == 2 and message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("words", [["explain", FRAGMENTED], ["diff", STORED, STORED]])
-def test_they_run_without_torch(words):
+@pytest.mark.parametrize(
+    "words, mistake",
+    [
+        (["explain", FRAGMENTED], b""),
+        (["diff", STORED, STORED], b""),
+        (["plan", "--help"], b""),
+        (["--version"], b""),
+        (["fit", "gpt2", "--bach", "2"], b"--bach"),
+        (["plan", "gpt2", "--budget", "much"], b"much"),
+        (["plan", "gpt2", "--quantization", "nf4"], b"--lora"),
+    ],
+)
+def test_they_run_without_torch(words, mistake):
     code = "import sys; sys.modules['torch'] = None; import fxmem.cli; sys.exit(fxmem.cli.main())"
     done = subprocess.run(
         [sys.executable, "-c", code, *words], capture_output=True, cwd=Path(__file__).parents[2]
     )
-    assert (done.returncode, done.stderr) == (0, b"") and done.stdout
+    if mistake:
+        assert done.returncode == 2 and mistake in done.stderr
+    else:
+        assert (done.returncode, done.stderr) == (0, b"") and done.stdout
 
 
 def test_diff_names_what_grew_and_fails_beyond_the_threshold(capsys, tmp_path):

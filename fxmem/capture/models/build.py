@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.imports import unheard
 from fxmem._utils.units import parse_dtype
 from fxmem.capture.models.configs import read_config
 from fxmem.capture.models.example import library, without_weights
@@ -123,6 +124,7 @@ def _is_rank(lora: Any) -> bool:
     return type(lora) is int and lora > 0
 
 
+@unheard()  # transformers loads a model's code here, and with it torchao
 def _class_of(config: Any, notes: list[str]) -> Any:
     transformers = library("transformers")
     for name in config.architectures or ():

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fxmem._utils.imports import unheard
 from fxmem.capture.sandbox.watchdog import MOST_PARAMETERS
 from fxmem.errors import InputError
 
@@ -55,7 +56,8 @@ class Example:
 
 def library(name: str) -> ModuleType:
     try:
-        return importlib.import_module(name)
+        with unheard():
+            return importlib.import_module(name)
     except ImportError as error:
         raise InputError(f"This model needs {name}: pip install {name} ({error}).") from error
 

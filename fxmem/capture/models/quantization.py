@@ -13,9 +13,9 @@ from torch import nn
 from fxmem.capture.models.example import library
 from fxmem.capture.models.packed import PackedWeight
 from fxmem.capture.tensors.quantized import as_loaded
+from fxmem.config import QUANTIZATIONS
 from fxmem.errors import InputError
 
-NAMES = ("nf4", "nf4-double", "fp4", "int8")
 _HALF, _WORD = 2, 4  # bytes
 
 
@@ -30,7 +30,7 @@ def settings_for(config: Any, asked: Any, dtype: torch.dtype, notes: list[str]) 
         return own
     if own is not None:
         notes.append("quantization= replaces the config's own; from_pretrained would keep the checkpoint's.")
-    if isinstance(asked, str) and (name := asked.strip().lower()) in NAMES:
+    if isinstance(asked, str) and (name := asked.strip().lower()) in QUANTIZATIONS:
         library("bitsandbytes")
         if name == "int8":
             return transformers.BitsAndBytesConfig(load_in_8bit=True)
@@ -42,8 +42,8 @@ def settings_for(config: Any, asked: Any, dtype: torch.dtype, notes: list[str]) 
         )
     if not isinstance(asked, Mapping) and not hasattr(asked, "quant_method"):
         raise InputError(
-            f"quantization={asked!r} must be {', '.join(map(repr, NAMES))} or a transformers quantization "
-            "config, such as BitsAndBytesConfig."
+            f"quantization={asked!r} must be {', '.join(map(repr, QUANTIZATIONS))} or a transformers "
+            "quantization config, such as BitsAndBytesConfig."
         )
     return copy.deepcopy(asked)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fxmem._utils.imports import unheard
 from fxmem._utils.units import MIB
 from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget, format_budget, parse_budget
@@ -165,7 +166,8 @@ def eight_bit_optimizer(base: Variant) -> Variant | None:
         return None
     library = eight_bit_library()
     try:
-        cls = getattr(importlib.import_module(f"{library}.optim"), f"{name}8bit")
+        with unheard():
+            cls = getattr(importlib.import_module(f"{library}.optim"), f"{name}8bit")
     except Exception as error:
         raise InputError(f"{library} is installed but does not load: {error}") from error
     return base.changed(
