@@ -16,6 +16,7 @@ from typing_extensions import Unpack
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
 from fxmem.analysis import predict
+from fxmem.analysis.communication import Cluster
 from fxmem.analysis.mixed_batches import predict_batches
 from fxmem.analysis.prediction import with_smallest_shards
 from fxmem.analysis.waste import find_waste
@@ -30,6 +31,8 @@ from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
+from fxmem.planning.layouts.results import Layouts
+from fxmem.planning.layouts.search import Subject, find_layouts
 from fxmem.planning.planner import Planner, unplanned_recipe
 from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
@@ -183,6 +186,50 @@ def fit(
             batch_dim=batch_dim,
             max_size=max_size,
             resize=resize,
+            progress=progress,
+        )
+
+
+def layouts(
+    model: Any,
+    example_input: Any = MISSING,
+    *,
+    cards: int | None = None,
+    budget: int | float | str | None = None,
+    checkpointing: bool | None = None,
+    cluster: Cluster | None = None,
+    top: int | None = None,
+    progress: bool | None = None,
+    **step: Unpack[StepKeywords],
+) -> Layouts:
+    """List the parallel layouts that fit `cards` GPUs, best first; with no `cards`, for the fewest GPUs.
+
+    The example is the batch of one data-parallel rank. A `Mesh` as `parallel` gives all layouts its options,
+    such as `tp_plan`. Layouts that checkpoint every block compete if `checkpointing` is True, and by default
+    only if no other fits. `top` is how many to list: by default 8, or fewer for a deep model.
+
+    >>> layouts(nn.Linear(64, 64), torch.randn(8, 64), device="T4").cards
+    1
+    """
+    with naming_the_line():
+        given = step_of(model, example_input, step)
+
+        def keywords(mesh: Any) -> Any:
+            return {**step, "parallel": mesh, "device": given.card}
+
+        subject = Subject(
+            lambda mesh: step_of(model, example_input, keywords(mesh)),
+            lambda each: recorded_stages(model, each, RunOptions()),
+            lambda mesh: plan(model, example_input, budget=budget, progress=progress, **keywords(mesh)),
+        )
+        return find_layouts(
+            given,
+            subject,
+            cards=cards,
+            budget=budget,
+            checkpointing=checkpointing,
+            cluster=cluster,
+            top=top,
             progress=progress,
         )
 

@@ -8,7 +8,8 @@ import pytest
 import fxmem
 from fxmem.cli import main
 
-CLASSES = """DDP FSDP FSDP1 Mesh ZeRO Card Config Fit Measurement OptimizationMode Plan Report
+CLASSES = """DDP FSDP FSDP1 Mesh ZeRO Card Cluster Config Fit Layout Layouts Measurement
+    OptimizationMode Plan Report
     FxmemError BudgetError CaptureError InputError PlanError RewriteError"""
 # A function's leading arguments in their order, and then its keywords.
 FUNCTIONS = {
@@ -18,6 +19,7 @@ FUNCTIONS = {
     "detach": "model",
     "fit": "model example_input * budget config effective_batch vary batch_dim max_size resize progress",
     "handle_of": "model",
+    "layouts": "model example_input * cards budget checkpointing cluster top progress",
     "live_tensors": "",
     "measure": "model example_input",
     "optimize": "model optimizer config sample_input * budget",
@@ -37,6 +39,7 @@ FLAGS = {
     "analyze": f"{STEP} --advice",
     "plan": f"{STEP} {CONFIG}",
     "fit": f"{STEP} {CONFIG} --effective-batch --transform --vary",
+    "layouts": f"{STEP} --cards --gpus-per-machine --peer-bandwidth --network-bandwidth --top",
     "explain": "--capacity --json",
     "diff": "--threshold --json",
     "verify": "--device --output --list --check",

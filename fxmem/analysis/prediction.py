@@ -114,7 +114,7 @@ class Prediction:
 
 def rank_card(card: Card | None, options: StepOptions) -> Card | None:
     """Return `card` as the step's process finds it: in a parallel run, its context includes NCCL's share."""
-    if card is None or options.parallel is None:
+    if card is None or options.parallel in (None, Mesh()):
         return card
     if card.memory_bytes <= card.context_bytes + _NCCL_BYTES:
         raise InputError(

@@ -103,6 +103,20 @@ def parser() -> argparse.ArgumentParser:
         "--vary", choices=("batch", "length", "size"), default="batch", help="what to make largest"
     )
 
+    layouts = command("layouts", "list the parallel layouts that fit N GPUs, or find the fewest GPUs")
+    _add_step(layouts, "the result (.json)")
+    add = layouts.add_argument_group("the GPUs").add_argument
+    add("--cards", "--gpus", type=_count, metavar="N", help="how many (default: the fewest that fit)")
+    add("--gpus-per-machine", type=_count, default=8, metavar="N", help="(default: 8)")
+    add("--peer-bandwidth", type=float, metavar="GB/s", help="of a GPU inside its machine, each way")
+    add("--network-bandwidth", type=float, metavar="GB/s", help="of a GPU between machines, each way")
+    add("--top", type=_count, metavar="N", help="how many to list (default: 8, or fewer for a deep model)")
+    add(
+        "--checkpointing",
+        action=argparse.BooleanOptionalAction,
+        help="also try layouts with every block checkpointed (default: only if no other fits)",
+    )
+
     diagnose.add_commands(commands)
 
     verify = command(

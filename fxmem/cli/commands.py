@@ -1,4 +1,4 @@
-"""`fxmem analyze`, `fxmem plan` and `fxmem fit`."""
+"""`fxmem analyze`, `fxmem plan`, `fxmem fit` and `fxmem layouts`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ import torch
 from fxmem import api
 from fxmem._utils import display
 from fxmem._utils.units import format_bytes
+from fxmem.analysis.communication import Cluster
 from fxmem.budgets import parse_budget
 from fxmem.capture.models import resolve
 from fxmem.capture.models.build import base_of
@@ -57,7 +58,7 @@ def main(options: argparse.Namespace, files: list[Path]) -> Status:
     ):
         for line in (_headline(subject), *subject.notes):
             tell(line)
-        run = {"analyze": _analyze, "plan": _plan, "fit": _fit}[options.command]
+        run = {"analyze": _analyze, "plan": _plan, "fit": _fit, "layouts": _layouts}[options.command]
         answer = run((target, subject.example_input), subject.step, options)
     for file in files:
         if file.suffix.lower() == ".json":
@@ -147,6 +148,16 @@ def _fit(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespa
     wanted = {"effective_batch": options.effective_batch, "vary": options.vary}
     model, batch = given
     return _Answer(api.fit(model, batch, **wanted, **keywords))
+
+
+def _layouts(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:
+    peer, network = (rate and rate * 1e9 for rate in (options.peer_bandwidth, options.network_bandwidth))
+    cluster = Cluster(
+        gpus_per_machine=options.gpus_per_machine, peer_bandwidth=peer, network_bandwidth=network
+    )
+    wanted = {name: getattr(options, name) for name in ("cards", "budget", "checkpointing", "top")}
+    found = api.layouts(*given, cluster=cluster, **wanted, **step)
+    return _Answer(found, None if found else f"{found.title}.")
 
 
 def _config(options: argparse.Namespace) -> Config:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 
 from fxmem.capture.parallel import parallel_layout
@@ -11,14 +10,10 @@ from fxmem.parallel import DDP, FSDP, Mesh, Parallel
 from fxmem.planning.advice.remedies import every_block, rebuilt_optimizer, with_batch
 from fxmem.planning.advice.variants import Variant
 from fxmem.planning.batch_size.search import steps_of
+from fxmem.planning.layouts.meshes import fewest, gpu_counts
+from fxmem.planning.layouts.settings import START
 
-_COUNTS = (*range(2, 8), *range(8, 1025, 8))  # beyond one machine, whole machines of eight
-_START = (
-    "if not torch.distributed.is_initialized():",
-    "    torch.distributed.init_process_group()",
-    "if torch.cuda.is_available():",
-    '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-)
+_COUNTS = gpu_counts()[1:]
 
 
 def more_cards(base: Variant) -> Variant | None:
@@ -59,15 +54,10 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
     errors: dict[int, FxmemError] = {}
     if not fits(counts[-1]) and not errors:
         return None
-    # Few GPUs are the usual answer, so the range doubles before it is halved.
-    low, high = 0, 0
-    while not fits(counts[high]):
-        if high == len(counts) - 1:
-            if kind is FSDP and len(errors) == len(tried):
-                raise errors[counts[0]]
-            return None
-        low, high = high + 1, min(2 * high + 2, len(counts) - 1)
-    return tried[counts[bisect.bisect_left(counts, True, low, high, key=fits)]]
+    count = fewest(counts, fits)
+    if count is None and kind is FSDP and len(errors) == len(tried):
+        raise errors[counts[0]]
+    return tried[count] if count else None
 
 
 def _spread(base: Variant, kind: type[Parallel], count: int) -> Variant:
@@ -93,6 +83,6 @@ def _spread(base: Variant, kind: type[Parallel], count: int) -> Variant:
     lines = [f"# Start {count} processes with torchrun."]
     if type(given) is not kind:
         layout = parallel_layout(parallel)
-        lines += [*_START, *layout.setup_lines(base.step.model)]
+        lines += [*START, *layout.setup_lines(base.step.model)]
         lines += rebuilt_optimizer(base) if layout.shards_weights else []
     return variant.changed(title, cost, *lines, step={"parallel": parallel})
