@@ -213,6 +213,10 @@ def layouts(
     """
     with naming_the_line():
         given = step_of(model, example_input, step)
+        if as_in_the_job(given) is not given:
+            raise InputError(
+                "The model is parallelized already. Give layouts a plain one, as on the meta device."
+            )
 
         def keywords(mesh: Any) -> Any:
             return {**step, "parallel": mesh, "device": given.card}
