@@ -156,7 +156,8 @@ def _layouts(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Nam
         gpus_per_machine=options.gpus_per_machine, peer_bandwidth=peer, network_bandwidth=network
     )
     wanted = {name: getattr(options, name) for name in ("cards", "budget", "checkpointing", "top")}
-    found = api.layouts(*given, cluster=cluster, **wanted, **step)
+    model, batch = given
+    found = api.layouts(model, batch, cluster=cluster, **wanted, **step)
     return _Answer(found, None if found else f"{found.title}.")
 
 

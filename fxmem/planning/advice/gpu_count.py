@@ -63,7 +63,7 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
 def _spread(base: Variant, kind: type[Parallel], count: int) -> Variant:
     given, card = base.step.options.parallel, base.step.card
     assert card is not None
-    parallel = dataclasses.replace(given, world_size=count) if type(given) is kind else kind(count)  # type: ignore[type-var]
+    parallel = dataclasses.replace(given, world_size=count) if type(given) is kind else kind(count)  # type: ignore[arg-type]
     title = f"{count} x {card.name} with {kind.__name__}" + (f"; {base.title.lower()}" if base.title else "")
     cost = f"{count} cards, and the traffic between them. The peak is each rank's. {base.cost}".strip()
     variant = base

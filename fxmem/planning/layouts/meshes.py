@@ -6,6 +6,7 @@ import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -52,7 +53,7 @@ class Meshes:
         self._samples = batch_size(step.example_input) or 1
         self._allowed: dict[tuple[str, int], bool] = {}
         self.reasons: dict[str, str] = {}
-        models = (each for each in step.model.modules() if hasattr(each, "can_generate"))
+        models: Any = (each for each in step.model.modules() if hasattr(each, "can_generate"))
         is_causal = any(each.can_generate() and not each.config.is_encoder_decoder for each in models)
         self._parts = (sequence_length(step.example_input) or 0) // _SHORTEST_PART if is_causal else 1
 

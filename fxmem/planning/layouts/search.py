@@ -64,9 +64,9 @@ def find_layouts(
     progress: bool | None,
 ) -> Layouts:
     """Answer `layouts`."""
-    for name, count in (("cards", 1 if cards is None else cards), ("top", 1 if top is None else top)):
-        if type(count) is not int or not 1 <= count <= _LARGEST:
-            raise InputError(f"{name}={count!r} must be a whole number from 1 to {_LARGEST:,}.")
+    for name, number in (("cards", 1 if cards is None else cards), ("top", 1 if top is None else top)):
+        if type(number) is not int or not 1 <= number <= _LARGEST:
+            raise InputError(f"{name}={number!r} must be a whole number from 1 to {_LARGEST:,}.")
     if not isinstance(checkpointing, bool | None):
         raise InputError(f"checkpointing={checkpointing!r} must be True, False or None.")
     if not isinstance(cluster, Cluster | None):
