@@ -8,11 +8,9 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import torch
-
 from fxmem._torch.distributed import unwrapped
 from fxmem._utils.pytree import named_tensors
-from fxmem.capture.compiled.session import CompileError, compiling_context
+from fxmem.capture.compiled.session import compiling_context, following_the_compiler
 from fxmem.capture.context import CaptureContext
 from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.recorder.autograd_info import AutogradInfo
@@ -48,17 +46,9 @@ def record_all(step: Step) -> Captures:
 
 
 def _eager_if_need_be(capture: Callable[[Step], Captures], step: Step) -> Captures:
-    try:
-        return capture(step)
-    except CompileError as error:
-        reason = " ".join(str(error).splitlines()[:2])
-    captures = capture(step.replace(compile=False))
+    captures, warnings = following_the_compiler(capture, step)
     for each in (*captures.branches, *captures.worse):
-        each.warnings = [
-            f"These figures are for EAGER code, and compiling may raise or lower them: fxmem could not "
-            f"follow torch.compile on torch {torch.__version__}. {reason}",
-            *each.warnings,
-        ]
+        each.warnings = [*warnings, *each.warnings]
     return captures
 
 

@@ -52,6 +52,15 @@ def compiled_call(module: torch.nn.Module, keywords: dict[str, Any]) -> Callable
     return torch.compile(wrap_inline(module._call_impl) if is_torchs else module._call_impl, **keywords)
 
 
+def split_at_buckets(backend: Backend, bucket_bytes: int) -> Backend:
+    """Return the backend as it is under DDP, where a graph is cut so that reductions can start early."""
+    if torch._dynamo.utils.get_optimize_ddp_mode() != "ddp_optimizer":
+        return backend
+    from torch._dynamo.backends.distributed import DDPOptimizer
+
+    return DDPOptimizer(bucket_bytes, backend).compile_fn
+
+
 def without_donation() -> contextlib.AbstractContextManager[Any]:
     """Keep backward from overwriting what was saved for it. A real run finds out by itself if it must."""
     return torch._functorch.config.patch(donated_buffer=False)

@@ -100,13 +100,13 @@ def without_kernels(
         mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / torch.__version__)),
         mock.patch.object(codecache, "torch_key", _own_key),
         mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
-        torch.compiler.config.patch(cache_key_tag=hashlib.sha256(tag.encode()).hexdigest()),
+        torch.compiler.config.patch(cache_key_tag=hashlib.sha256(tag.encode()).hexdigest()),  # type: ignore[attr-defined]
         torch._functorch.config.patch(
             force_non_lazy_backward_lowering=True, enable_remote_autograd_cache=False
         ),
         replaced(GraphLowering, "_compile_to_module_lines", load),
     ):
-        return compile_fx.compile_fx(graph, inputs, lower, {**options, **_SETTINGS})
+        return compile_fx.compile_fx(graph, inputs, lower, {**options, **_SETTINGS})  # type: ignore[return-value]
 
 
 @functools.cache
@@ -127,9 +127,9 @@ def _move(graph: fx.GraphModule, device: torch.device, moved: Callable[[FakeTens
             )
             if moved is None:
                 continue
-            if node.op == "get_attr" and isinstance(value := node.meta.get("val"), torch.Tensor):
+            if node.op == "get_attr" and isinstance(value := node.meta.get("val"), FakeTensor):
                 with part.graph.inserting_after(node):  # a real constant, which cannot be on the GPU
-                    settings = {"dtype": value.dtype, "device": device}
+                    settings: Any = {"dtype": value.dtype, "device": device}
                     ones = part.graph.call_function(
                         torch.ops.aten.full.default, ([*value.shape], 1), settings
                     )

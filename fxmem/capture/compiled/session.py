@@ -17,6 +17,7 @@ from torch import fx, nn
 from fxmem._torch import dispatch, flex
 from fxmem._torch.compiler import backend_of, inside, is_forced_eager
 from fxmem._utils.progress import Progress
+from fxmem._utils.units import MIB
 from fxmem.capture.blocks import find_blocks
 from fxmem.capture.compiled import runtime, unknowns
 from fxmem.capture.compiled.values import with_values
@@ -31,6 +32,7 @@ from fxmem.capture.train_loop import check_model
 from fxmem.devices.cuda.reductions import resident_threads
 from fxmem.errors import CaptureError, InputError
 from fxmem.graph import Recording
+from fxmem.parallel import DDP
 from fxmem.step import Step
 
 _UNCOMPILED = tuple(os.path.join(PACKAGE, name) for name in ("capture", "devices", "_torch/dispatch.py"))
@@ -76,7 +78,7 @@ class Session:
 
     def __init__(self, step: Step, run: CaptureContext) -> None:
         self.is_used = False
-        self._card, self._run, self._recorder = step.card, run, run.recorder
+        self._card, self._parallel, self._recorder = step.card, step.options.parallel, run.recorder
         self._gpu = (step.gpus() or [step.named_gpu()])[0] if step.card else None
         self._callbacks: dict[str, Any] = {}
         self._progress = Progress(None, "compiling")
@@ -130,11 +132,17 @@ class Session:
             self._recorder.busy = False
 
     def _compile(self, name: str, options: dict[str, Any], graph: fx.GraphModule, inputs: list[Any]) -> Any:
-        wrappers, card = _private("wrappers"), self._card
         self._graphs += 1
-        followed = with_values(graph, self._recorder)
+        followed, backend = with_values(graph, self._recorder), functools.partial(self._lower, name, options)
+        if isinstance(ddp := self._parallel, DDP):
+            cap = 25 if ddp.bucket_cap_mb is None else ddp.bucket_cap_mb
+            backend = _private("frames").split_at_buckets(backend, int(cap * MIB))
+        return followed(backend(graph, inputs))
+
+    def _lower(self, name: str, options: dict[str, Any], graph: fx.GraphModule, inputs: list[Any]) -> Any:
+        wrappers, card = _private("wrappers"), self._card
         if name == "aot_eager":
-            return followed(wrappers.without_fusion(graph, inputs, self._recorder.device))
+            return wrappers.without_fusion(graph, inputs, self._recorder.device)
         self._settings |= {each for each in unknowns.SETTINGS if wrappers.is_set(options, each)}
         gpu = card and {
             "multi_processor_count": card.multiprocessors,
@@ -144,7 +152,7 @@ class Session:
             "max_threads_per_multi_processor": resident_threads(card),
             "warp_size": 32,
         }
-        return followed(wrappers.without_kernels(graph, inputs, options, gpu, cache_folder(), is_users))
+        return wrappers.without_kernels(graph, inputs, options, gpu, cache_folder(), is_users)
 
     def after_first_step(self) -> None:
         if self._graphs:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from fxmem._utils.units import MIB
-from fxmem.graph import Category, Operation, Recording, Scratch, operation
+from fxmem.graph import Category, Operation, Recording, Scratch, Storage, operation
 
 SETTINGS = "shape_padding", "max_autotune", "max_autotune_gemm", "triton.cudagraphs"
 # Between two timings the L2 cache is overwritten with at most this (torch/_inductor/runtime/benchmarking.py).
@@ -49,7 +49,7 @@ def add_to(recording: Recording, generated: Sequence[Operation], settings: Colle
 
 def _pool_bytes(step: Sequence[Operation], generated: Collection[Operation]) -> int:
     """Return the most that generated code holds at once, and all that it copies in."""
-    made, given, level, most = set(), set(), 0, 0
+    made, given, level, most = set[Storage](), set[Storage](), 0, 0
     for op in step:
         if op in generated:
             given.update(op.reads)

@@ -215,3 +215,16 @@ def test_a_trainer_with_torch_compile_needs_no_keyword(tmp_path):
     compiled, eager = (fxmem.analyze(trainer, device="T4", **step) for step in ({}, {"compile": False}))
     assert compiled.to_dict()["compiled"] and not eager.to_dict()["compiled"], compiled.warnings
     assert compiled.peak_bytes != eager.peak_bytes
+
+
+def test_a_compiled_step_may_keep_its_graph_and_run_its_optimizer():
+    @torch.compile(backend="aot_eager")
+    def step(model, x, optimizer):
+        output = model(x)
+        output.sum().backward(retain_graph=True)
+        output.mean().backward()
+        optimizer.step()
+
+    case = blocks()
+    report = fxmem.analyze(case.model, case.inputs, step=step, device="cpu")
+    assert report.to_dict()["compiled"] and "optimizer's compiled step" in report.warnings[0]
