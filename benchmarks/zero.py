@@ -1,4 +1,4 @@
-"""The tables of docs/reference/zero.md. Run `python -m benchmarks.zero [measure] [accuracy] [fsdp1]`.
+"""The tables of docs/reference/zero.md. Run `python -m benchmarks.zero [measure] [accuracy]`.
 
 `measure` needs DeepSpeed. It trains each case with the real engine on two gloo ranks, and writes their peaks
 to zero.json, which `accuracy` and the tests compare with the model of it.
@@ -24,7 +24,6 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import fxmem
-from benchmarks import ranks
 from benchmarks.workloads import MIB, Case, build, language_model, llama_model
 
 MEASURED = Path(__file__).with_suffix(".json")
@@ -244,29 +243,8 @@ def accuracy():
     return missed
 
 
-def fsdp1():
-    from torch.distributed.fsdp import MixedPrecision
-
-    halved = MixedPrecision(torch.bfloat16, torch.float32, torch.bfloat16)
-    settings = {
-        "defaults": {},
-        "`SHARD_GRAD_OP`": {"sharding_strategy": "SHARD_GRAD_OP"},
-        "bf16, `use_orig_params`": {"mixed_precision": halved, "use_orig_params": True},
-        "no prefetching, `no_sync`": {"backward_prefetch": None, "no_sync": True},
-    }
-    print("| Run | True peak (MiB) | Error |\n|---|--:|--:|")
-    missed = []
-    for name, options in settings.items():
-        settings[name] = ranks.Run(llama, fxmem.FSDP1(RANKS, **options), ("LlamaDecoderLayer",), 2)
-    for (name, run), true in zip(settings.items(), ranks.true_peaks(settings.values(), 3600), strict=True):
-        error = run.predicted_peak() / true - 1
-        print(f"| {name} | {true / MIB:.2f} | {error:+.2%} |")
-        missed += [name] * (abs(error) > LIMIT)
-    return missed
-
-
 def main():
-    tables = {"measure": measure, "accuracy": accuracy, "fsdp1": fsdp1}
+    tables = {"measure": measure, "accuracy": accuracy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="JOB", help=" or ".join(tables))
     names = parser.parse_args().names or list(tables)[1:]

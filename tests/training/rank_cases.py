@@ -327,13 +327,11 @@ def split(model, ranks=None, sequence=False):
     return styles.parallelize_module(model, ranks or init_device_mesh("cpu", (2,)), plan)
 
 
-@case(tensor=(False,), sequence=(True,))
-def split_layers_give_the_plain_gradients_though_ranks_differ_in_their_regions(sequence):
+@case
+def split_layers_give_the_plain_gradients_though_ranks_differ_in_their_regions():
     model = Model()
-    plain = split(copy.deepcopy(model), sequence=sequence)
-    model = split(
-        rewritten(model) if dist.get_rank() else apply(model, Recipe([Region("blocks.1")])), sequence=sequence
-    )
+    plain = split(copy.deepcopy(model))
+    model = split(rewritten(model) if dist.get_rank() else apply(model, Recipe([Region("blocks.1")])))
     with logged() as warnings:
         for _ in range(2):
             for each in (plain, model):

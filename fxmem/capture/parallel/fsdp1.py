@@ -59,7 +59,7 @@ class FlatRank(Rank):
         self._options, self._job = options, Job(recorder, options.world_size)
         self._paths: dict[Any, str] = {}  # of the unit of each of FSDP's handles
         self._root: Any = None
-        patches = {
+        patches: dict[str, Any] = {
             "alloc": lambda _, tensor, size: resize(recorder, tensor, size.numel()),
             "free": lambda _, tensor: resize(recorder, tensor, 0),
             "free_whole": lambda *_: None,  # the shard takes its place next
@@ -129,7 +129,7 @@ class FlatRank(Rank):
 
     def adopt(self, optimizer: Any) -> None:
         """One that was built before is built again, as it must be."""
-        own, groups = dict.fromkeys(self._root.parameters()), getattr(optimizer, "param_groups", ())
+        own, groups = dict.fromkeys(self._root.parameters()), getattr(optimizer, "param_groups", [])
         if any(parameter not in own for group in groups for parameter in group["params"]):
             optimizer.param_groups = [{**groups[0], "params": [p for p in own if p.requires_grad]}]
         for entry in getattr(optimizer, "state", {}).values():

@@ -72,7 +72,7 @@ class Launch:
         """Return the regions that stand for FSDP's own activation checkpointing."""
         if self.fsdp is None or not self._is_on("activation_checkpointing"):
             return None
-        return Recipe([Region(path) for path in find_units(model, Mesh(units=self._wrapped(model)))])
+        return Recipe(tuple(map(Region, find_units(model, Mesh(units=self._wrapped(model))))))
 
     def _parallel(self, model: nn.Module, precision: torch.dtype | None) -> Parallel | None:
         if self.deepspeed is not None:
@@ -110,7 +110,7 @@ class Launch:
             **(degrees or {"shard": self.ranks}),
             units=units,
             reshard_after_forward=None if self._is_on("reshard_after_forward", True) else False,
-            mp_policy=policy or (precision and fsdp.MixedPrecisionPolicy(precision, precision)),
+            mp_policy=policy or (fsdp.MixedPrecisionPolicy(precision, precision) if precision else None),
             cpu_offload=offloads,
         )
 
@@ -181,7 +181,7 @@ def _of_accelerator(accelerator: Any) -> Launch:
 
 def _of_file(file: Path) -> Launch:
     try:
-        import yaml
+        import yaml  # type: ignore[import-untyped]
     except ImportError:
         raise InputError(f"Reading {file} takes PyYAML: pip install pyyaml.") from None
     try:
@@ -265,7 +265,8 @@ def _is_trained_leaf(module: nn.Module) -> bool:
 
 def _by_size(module: nn.Module, path: str, least: int, *, counts_units: bool) -> tuple[list[str], int]:
     """Return the paths of the units, and the elements outside them. FSDP2 counts those inside too."""
-    units, size = [], sum(parameter.numel() for parameter in module.parameters(recurse=False))
+    units: list[str] = []
+    size = sum(parameter.numel() for parameter in module.parameters(recurse=False))
     for name, child in module.named_children():
         inner, left = _by_size(child, f"{path}.{name}".lstrip("."), least, counts_units=counts_units)
         units, size = units + inner, size + left

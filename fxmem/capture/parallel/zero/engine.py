@@ -96,7 +96,7 @@ class EngineRank(Rank):
         stream: int = 0,
     ) -> torch.Tensor:
         first = next(iter(self.names))
-        tensor = first.new_empty(size, dtype=dtype, **({"device": HOST} if on_host else {}))
+        tensor = first.new_empty(size, dtype=dtype, device=HOST if on_host else None)
         return self.label(tensor, category, name, module, stream)
 
     def gloos_copy(self, size: int, dtype: torch.dtype) -> None:

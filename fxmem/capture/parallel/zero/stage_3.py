@@ -92,7 +92,7 @@ class ShardedWeightsRank(EngineRank):
         def buffer(size: int, dtype: torch.dtype, name: str) -> torch.Tensor:
             return self.buffer(size, dtype, name, stream=self._stream)
 
-        held = []
+        held: list[torch.Tensor | None] = []
         if self.is_on("reduce_scatter", True) or not is_bucketed:
             if wire is not self.dtype and not is_bucketed:
                 held.append(buffer(size, wire, "gradients, cast to be reduced"))
