@@ -32,7 +32,7 @@ from fxmem.capture.train_loop import check_model
 from fxmem.devices.cuda.reductions import resident_threads
 from fxmem.errors import CaptureError, InputError
 from fxmem.graph import Recording
-from fxmem.parallel import DDP
+from fxmem.parallel import DDP, ZeRO
 from fxmem.step import Step
 
 _UNCOMPILED = tuple(os.path.join(PACKAGE, name) for name in ("capture", "devices", "_torch/dispatch.py"))
@@ -100,6 +100,8 @@ class Session:
     def switch(self, stay_eager: Callable[[Any], Any], callback: Any) -> Any:
         """Return the callback with which a compiled function turns Dynamo on."""
         if not callback or flex.compiles_flex_alone() or is_forced_eager():
+            return stay_eager(callback)
+        if isinstance(self._parallel, ZeRO):  # DeepSpeed's hooks break graphs, and their model here does not
             return stay_eager(callback)
         was_used, self.is_used = self.is_used, True
         chosen = backend_of(callback)
