@@ -171,8 +171,10 @@ def llama():
 
 
 def llama3_shape(size):
-    """Llama 3's "8B" or "70B" shape in bf16 on the meta device, with a batch of 1 x 4096."""
-    shape = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64)}[size]
+    """Llama 3's "8B", "70B" or "405B" shape in bf16 on the meta device, with a batch of 1 x 4096."""
+    shape = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 80, 64), "405B": (16384, 53248, 126, 128)}[
+        size
+    ]
     with torch.device("meta"):
         model = llama_model(*shape, 8, 128256, max_position_embeddings=8192, use_cache=False)
     return language_model(model.to(torch.bfloat16), 1, 4096)

@@ -99,6 +99,11 @@ def is_transformed() -> bool:
     return _C._are_functorch_transforms_active()
 
 
+def factories() -> set[Any]:
+    """Return the functions that `with torch.device(...)` gives a device."""
+    return _device_constructors()
+
+
 def default_device(function: Any) -> torch.device | None:
     """Return the device that `with torch.device(...)` would give this function, if it is a factory."""
     if _C._len_torch_function_stack() and function in _device_constructors():

@@ -7,7 +7,8 @@ import functools
 import os
 import re
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 
 HIDDEN = "<text>"
 _COLLECTIONS = (list, tuple, set, frozenset)
+_TABLES, _WORDLESS = {dict, OrderedDict, set}, {bool, int, float, type(None)}
 _DEPTH = 6
 _SHORTEST_UNQUOTED = 3
 
@@ -44,14 +46,21 @@ def without_folders(text: str) -> str:
     return _FOLDERS.sub(cut, text)
 
 
-def words_of(*owners: Any) -> frozenset[str]:
-    """Return the strings in the code and settings of models and functions. Those are not the batch's own."""
+def words_of(*owners: Any, sought: Collection[str] = ()) -> frozenset[str]:
+    """Return the strings in the code and settings of models and functions. Those are not the batch's own.
+
+    The search ends once it has met all of `sought`.
+    """
     words: set[str] = set()
     seen: dict[int, Any] = {}
     queue = [(owner, 0) for owner in owners]
     for item, depth in queue:
         if isinstance(item, str):
             words.add(item)
+            if item in sought and words.issuperset(sought):
+                break
+        elif type(item) in _WORDLESS or (type(item) in _TABLES and not item):
+            continue
         elif id(item) not in seen and depth <= _DEPTH:
             seen[id(item)] = item
             is_part = isinstance(item, nn.Module)
@@ -111,7 +120,7 @@ class Redactor:
 
     def __init__(self, batches: Any = None, code: Iterable[Any] = ()) -> None:
         texts = {text for text in _texts_in(batches) if text.strip()}
-        self.texts = texts - words_of(*code) if texts else texts
+        self.texts = texts - words_of(*code, sought=texts) if texts else texts
 
     @functools.cached_property
     def _spellings(self) -> list[str]:

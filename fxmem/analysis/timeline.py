@@ -101,7 +101,7 @@ class Timeline:
     def _bound(self) -> tuple[int, Demand | None]:
         if not self._demands:
             return self.replayed_bound_bytes, None
-        pairs = zip(self._demands, self._worst_at, strict=True)
+        pairs = dict.fromkeys(zip(self._demands, self._worst_at, strict=True))
         return max(((demand.bound(level), demand) for demand, level in pairs), key=lambda pair: pair[0])
 
     @property

@@ -7,8 +7,8 @@ requests meet such a block depends on all that the process did before. Nothing e
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 from fxmem.analysis.allocator_replay import requests
 from fxmem.analysis.liveness import Schedule
@@ -20,8 +20,7 @@ LARGEST_REMAINDER = LARGEST_SMALL_BLOCK
 _RISK = 1e-6  # that another history passes the allowance, were its remainders independent
 
 
-@dataclass(frozen=True, slots=True)
-class Demand:
+class Demand(NamedTuple):
     """What is alive during one operation of the steady step, with every unknown size taken in full."""
 
     asked_bytes: int  # rounded as the allocator rounds them

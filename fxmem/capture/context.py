@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -82,7 +83,7 @@ class CaptureContext:
         def costed_call() -> int:
             self.recorder.start_step(build_graph=False)
             first = len(self.operations)
-            with self.turn():
+            with self.turn(), self.recorder.call_stack.above(sys._getframe()):
                 (call or self.loop.step)()
             forward = (op for op in self.operations[first:] if op.phase in (Phase.FORWARD, Phase.LOSS))
             return sum(storage.nbytes for op in forward for storage in op.allocates)

@@ -147,6 +147,16 @@ class CallStack:
         self._sequence_number = -1
         self._owners: dict[int, set[str]] = {}  # the modules that have run a generated function, by its code
         self.refine: Callable[[Site], Site] | None = None  # in compiled code, which calls no module
+        self._floor: tuple[FrameType | None, FrameType | None] = None, None
+
+    @contextlib.contextmanager
+    def above(self, frame: FrameType) -> Iterator[None]:
+        """Spare the operations that `frame` leads to the search for a site among its callers."""
+        self._floor = frame, _innermost(frame, _has_sites)
+        try:
+            yield
+        finally:
+            self._floor = None, None
 
     def watched(self, module: torch.nn.Module, path: str, compiled: Any = None) -> Callable[..., Any]:
         """Return a replacement for calling `module` that keeps `path` on the stack meanwhile."""
@@ -173,7 +183,9 @@ class CallStack:
         return self._failed_in[1] if self._failed_in and self._failed_in[0] == id(error) else None
 
     def site(self, caller: FrameType | None, module: str | None) -> Site:
-        frame = _innermost(caller, _has_sites)
+        frame, floor = caller, self._floor
+        while frame is not None and not _has_sites(frame.f_code.co_filename):
+            frame = floor[1] if frame is floor[0] else frame.f_back
         if frame is None:
             return Site(module)
         code = frame.f_code

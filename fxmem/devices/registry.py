@@ -110,6 +110,9 @@ class Kernels:
     def has_rule(self, op: Any) -> bool:
         return op in REGISTERED or operators.name_of(op) in self.rules.scratch
 
+    def has_output_rule(self, op: Any) -> bool:
+        return operators.name_of(op) in self.rules.outputs
+
     def outputs(self, op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Return meta tensors with the real kernel's shapes, strides and dtypes."""
         rule = self.rules.outputs.get(operators.name_of(op))

@@ -81,8 +81,11 @@ class Placement(TorchFunctionMode):
         }
         if hasattr(torch.nn.functional, "linear_cross_entropy"):  # it chooses its chunks by the device
             self._handlers[torch.nn.functional.linear_cross_entropy] = self._from_inside
+        self._special = {*self._handlers, *private.factories()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and self._real is None and func not in self._special:
+            return func(*args)
         # Checkpointing must get the answer that it gets inside an operation, where this mode is off.
         if func == _DEVICE and sys._getframe(1).f_code is private.CHECKPOINT_CHECK:
             return func(*args)

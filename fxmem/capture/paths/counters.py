@@ -23,10 +23,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._utils.bytecode import Variable, mentions
-from fxmem.capture.sandbox.reachable import Reachable
+from fxmem.capture.sandbox.reachable import BASES, Reachable
 from fxmem.capture.stack_trace import is_users
 
 _LONGEST_PERIOD, _LATEST_CALL = 2**20, 2**40
+_NO_NUMBERS = frozenset({*BASES, type(None), str, types.FunctionType})
 _MOST_TESTS = 32  # of one counter in one call; further ones are a loop's
 _MOST_ENTRIES = 256  # a longer container holds data
 
@@ -305,10 +306,12 @@ class Counters:
             name: (each, None, each.get()) for name, each in self._variables.items()
         }
         for owner in self._containers:
+            if type(owner) in BASES and not owner:
+                continue
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
                 for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
-                    if key is not None and _may_count(value):
+                    if type(value) not in _NO_NUMBERS and key is not None and _may_count(value):
                         found[id(owner), key] = owner, key, value
         return {name: each for name, each in found.items() if _may_count(each[2])}
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fxmem._torch.cuda import no_function_modes
 from fxmem._utils.bytecode import mentions
 from fxmem.capture.paths.counters import Counters
 from fxmem.capture.paths.draws import Draws
@@ -67,7 +68,8 @@ class LoopDriver:
         def note(optimizer: Any, *_: Any) -> None:
             if threading.get_ident() == thread:
                 self._has_updated, self._stepped[optimizer] = True, None
-                self._with_gradient.update(id(p) for p in _parameters(optimizer) if p.grad is not None)
+                with no_function_modes():
+                    self._with_gradient.update(id(p) for p in _parameters(optimizer) if p.grad is not None)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(register_optimizer_step_pre_hook(note))

@@ -163,6 +163,8 @@ class Guesser:
             with untraced():
                 usual = contents is None or bool(contents)
             return self._branch(usual)
+        if value is not None and not value.doubt:
+            return value.number(handle.layout)
         contents = self.read(handle)
         with untraced():
             return contents.item()

@@ -23,6 +23,9 @@ _SOLVERS = re.compile(
     r"_?linalg_(?!vector_norm|cross|check_errors).*|cholesky.*|triangular_solve|geqrf|ormqr"
 )
 _LARGEST_TRIAL = 2**28  # bytes of zeros on which an operation with no meta kernel may be tried
+_EACH_ALONE = {f"_foreach_{name}" for name in ("sqrt", "neg", "add", "sub", "mul", "div", "norm")}
+_POINTWISE: dict[Any, Layout] = {}  # of the whole process
+_MOST_REMEMBERED = 4096
 
 
 class Outcome(NamedTuple):
@@ -56,8 +59,11 @@ class Shapes:
         key = (invocation.operator, arguments, torch.is_grad_enabled(), *invocation.kwargs)
         outcome = self._outcomes.get(key)
         if outcome is None:
-            metas = [handle.layout.fresh() for handle in invocation.handles]
-            outcome = self._outcomes[key] = self.infer(invocation, metas)
+            if invocation.operator.name.startswith("_foreach_"):  # they neither reshape nor return views
+                metas = [handle.meta for handle in invocation.handles]
+            else:
+                metas = [handle.layout.fresh() for handle in invocation.handles]
+            outcome = self._outcomes[key] = self.infer(invocation, metas, key)
             self.seen.update(layout.key for layout, _ in outcome.tensors)
         return outcome
 
@@ -70,8 +76,8 @@ class Shapes:
             layouts = self._views[key] = map_tensors(invocation.operator.op(*args, **kwargs), Layout)
         return layouts
 
-    def infer(self, invocation: Invocation, metas: list[torch.Tensor]) -> Outcome:
-        """Run a call with `metas`, each of which has its own storage, in place of its tensors."""
+    def infer(self, invocation: Invocation, metas: list[torch.Tensor], key: Any = None) -> Outcome:
+        """Run a call with `metas` in place of its tensors. `key` is equal for calls that have the same."""
         operator = invocation.operator
         args, kwargs = _with_tensors(invocation, metas)
         kwargs.pop("pin_memory", None)
@@ -84,7 +90,7 @@ class Shapes:
         with untraced():
             try:
                 check_layouts(operator, args, metas)
-                results = self.kernels.outputs(operator.op, args, kwargs)
+                results = self._outputs(operator, args, kwargs, key)
             except RuntimeError as error:
                 if not _lacks_meta_kernel(error):
                     shapes = ", ".join(f"{str(m.dtype)[6:]}{list(m.shape)}" for m in metas[:8])
@@ -98,8 +104,34 @@ class Shapes:
             self._warn(
                 f"calls {operator.name}, whose workspace is not counted; it can be several times its input."
             )
-        owners = {storage_id(meta): index for index, meta in enumerate(metas)}
-        return Outcome(results, tuple((Layout(t), owners.get(storage_id(t))) for t in tensors), scratch)
+        owners = {storage_id(meta): index for index, meta in enumerate(metas)} if tensors else {}
+        found = {id(t): (Layout(t), owners.get(storage_id(t))) for t in {id(t): t for t in tensors}.values()}
+        return Outcome(results, tuple([found[id(t)] for t in tensors]), scratch)
+
+    def _outputs(self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Any:
+        """torch's meta kernels for elementwise operations are slow Python, so they are asked sparingly."""
+        op, kernels = operator.op, self.kernels
+        if key is None or operator.written or operator.namespace != "aten" or kernels.has_output_rule(op):
+            return kernels.outputs(op, args, kwargs)
+        lists = [item for item in args if type(item) is list]
+        if operator.name in _EACH_ALONE and len(set(map(len, lists))) == 1 and not kwargs:
+            rows = list(zip(*(map(id, each) for each in lists), strict=True))
+            distinct = {row: index for index, row in enumerate(rows)}
+            few = [[item[i] for i in distinct.values()] if type(item) is list else item for item in args]
+            results = dict(zip(distinct, op(*few), strict=True))
+            return [results[row] for row in rows]
+        if torch.Tag.pointwise not in op.tags:
+            return op(*args, **kwargs)
+        key = key, torch.get_default_dtype(), torch.is_inference_mode_enabled()
+        if (layout := _POINTWISE.get(key)) is not None:
+            return layout.fresh()
+        result = op(*args, **kwargs)
+        given = map(storage_id, tensors_in([args, *kwargs.values()]))
+        if type(result) is torch.Tensor and not result.is_conj() and storage_id(result) not in given:
+            if len(_POINTWISE) >= _MOST_REMEMBERED:
+                _POINTWISE.clear()
+            _POINTWISE[key] = Layout(result)
+        return result
 
     def _try_on_zeros(
         self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], metas: list[torch.Tensor]

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import dispatch
+from fxmem._torch.cuda import no_function_modes
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.graph_builder import Entry
 from fxmem.capture.repeats.likeness import Incomparable, Likeness, Unlike
 from fxmem.capture.repeats.script import Mark, Script, Table
+from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
 from fxmem.capture.tensors.strides import Layout
 from fxmem.graph import Operation, Storage
@@ -36,7 +38,7 @@ class Backward:
     arrives: tuple[str, bool]  # the form of the output's gradient
     leaves: Result  # the input's
     gradients: dict[int, Result]  # by the position of their parameter
-    outlived: list[int]  # of the input and the output: whether the block held them cannot be told
+    outlived: list[int]  # of the edges: whether the block held them cannot be told
     forward: Script
 
 
@@ -47,6 +49,9 @@ class Group:
     key: Any
     forward: Script | None = None  # None if they cannot be copied
     output: Any = None  # a `Result`, and what the block wraps it in
+    cached: dict[str, Any] = field(
+        default_factory=dict
+    )  # its layer of a KV cache, with `Result`s for tensors
     learns: list[dict[Any, Any]] = field(default_factory=list)
     backward: Backward | None = None
     run: list[Call] = field(default_factory=list)
@@ -68,19 +73,25 @@ def _form(tensor: Any) -> tuple[str, bool]:
     return tensor._fxmem.layout.exact, dispatch.is_view(tensor)
 
 
+def _positions(output: Result, cached: dict[str, Any]) -> list[int]:
+    return [each.storage for each in (output, *cached.values()) if type(each) is Result]
+
+
 class Call:
     """It holds none of the tensors that a step may release."""
 
     def __init__(self, books: Books, group: Group, path: str, like: Likeness, chained: int) -> None:
         self._books, self._recorder, self.group, self._path = books, books.recorder, group, path
         self.storages: list[Storage] = like.storages()
-        self.own = self.storages[like.arguments :]
         self._entries = [self._source(tensor) for tensor in like.tensors]
         self._input, self._given = chained, len(self.storages)
-        trainable = (pair for pair in enumerate(like.tensors) if pair[1].requires_grad)
-        self._parameters = {position: tensor for position, tensor in trainable if position >= like.arguments}
+        own = list(enumerate(like.tensors))[like.arguments :]
+        with no_function_modes():
+            self._parameters = {position: tensor for position, tensor in own if tensor.requires_grad}
+        self.weights = [self.storages[position] for position in self._parameters]
         self.operations: list[Operation] = []
         self.released: Collection[int] = ()  # by the backward of a copy
+        self.edges = [chained]  # the positions of the storages that others may hold too
         self.owes_backward = False
         self._mark: Mark | None = None
 
@@ -110,8 +121,10 @@ class Call:
 
     # A call that is run.
 
-    def take_down(self, mark: Mark, given: Any, output: Any) -> tuple[Script, Result]:
-        """Return the forward pass that has just ended, and follow its backward."""
+    def take_down(
+        self, mark: Mark, given: Any, output: Any, layer: dict[str, Any]
+    ) -> tuple[Script, Result, dict[str, Any]]:
+        """Return the forward pass that has just ended, its output and what it cached. Follow its backward."""
         self._tables = storages, entries = Table[Storage](), Table[Entry]()
         storages.extend(self.storages)
         entries.extend(self._entries)
@@ -120,16 +133,18 @@ class Call:
         self.operations += script.operations
         result = self._result(output)
         differentiates = given.requires_grad and torch.is_grad_enabled()
-        if not script.written <= set(script.made) or result.storage not in script.made:
+        cached = {name: item if type(item) in ATOMS else self._result(item) for name, item in layer.items()}
+        self.edges += _positions(result, cached)
+        if not {*script.written, *self.edges[1:]} <= set(script.made):
             raise Incomparable
         if output.requires_grad != differentiates:
             raise Incomparable
-        self._forward, self._output, self.owes_backward = script, result.storage, differentiates
+        self._forward, self.owes_backward = script, differentiates
         if differentiates:
             output.grad_fn.register_prehook(functools.partial(self._begin, output.output_nr))
             if given.grad_fn is not None:
                 given.grad_fn.register_prehook(functools.partial(self._end, given.output_nr))
-        return script, result
+        return script, result, cached
 
     def _result(self, tensor: Any) -> Result:
         if type(tensor) is not StandIn:
@@ -185,28 +200,32 @@ class Call:
             or not left <= {*script.made, *kept} - {leaves.storage}
             or not set(script.made) <= {*script.released, *left, leaves.storage}
             or not script.released.keys().isdisjoint(kept)
-            or not script.written.isdisjoint((*range(self._given), self._output))
+            or not script.written.isdisjoint((*range(self._given), *self.edges))
         ):
             raise Incomparable
-        outlived = [at for at in (self._input, self._output) if self.storages[at] in recorder.tracker.alive]
+        outlived = [at for at in self.edges if self.storages[at] in recorder.tracker.alive]
         return Backward(script, self._arrives, leaves, gradients, outlived, self._forward)
 
     # A call that is copied.
 
-    def copy(self, given: Any) -> Any:
-        """Record the forward pass of the group's first call, and return its output."""
+    def copy(self, given: Any, layer: dict[str, Any]) -> Any:
+        """Record the forward pass of the group's first call, fill a cache's layer, and return the output."""
         self.owes_backward = given.requires_grad and torch.is_grad_enabled()
-        return _Copied.apply(self, given) if self.owes_backward else self.copy_forward()
+        forward = functools.partial(self._copy_forward, layer)
+        return _Copied.apply(forward, self._copy_backward, given) if self.owes_backward else forward()
 
-    def copy_forward(self) -> StandIn:
+    def _copy_forward(self, layer: dict[str, Any]) -> StandIn:
         script, (output, _) = self.group.forward, self.group.output
         assert script is not None
         self._recorder.tracker.settle()
         self.operations += script.write(self._recorder, self._path, self.storages, self._entries)
-        self._output = output.storage
-        return self._tensor(output, {})
+        self.edges += _positions(output, self.group.cached)
+        allocations: dict[int, Allocation] = {}
+        for name, item in self.group.cached.items():
+            layer[name] = self._tensor(item, allocations) if type(item) is Result else item
+        return self._tensor(output, allocations)
 
-    def copy_backward(self, gradient: Any) -> StandIn:
+    def _copy_backward(self, gradient: Any) -> StandIn:
         recorder, books, backward = self._recorder, self._books, self.group.backward
         tracker, first = recorder.tracker, len(self.storages)
         tracker.settle()
@@ -231,8 +250,8 @@ class Call:
         self.operations += operations
         for copy, op in zip(operations, script.operations, strict=True):
             copy.differentiated = op.differentiated
-        # The copy held neither its input nor its output, so they were seen to go too early, if at all.
-        for at in script.released.keys() & (self._input, self._output):
+        # The copy held none of these, so they were seen to go too early, if at all.
+        for at in script.released.keys() & self.edges:
             op, storage = (*operations, before)[script.released[at]], self.storages[at]
             if storage in tracker.alive:
                 op.releases = tuple([other for other in op.releases if other is not storage])
@@ -280,10 +299,11 @@ class Call:
 
 class _Copied(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, given: torch.Tensor) -> torch.Tensor:
-        ctx.call = call
-        return call.copy_forward()
+    def forward(ctx: Any, forward: Any, backward: Any, given: torch.Tensor) -> torch.Tensor:
+        ctx.copy = backward
+        return forward()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, torch.Tensor]:  # type: ignore[override]
-        return None, ctx.call.copy_backward(gradient)
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        with no_function_modes():
+            return None, None, ctx.copy(gradient)

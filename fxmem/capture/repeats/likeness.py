@@ -15,8 +15,10 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.dispatch import has_one_gradient_hook, own_tensors
 from fxmem._utils.bytecode import MISSING
+from fxmem.capture.repeats import kv_cache
 from fxmem.capture.sandbox.reachable import ATOMS, Reachable
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.graph import Storage
@@ -97,14 +99,25 @@ class Likeness:
         self._around, self._prefix = around, f"{around.paths[block]}."
         self._seen: dict[Any, int] = {}
         self._code: dict[Any, None] = {}
-        self._add_argument((args, kwargs))
-        self.arguments = len(self.tensors)
-        self._add_module(block)
-        self._is_within = False
-        for variable in around.variables(tuple(self._code)):
-            self._add(variable.get(), 0)
+        self._is_within = True  # else what is met belongs to all blocks
+        self.cache: Any = None
+        self.layer_class: type | None = None
+        with no_function_modes():
+            self._add_argument((args, kwargs))
+            self.arguments = len(self.tensors)
+            self._add_module(block)
+            self._is_within = False
+            for variable in around.variables(tuple(self._code)):
+                self._add(variable.get(), 0)
 
-    _is_within = True  # else what is met belongs to all blocks
+    def cache_layer(self) -> dict[str, Any]:
+        """Return the attributes of the block's layer of the KV cache, which the key leaves out."""
+        if self.cache is None:
+            return {}
+        if (layer := kv_cache.layer_of(self.cache, {owner[name] for owner, name in self.numbers})) is None:
+            raise Incomparable
+        self.layer_class = type(layer)
+        return vars(layer)
 
     def learnt(self) -> list[dict[Any, Any]]:
         return [{key: item for key, item in notes.items() if key != "name"} for notes in self.notes]
@@ -122,6 +135,9 @@ class Likeness:
             self.key += kind, tuple(item) if kind is dict else len(item)
             for part in item.values() if kind is dict else item:
                 self._add_argument(part)
+        elif kv_cache.is_cache(item) and self.cache is None:
+            self.cache = item
+            self.key.append(id(item))
         else:
             raise Incomparable
 

@@ -24,13 +24,16 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem._torch import rewrite as private
 from fxmem._torch.compiler import inside
+from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.switches import read_switches
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.repeats import kv_cache
 from fxmem.capture.repeats.calls import Books, Call, Group
 from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, Unread, numbers_of
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
+from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.graph import Operation, Phase, Storage
 from fxmem.step import Step
@@ -171,7 +174,9 @@ class Repeats:
         previous, self._last_output = self._last_output, None
         try:
             like = Likeness(self._around, block, args, kwargs)
-            group, chained = self._group(like, (*args, *kwargs.values()))
+            settings = _settings()
+            with no_function_modes():
+                group, chained = self._group(like, (*args, *kwargs.values()), settings)
         except Incomparable:
             like = group = None  # type: ignore[assignment]
         if group is None or (group.run and group.forward is None):
@@ -204,7 +209,7 @@ class Repeats:
             and not private.has_global_call_hooks()
         )
 
-    def _group(self, like: Likeness, arguments: tuple[Any, ...]) -> tuple[Group, int]:
+    def _group(self, like: Likeness, arguments: tuple[Any, ...], settings: Any) -> tuple[Group, int]:
         """Return the group of a call, and the position of the argument that one block hands to the next."""
         given, builder = like.tensors[: like.arguments], self._recorder.builder
         tracked = [index for index, tensor in enumerate(given) if tensor.requires_grad] or [0]
@@ -216,7 +221,10 @@ class Repeats:
         shared = like.storages()[: like.arguments]
         del shared[tracked[0]]
         missing = builder and [builder.known_source(tensor._fxmem) is None for tensor in like.tensors]
-        key = shared, missing, like.learnt(), _settings(), like.key
+        layer = like.cache_layer()
+        if not ATOMS.issuperset(map(type, layer.values())):  # it is filled already
+            raise Incomparable
+        key = shared, missing, like.learnt(), settings, like.layer_class, dict(layer), like.key
         for group in self._groups:
             if group.is_open and group.key == key:
                 return group, tracked[0]
@@ -227,15 +235,14 @@ class Repeats:
 
     def _copy(self, block: nn.Module, call: Call, like: Likeness, given: Any) -> Any:
         group = call.group
-        for tensor in like.tensors[like.arguments :]:
-            storage = tensor._fxmem.allocation.storage
-            if tensor.requires_grad and self._owners.setdefault(storage, block) is not block:
+        for storage in call.weights:
+            if self._owners.setdefault(storage, block) is not block:
                 raise Unlike("blocks share a weight")
         self.has_intervened = True
         group.copied.append(call)
         for notes, learnt in zip(like.notes, group.learns, strict=True):
             notes.update(learnt)
-        output = call.copy(given)
+        output = call.copy(given, like.cache_layer())
         self._last_output = output._fxmem.allocation.storage
         wrapping = group.output[1]
         return output if wrapping is None else wrapping[0](output if is_it else None for is_it in wrapping[1])
@@ -254,14 +261,17 @@ class Repeats:
         try:
             for attributes, name, _ in numbers:
                 attributes[name] = unread
-            result = run()
+            with contextlib.ExitStack() as stack:
+                if numbers and like.cache is not None:
+                    stack.enter_context(kv_cache.taking(like.cache, unread, numbers[0][2]))
+                result = run()
         finally:
             for attributes, name, number in numbers:
                 if attributes.get(name) is unread:
                     attributes[name] = number
         try:
             output, wrapping = _unwrapped(result)
-            script, made = call.take_down(mark, given, output)
+            script, made, cached = call.take_down(mark, given, output, like.cache_layer())
             after = Likeness(self._around, block, *arguments)
             if (
                 (after.key, after.storages()) != (like.key, storages)
@@ -271,7 +281,7 @@ class Repeats:
             ):
                 raise Incomparable
             if is_first:
-                group.forward, group.output = script, (made, wrapping)
+                group.forward, group.output, group.cached = script, (made, wrapping), cached
                 group.learns = [
                     {key: item for key, item in now.items() if key not in old or old[key] is not item}
                     for old, now in zip(learnt, after.learnt(), strict=True)
@@ -290,8 +300,8 @@ class Repeats:
         groups = [group for group in self._groups if group.copied]
         inside = {op for group in groups for call in (*group.run, *group.copied) for op in call.operations}
         copied = {op for group in groups for call in group.copied for op in call.operations}
-        weights, inner = set(self._owners), set[Storage]()
-        weights &= {storage for group in groups for call in group.copied for storage in call.own}
+        weights = {storage for group in groups for call in group.copied for storage in call.weights}
+        inner = {call.storages[at] for group in groups for call in group.copied for at in call.edges[2:]}
         waiting: list[tuple[list[Storage], list[Storage]]] = []
         for group in groups:
             assert group.forward is not None
@@ -299,7 +309,7 @@ class Repeats:
                 raise Unlike("backward reaches only some blocks")
             made = set(group.forward.made) - {group.output[0].storage}
             inner.update(call.storages[at] for call in group.run for at in made)
-            for at in sorted(made - group.forward.released.keys()):
+            for at in sorted(made - {*group.forward.released, *group.run[0].edges}):
                 if unseen := [call.storages[at] for call in group.copied if at not in call.released]:
                     waiting.append(([call.storages[at] for call in group.run], unseen))
         ends: dict[Storage, Operation] = {}

@@ -25,7 +25,7 @@ from fxmem._torch import sandbox as private
 from fxmem._utils.bytecode import Variable
 from fxmem._utils.pytree import map_leaves, named_tensors
 from fxmem.capture.sandbox import files
-from fxmem.capture.sandbox.reachable import ATOMS, CONTAINERS, RECORDS, Entry, Reachable, base_of
+from fxmem.capture.sandbox.reachable import ATOMS, BASES, CONTAINERS, RECORDS, Entry, Reachable, base_of
 from fxmem.capture.sandbox.snapshot import Iterators, Snapshot
 from fxmem.capture.tensors import quantized, subclasses
 from fxmem.errors import InputError
@@ -305,6 +305,9 @@ class Sandbox:
             base.items(container) if isinstance(container, dict) else enumerate(container)
         ):
             if type(entry) in ATOMS:
+                continue
+            if type(entry) in BASES and not entry:  # most of a module's containers
+                self._snapshot.add(entry)
                 continue
             named = role
             if role is not None and (isinstance(entry, torch.Tensor) or role.category is Category.INPUTS):

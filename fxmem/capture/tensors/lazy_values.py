@@ -15,6 +15,7 @@ import torch
 
 from fxmem._torch.dispatch import schema, untraced
 from fxmem.capture.tensors.op_schema import Operator, map_arguments, tensors_in
+from fxmem.capture.tensors.strides import Layout
 from fxmem.devices.cuda.cpu_fallbacks import run_on_host
 
 aten = torch.ops.aten
@@ -34,12 +35,13 @@ class Doubt(enum.IntFlag):
 class Computation:
     """Makes real storages from the values in `needs`, at most once."""
 
-    __slots__ = ("compute", "needs", "results")
+    __slots__ = ("compute", "needs", "numbers", "results")
 
     def __init__(self, compute: Callable[[], Sequence[Any]], needs: Sequence[Value] = ()) -> None:
         self.compute: Callable[[], Sequence[Any]] | None = compute
         self.needs = needs
         self.results: Sequence[Any] = ()
+        self.numbers: dict[tuple[int, str], Any] = {}  # that were read from them
 
 
 class Value(NamedTuple):
@@ -55,6 +57,15 @@ class Value(NamedTuple):
         with untraced():
             _finish(self.computation)
             return _view(self.computation.results[self.position], meta)
+
+    def number(self, layout: Layout) -> Any:
+        """Return the one element that `layout` describes. Optimizers ask for their counters repeatedly."""
+        numbers, key = self.computation.numbers, (self.position, layout.exact)
+        if key not in numbers:
+            with untraced():
+                _finish(self.computation)
+                numbers[key] = _view(_storage(self), layout.meta).item()
+        return numbers[key]
 
 
 class _Argument(NamedTuple):

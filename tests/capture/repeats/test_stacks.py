@@ -195,15 +195,15 @@ def test_blocks_that_only_look_alike(name):
     assert copies or name not in ("dtype", "frozen", "hook", "windows", "hidden states")
 
 
-@pytest.mark.parametrize("way", ["plain", "cache", "checkpointing", "regions"])
+@pytest.mark.parametrize("way", ["cache", "dropped cache", "checkpointing", "regions"])
 def test_a_llama(way):
     pytest.importorskip("transformers")
     with torch.device("meta"):
-        model = llama_model(16, 32, 6, 2, 1, 50, use_cache=way == "cache")
+        model = llama_model(16, 32, 6, 2, 1, 50, use_cache="cache" in way)
     if way == "checkpointing":
         model.gradient_checkpointing_enable()
     regions = Recipe(tuple(Region(f"model.layers.{index}") for index in range(6)))
     ids = torch.zeros(2, 8, dtype=torch.long)
     make = (lambda: apply(model, regions)) if way == "regions" else lambda: copy.copy(model)
-    copies = copies_in(make, {"input_ids": ids, "labels": ids}, device="cuda", optimizer=None)
-    assert bool(copies) == (way != "cache")
+    keywords = {"device": "cuda", "optimizer": None, "keep_output": way != "dropped cache"}
+    assert copies_in(make, {"input_ids": ids, "labels": ids}, **keywords)
