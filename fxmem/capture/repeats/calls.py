@@ -83,7 +83,7 @@ class Call:
     def __init__(self, books: Books, group: Group, path: str, like: Likeness, chained: int) -> None:
         self._books, self._recorder, self.group, self._path = books, books.recorder, group, path
         self.storages: list[Storage] = like.storages()
-        self._entries = [self._source(tensor) for tensor in like.tensors]
+        self._entries: list[Any] = [self._source(tensor) for tensor in like.tensors]
         self._input, self._given = chained, len(self.storages)
         own = list(enumerate(like.tensors))[like.arguments :]
         with no_function_modes():
@@ -97,7 +97,7 @@ class Call:
 
     def _source(self, tensor: Any) -> Entry | None:
         builder = self._recorder.builder
-        return builder and builder.known_source(tensor._fxmem)
+        return builder.known_source(tensor._fxmem) if builder else None
 
     def _receive(self, gradient: Any) -> list[Any]:
         """Return what backward starts from: the output's gradient, and those that the parameters have."""
@@ -261,7 +261,7 @@ class Call:
             del tracker.alive[self.storages[first]]
         allocations[first].value = allocations[first].most_set = None
         for at, result in backward.gradients.items():
-            parameter = self._parameters[at]
+            parameter: Any = self._parameters[at]
             if result.storage in script.made:
                 parameter.grad = self._tensor(result, allocations)
             else:
@@ -269,10 +269,10 @@ class Call:
                 handle.node = None if result.entry is None else self._entries[result.entry]
                 handle.allocation.value = handle.allocation.most_set = None
             dispatch.run_gradient_hooks(parameter)
-        result = self._tensor(backward.leaves, allocations)
+        leaves = self._tensor(backward.leaves, allocations)
         self._pass_on(self.storages[backward.leaves.storage], backward.leaves.layout)
         books.is_awaited, self.released = True, script.released
-        return self._view_of(result) if backward.leaves.is_view else result
+        return self._view_of(leaves) if backward.leaves.is_view else leaves
 
     def _view_of(self, tensor: StandIn) -> Any:
         """The engine sums gradients in place, unless the first is a view."""

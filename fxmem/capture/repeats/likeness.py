@@ -24,7 +24,7 @@ from fxmem.capture.tensors.standin import StandIn
 from fxmem.graph import Storage
 
 _MOST_OBJECTS, _DEEPEST = 2000, 8  # a block that reaches more takes longer to compare than to run
-_CODE = (types.FunctionType, type, types.ModuleType, functools.partial, property, staticmethod, classmethod)
+_CODE = (types.FunctionType, type, types.ModuleType, property, staticmethod, classmethod)
 _INERT = (enum.Enum, logging.Logger, torch.layout, torch.memory_format, range, types.EllipsisType)
 _HOOKS = operator.itemgetter(*private.CALL_HOOKS)
 _STANDARD = private.MODULE_KEYS - {"training"}
@@ -40,33 +40,44 @@ class Unlike(BaseException):
 
 
 class Unread:
-    """Takes the place of a block's number, such as `layer_idx`, to show that its code makes no use of it."""
+    """Takes the place of a block's label, such as `layer_idx`, to show that its code makes no use of it."""
 
-    __slots__ = ()
-    __class__ = int  # type: ignore[assignment]
+    __slots__ = ("_kind",)
+    __class__ = property(operator.attrgetter("_kind"))  # type: ignore[assignment]
 
-    def _use(self, *_: Any) -> NoReturn:
-        raise Unlike("a block uses its number")
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def _use(self, *_: Any, **__: Any) -> NoReturn:
+        raise Unlike("a block uses its number or its name")
 
 
-for _name in vars(int).keys() - {"__new__", "__getattribute__", "__doc__", "__sizeof__"} | {"__str__"}:
-    setattr(Unread, _name, Unread._use if callable(getattr(int, _name)) else property(Unread._use))
+for _name, _member in {**vars(int), **vars(str)}.items():
+    if _name not in ("__new__", "__getattribute__", "__doc__", "__sizeof__"):
+        setattr(Unread, _name, Unread._use if callable(_member) else property(Unread._use))
 
 
-def numbers_of(blocks: Sequence[nn.Module]) -> dict[nn.Module, set[str]]:
-    """Return, by module, the integer attributes that are different in each of these blocks."""
-    found: dict[tuple[str, str], list[tuple[nn.Module, int]]] = defaultdict(list)
+def labels_of(blocks: Sequence[nn.Module]) -> dict[int, set[str]]:
+    """Return the names of the integers and strings that are different in each of these blocks.
+
+    They are by the id of their dict: a module's attributes, or one of those.
+    """
+    found: dict[Any, list[dict[str, Any]]] = defaultdict(list)
     for block in blocks:
         for path, module in block.named_modules():
-            for name, value in vars(module).items():
-                if type(value) is int:
-                    found[path, name].append((module, value))
-    numbers = defaultdict(set)
-    for (_, name), pairs in found.items():
-        if len({value for _, value in pairs}) == len(pairs) > 2:
-            for module, _ in pairs:
-                numbers[module].add(name)
-    return dict(numbers)
+            inner = [
+                pair for pair in vars(module).items() if type(pair[1]) is dict and pair[0] not in _STANDARD
+            ]
+            for place, owner in (("", vars(module)), *inner):
+                for name, value in owner.items():
+                    if type(value) in (int, str):
+                        found[path, place, name].append(owner)
+    labels = defaultdict(set)
+    for (*_, name), owners in found.items():
+        if len({owner[name] for owner in owners}) == len(owners) > 2:
+            for owner in owners:
+                labels[id(owner)].add(name)
+    return dict(labels)
 
 
 class Surroundings:
@@ -74,7 +85,7 @@ class Surroundings:
 
     def __init__(self, model: nn.Module) -> None:
         self.paths = {module: path for path, module in model.named_modules()}
-        self.numbers: dict[nn.Module, set[str]] = {}
+        self.labels: dict[int, set[str]] = {}
         self._variables: dict[tuple[Any, ...], list[Any]] = {}
 
     def variables(self, code: tuple[Any, ...]) -> list[Any]:
@@ -95,13 +106,14 @@ class Likeness:
         self.key: list[Any] = []
         self.tensors: list[StandIn] = []  # the arguments first
         self.notes: list[dict[Any, Any]] = []
-        self.numbers: list[tuple[dict[str, Any], str]] = []  # left out of the key
+        self.labels: list[tuple[dict[str, Any], str]] = []  # left out of the key
         self._around, self._prefix = around, f"{around.paths[block]}."
         self._seen: dict[Any, int] = {}
         self._code: dict[Any, None] = {}
         self._is_within = True  # else what is met belongs to all blocks
         self.cache: Any = None
         self.layer_class: type | None = None
+        self.index: set[int] = set()  # of that layer
         with no_function_modes():
             self._add_argument((args, kwargs))
             self.arguments = len(self.tensors)
@@ -114,7 +126,8 @@ class Likeness:
         """Return the attributes of the block's layer of the KV cache, which the key leaves out."""
         if self.cache is None:
             return {}
-        if (layer := kv_cache.layer_of(self.cache, {owner[name] for owner, name in self.numbers})) is None:
+        self.index = {owner[name] for owner, name in self.labels if type(owner[name]) is int}
+        if (layer := kv_cache.layer_of(self.cache, self.index)) is None:
             raise Incomparable
         self.layer_class = type(layer)
         return vars(layer)
@@ -156,16 +169,16 @@ class Likeness:
             raise Incomparable
         self._code[type(module)] = None
         key += type(module), f"{path}.".removeprefix(self._prefix)
-        numbers = self._around.numbers.get(module, ())
+        labels = self._around.labels.get(id(attributes), ())
         for name, item in attributes.items():
             if name in _STANDARD:
                 continue
             if type(item) not in ATOMS:
                 key.append(name)
                 self._add(item, 0)
-            elif name in numbers and type(item) is int:
-                key.append(name)
-                self.numbers.append((attributes, name))
+            elif name in labels and type(item) in (int, str):
+                key += name, type(item)
+                self.labels.append((attributes, name))
             else:
                 key += name, type(item), item
         for table in own_tensors(module):
@@ -210,12 +223,12 @@ class Likeness:
             key.append(kind)
             self._add(getattr(item, "__func__", item.__name__), depth + 1)
             self._add(owner, depth + 1)
+        elif kind is functools.partial:
+            self._add((kind, item.func, item.args, item.keywords), depth + 1)
         elif issubclass(kind, _CODE) or issubclass(kind, _INERT):
             key.append(item)
             if issubclass(kind, _CODE):
                 self._code[item] = None
-            if kind is functools.partial:
-                self._add((item.func, item.args, item.keywords), depth + 1)
         elif kind.__module__.startswith("fxmem."):
             if (found := getattr(item, "likeness", lambda: None)()) is None:
                 raise Incomparable
@@ -231,6 +244,12 @@ class Likeness:
 
     def _parts(self, item: Any) -> Iterator[Any]:
         kind = type(item)
+        if kind is dict and (names := self._around.labels.get(id(item))):
+            labels = {
+                name: type(part) for name, part in item.items() if name in names and type(part) in (int, str)
+            }
+            self.labels += [(item, name) for name in labels]
+            item = item | labels
         if kind in (tuple, list, set, frozenset, dict, OrderedDict):
             if len(item) > _MOST_OBJECTS:
                 raise Incomparable

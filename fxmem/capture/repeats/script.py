@@ -89,7 +89,7 @@ class Script:
         self._values = [storage.value for storage in made]
         before, find = mark.before, storages.find
         self._lead = released(before.releases[mark.releases :]), before.empties_cache != mark.empties_cache
-        self._rows = [
+        self._rows: list[tuple[Any, ...]] = [
             (
                 *(op.target, op.phase, site(op.site), find(op.reads), find(op.writes), find(op.allocates)),
                 *(op.scratch, released(op.releases), op.empties_cache, op.recomputed, find(op.tracks)),

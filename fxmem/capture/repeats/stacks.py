@@ -30,7 +30,7 @@ from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.repeats.calls import Books, Call, Group
-from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, Unread, numbers_of
+from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, Unread, labels_of
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import ATOMS
@@ -72,15 +72,12 @@ def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> 
         options.compile or any(is_compiled_in_place(m) or inside(m) for m in model.modules())
     )
     if stacks and not (is_compiled or guesser.real_values or options.parallel is not None):
-        taught = (vars(module).get("forward") for module in model.modules())
-        found = (
-            each.likeness()
-            for each in taught
-            if type(each).__module__.startswith("fxmem.") and hasattr(each, "likeness")
-        )
+        forwards: list[Any] = [vars(module).get("forward") for module in model.modules()]
+        ours = (each for each in forwards if type(each).__module__.startswith("fxmem."))
+        found = (each.likeness() for each in ours if hasattr(each, "likeness"))
         saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
         try:
-            return record(lambda *given: Repeats(*given, model, stacks).turn)
+            return record(lambda recorder, compiles: Repeats(recorder, compiles, model, stacks).turn)
         except Unlike as reason:
             logger.debug("Every block is run, since %s.", reason)
         for notes, before in saved:
@@ -110,7 +107,7 @@ class Repeats:
         self._last_output: Storage | None = None
         self._is_inside = self.has_intervened = False
         for stack in stacks:
-            self._around.numbers |= numbers_of(stack)
+            self._around.labels |= labels_of(stack)
             self._choose(stack)
         self._install(recorder.exits)
 
@@ -254,21 +251,21 @@ class Repeats:
         is_first, storages, settings = not group.run, like.storages(), _settings()
         group.run.append(call)
         like.tensors.clear()  # the block may let go of some
-        numbers = [(attributes, name, attributes[name]) for attributes, name in like.numbers if is_first]
-        self.has_intervened |= bool(numbers)
+        labels = [(attributes, name, attributes[name]) for attributes, name in like.labels if is_first]
+        self.has_intervened |= bool(labels)
         mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, _generators()), like.learnt()
-        unread = Unread()
+        unread = {int: Unread(int), str: Unread(str)}
         try:
-            for attributes, name, _ in numbers:
-                attributes[name] = unread
+            for attributes, name, label in labels:
+                attributes[name] = unread[type(label)]
             with contextlib.ExitStack() as stack:
-                if numbers and like.cache is not None:
-                    stack.enter_context(kv_cache.taking(like.cache, unread, numbers[0][2]))
+                if labels and like.cache is not None:
+                    stack.enter_context(kv_cache.taking(like.cache, unread[int], *like.index))
                 result = run()
         finally:
-            for attributes, name, number in numbers:
-                if attributes.get(name) is unread:
-                    attributes[name] = number
+            for attributes, name, label in labels:
+                if attributes.get(name) is unread[type(label)]:
+                    attributes[name] = label
         try:
             output, wrapping = _unwrapped(result)
             script, made, cached = call.take_down(mark, given, output, like.cache_layer())
@@ -277,7 +274,7 @@ class Repeats:
                 (after.key, after.storages()) != (like.key, storages)
                 or outside != (recorder.guesser.asked, _generators())
                 or settings != _settings()
-                or any(attributes[name] != number for attributes, name, number in numbers)
+                or any(attributes[name] != label for attributes, name, label in labels)
             ):
                 raise Incomparable
             if is_first:

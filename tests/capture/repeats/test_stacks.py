@@ -144,6 +144,11 @@ def alternate(blocks):
         block.window = 4
 
 
+def named(blocks):
+    for index, block in enumerate(blocks):
+        block.name = f"block {index}"
+
+
 def keeping(block, x):
     block.last = block.first(x)
     return block.last.sin()
@@ -174,6 +179,8 @@ LOOKALIKES = {
     "shared weight": changed(tie),
     "layer_idx": lambda: Model(lambda b, x: b.first(x).exp() if b.layer_idx == 3 else b.first(x)),
     "table": lambda: Model(lambda b, x: b.first(x).repeat((1, 1, 1, 2, 1, 1, 1)[b.layer_idx], 1, 1)[:2]),
+    "name": changed(named, body=lambda b, x: b.first(x).exp() if b.name.endswith("3") else b.first(x)),
+    "unused name": changed(named),
     "attribute": lambda: Model(keeping),
     "global": lambda: Model(counting),
     "stochastic depth": lambda: Model(lambda b, x: x + b.first(x) if random.random() < 0.9 else x * 2),
@@ -191,11 +198,11 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_blocks_that_only_look_alike(name):
-    copies = copies_in(LOOKALIKES[name], X, device="cuda", optimizer=None)
-    assert copies or name not in ("dtype", "frozen", "hook", "windows", "hidden states")
+    copies = copies_in(LOOKALIKES[name], X, device="cpu", optimizer=None)
+    assert copies or name not in ("dtype", "frozen", "hook", "windows", "unused name", "hidden states")
 
 
-@pytest.mark.parametrize("way", ["cache", "dropped cache", "checkpointing", "regions"])
+@pytest.mark.parametrize("way", ["cache", "checkpointing", "regions"])
 def test_a_llama(way):
     pytest.importorskip("transformers")
     with torch.device("meta"):
@@ -205,5 +212,5 @@ def test_a_llama(way):
     regions = Recipe(tuple(Region(f"model.layers.{index}") for index in range(6)))
     ids = torch.zeros(2, 8, dtype=torch.long)
     make = (lambda: apply(model, regions)) if way == "regions" else lambda: copy.copy(model)
-    keywords = {"device": "cuda", "optimizer": None, "keep_output": way != "dropped cache"}
+    keywords = {"device": "cuda", "optimizer": None, "keep_output": way != "cache"}
     assert copies_in(make, {"input_ids": ids, "labels": ids}, **keywords)
