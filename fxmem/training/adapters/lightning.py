@@ -259,9 +259,24 @@ def _call_root(root: Any, call: Any) -> Any:
     return root(*call[0], **call[1])
 
 
-def _call_step(module: Any, batch: Any) -> Any:
-    batch = module.on_after_batch_transfer(batch, 0)
-    return module.training_step(*_arguments(module, batch))
+def _inside(model: Any) -> Any:
+    return next(each for each in model.modules() if hasattr(type(each), _STEP))
+
+
+def _call_step(model: Any, batch: Any) -> Any:
+    """Under FSDP1 and DeepSpeed, Lightning reaches the step through a call of the engine."""
+    module = _inside(model)
+    arguments = _arguments(module, module.on_after_batch_transfer(batch, 0))
+    if module is model and not hasattr(model, "zero_optimization_stage"):
+        return module.training_step(*arguments)
+    forward = module.forward
+
+    def redirected(*given: Any) -> Any:
+        module.forward = forward
+        return module.training_step(*given)
+
+    module.forward = redirected
+    return model(*arguments)
 
 
 def _arguments(module: Any, batch: Any) -> tuple[Any, ...]:
@@ -317,7 +332,8 @@ def _optimizers_of(module: Any) -> list[Any]:
     return getattr(vars(module).get(_TRAINER), "optimizers", None) or []
 
 
-def _configure_optimizers(_parameters: Any, module: Any) -> Any:
+def _configure_optimizers(_parameters: Any, model: Any) -> Any:
+    module = _inside(model)
     parse = importlib.import_module(f"{_package_of(module)}.core.optimizer")._configure_optimizers
     optimizers, schedulers, *_ = parse(module.configure_optimizers())
     _give(module, optimizers, [each["scheduler"] if isinstance(each, dict) else each for each in schedulers])

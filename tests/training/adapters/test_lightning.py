@@ -189,3 +189,10 @@ def test_a_module_with_no_trainer_is_planned_and_fitted_for_a_loader():
     with pytest.raises(fxmem.InputError, match="no train_dataloader"):
         fxmem.analyze(model)
     assert fxmem.analyze(Manual(), loader).breakdown["optimizer"] > 0 and model._trainer is None
+
+
+@pytest.mark.parametrize("parallel", [fxmem.FSDP1(4, use_orig_params=True), fxmem.ZeRO(4, 3)], ids=["1", "3"])
+def test_an_engine_gathers_the_roots_weights_for_training_step(parallel):
+    module = OnlySteps()
+    report = fxmem.analyze(module, batch(), device="H100", autocast="bf16", parallel=parallel)
+    assert report.peak_bytes > report.between_steps_bytes and "forward" not in vars(module)
