@@ -44,9 +44,9 @@ class Layout:
         return self.global_batch / self.step_seconds
 
     @cached_property
-    def plan(self) -> Plan:
-        """The cheapest plan with which this layout fits. It is made when this is first read."""
-        return self.find_plan()
+    def plan(self) -> Plan | None:
+        """The cheapest plan with which this layout fits, made when first read. A pipeline has none."""
+        return self.find_plan() if self.parallel.pipeline == 1 else None
 
     @cached_property
     def micro_batch(self) -> int:

@@ -13,8 +13,10 @@ import torch
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.parallel import parallel_layout, tensor
 from fxmem.capture.parallel.fsdp_units import find_units
+from fxmem.capture.train_loop import own_checkpointing
 from fxmem.parallel import DDP, Mesh
 from fxmem.planning.advice.source import call, with_imports
+from fxmem.planning.advice.variants import CHECKPOINTING
 from fxmem.step import Step
 
 START = (
@@ -29,6 +31,7 @@ _STYLES = {
     "colwise": "ColwiseParallel()",
     "rowwise": "RowwiseParallel()",
 }
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TITAN = {"replicate": "data_parallel_replicate", "shard": "data_parallel_shard"}
 _TITAN |= {name: f"{name}_parallel" for name in ("tensor", "context", "pipeline", "expert")}
 
@@ -99,7 +102,10 @@ def _shard_lines(step: Step, mesh: Mesh) -> list[str]:
 
 
 def _compute_dtype(step: Step, mesh: Mesh) -> torch.dtype | None:
-    return (mesh.mp_policy and mesh.mp_policy.param_dtype) or step.options.autocast
+    arguments = step.trainer.arguments if step.trainer else {}
+    asked = {"bf16-mixed": "bf16", "16-mixed": "fp16"}.get(str(arguments.get("precision")))
+    trainers = next((_HALVES[name] for name in _HALVES if arguments.get(name) or name == asked), None)
+    return (mesh.mp_policy and mesh.mp_policy.param_dtype) or step.options.autocast or trainers
 
 
 def _weights_dtype(step: Step) -> torch.dtype:
@@ -133,7 +139,7 @@ def _accelerate(step: Step, mesh: Mesh, recomputes: bool, per_machine: int) -> I
     yield f"distributed_type: {kind}"
     yield f"num_machines: {machines}"
     yield f"num_processes: {mesh.world_size}"
-    names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+    names = {half: name for name, half in _HALVES.items()}
     yield f"mixed_precision: {names.get(dtype or torch.float32, repr('no'))}"
     if not mesh.is_sharded:
         return
@@ -183,4 +189,6 @@ def _torchtitan(step: Step, mesh: Mesh, recomputes: bool) -> Iterator[str]:
     for name, dtype in (("dtype", weights), ("mixed_precision_param", _compute_dtype(step, mesh) or weights)):
         settings[f"training.{name}"] = "bfloat16" if dtype.itemsize == 2 else "float32"
     yield from (f"config.{name} = {value!r}" for name, value in settings.items())
+    switches = step.trainer.arguments if step.trainer else {}
+    recomputes |= bool(own_checkpointing(step.model)) or any(map(switches.get, CHECKPOINTING))
     yield f"config.activation_checkpoint = {'FullAC.Config()' if recomputes else None}"

@@ -44,6 +44,7 @@ def test_each_listed_layout_is_what_analyze_predicts_and_the_fastest_comes_first
         (1, 1, 2),
     }
     assert len(captured) == 4 and "rules out 1 of 4" in found.notes[0]  # DDP; no plan and no search yet
+    assert next(each for each in found if each.parallel.pipeline > 1).plan is None
     speeds = [2 * each.parallel.data_ranks / each.step_seconds for each in found]
     assert speeds == sorted(speeds, reverse=True) == [each.samples_per_second for each in found]
     for each in found:
