@@ -11,6 +11,12 @@ _IMPORTS = {"nn": "from torch import nn", "fsdp": "from torch.distributed import
 _IMPORTS |= {"torchao": "import torchao.optim", "liger_kernel": "import liger_kernel.transformers"}
 _IMPORTS |= {name: f"import {name}" for name in ("bitsandbytes", "dataclasses", "fxmem", "lightning", "os")}
 _IMPORTS |= {name: f"import {name}" for name in ("peft", "torch", "transformers", "trl")}
+START = (
+    "if not torch.distributed.is_initialized():",
+    "    torch.distributed.init_process_group()",
+    "if torch.cuda.is_available():",
+    '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+)
 
 
 def with_imports(lines: Sequence[str]) -> str:

@@ -38,7 +38,7 @@ _MISSES = 4  # captures that do not fit, after which a search ends
 _LARGEST = 2**20  # GPUs, and samples in a micro-batch
 _TOP = 8
 # With no `top`, a search ends once it has captured so many times the plain step's operations, or so many.
-_EFFORT, _QUICK = 4, 50_000
+_EFFORT, _QUICK = 3, 50_000
 _BAR = 12
 _FAILS = "cannot run."
 
@@ -110,6 +110,7 @@ class _Search:
         self._card, self._meshes = given.card, Meshes(self._alone, self._template)
         self._room = min(goal.limit or given.card.memory_bytes, given.card.memory_bytes)
         self._operations = self._spent = 0
+        self._too_low = 1.0  # by how much arithmetic was out at the last miss; it only changes the order
         self._sums: dict[bool, Arithmetic] = {}
         self._tried: dict[tuple[Mesh, bool], Layout | str] = {}  # or why it is not listed
 
@@ -166,8 +167,9 @@ class _Search:
         while queue and len(found) < wanted and misses < (2 if leanest_first else _MISSES):
             if found and self._spent >= enough:
                 break
-            in_doubt = not found and (leanest_first or misses > 1)
-            mesh, recomputes = candidate = min(queue, key=self._least) if in_doubt else queue[0]
+            likely = [each for each in queue if self._least(each) * self._too_low <= self._room]
+            in_doubt = leanest_first or not (found or likely)
+            mesh, recomputes = candidate = min(queue, key=self._least) if in_doubt else (likely or queue)[0]
             queue.remove(candidate)
             done = _BAR * len(found) // min(wanted, len(found) + len(queue) + 1)
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
@@ -200,6 +202,7 @@ class _Search:
         if self._goal.passes(found):
             result = self._layout(step, mesh, recomputes, links, found)
         else:
+            self._too_low = highest_peak(found) / max(self._least((mesh, recomputes)), 1)
             verdict = "is over the budget" if found.fits else found.verdict
             result = f"{verdict}, with a peak of {format_bytes(highest_peak(found))}."
         operations = len(found.timeline.operations)

@@ -15,16 +15,10 @@ from fxmem.capture.parallel import parallel_layout, tensor
 from fxmem.capture.parallel.fsdp_units import find_units
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.parallel import DDP, Mesh
-from fxmem.planning.advice.source import call, with_imports
+from fxmem.planning.advice.source import START, call, with_imports
 from fxmem.planning.advice.variants import CHECKPOINTING
 from fxmem.step import Step
 
-START = (
-    "if not torch.distributed.is_initialized():",
-    "    torch.distributed.init_process_group()",
-    "if torch.cuda.is_available():",
-    '    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
-)
 _STYLES = {
     **dict.fromkeys(tensor.COLWISE, "ColwiseParallel(output_layouts=Replicate())"),
     **dict.fromkeys(tensor.ROWWISE, "RowwiseParallel(input_layouts=Replicate())"),
