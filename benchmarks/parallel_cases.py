@@ -156,7 +156,7 @@ RUNS = {
     "FSDP, kept whole": Run(short_transformer, FSDP(4, reshard_after_forward=False)),
     "FSDP, resharded to 2": Run(short_transformer, FSDP(4, reshard_after_forward=2)),
     "FSDP, bf16, no_sync": Run(short_transformer, FSDP(4, mp_policy=_BF16, no_sync=True), 4),
-    "FSDP1": Run(short_transformer, FSDP1(4)),
+    "FSDP1": Run(short_transformer, FSDP1(4, use_orig_params=True)),
     "hybrid sharding": Run(untied, Mesh(replicate=2, shard=2), 2),
     "tensor": Run(untied, Mesh(tensor=4, tp_plan=PLAN)),
     "tensor, sequence and loss": Run(

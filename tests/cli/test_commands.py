@@ -109,7 +109,7 @@ def test_ranks_share_the_weights_under_fsdp(as_json):
     assert sharded["breakdown"]["optimizer"] < alone["breakdown"]["optimizer"] / 3
     hybrid = as_json("analyze", *PLAIN, "--mesh", "replicate=2, shard=4, param_dtype=bf16")
     assert hybrid["parallel"] == {"kind": "Mesh", "world_size": 8}
-    assert hybrid["between_steps_bytes"] == pytest.approx(sharded["between_steps_bytes"], rel=0.1)
+    assert hybrid["breakdown"]["optimizer"] == sharded["breakdown"]["optimizer"]
 
 
 def test_analyze_writes_each_file_and_its_advice(capsys):

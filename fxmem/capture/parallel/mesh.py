@@ -42,7 +42,9 @@ class MeshLayout:
         return live_mesh(model)
 
     def boundaries(self, model: nn.Module) -> set[str]:
-        return set(find_units(model, self._mesh)) if self._shards or self._mesh.pipeline > 1 else set()
+        if self._mesh.pipeline > 1:
+            raise InputError("fxmem plans no budget for a pipeline. Analyse the result of transform(model).")
+        return set(find_units(model, self._mesh)) if self._shards else set()
 
     def compute_dtype(self) -> torch.dtype | None:
         policy = self._mesh.mp_policy

@@ -1,4 +1,4 @@
-"""FSDP1 on stand-ins. `test_two_ranks.py` holds it against real ranks."""
+"""FSDP1 on stand-ins. `test_mesh.py` holds it against real ranks."""
 
 import pytest
 import torch

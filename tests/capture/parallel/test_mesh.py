@@ -83,6 +83,14 @@ def test_the_headline_is_the_worst_stage_and_the_report_has_each_kind(tmp_path):
     assert len(model.blocks) == 4 and all(p.requires_grad for p in model.parameters())
 
 
+def test_a_pipeline_takes_a_transformed_model_but_no_budget():
+    model, mesh = small(), Mesh(pipeline=2, schedule="gpipe", micro_batches=4, rank=0)
+    lean, plain = (analyze(mesh, each, optimizer=None) for each in (fxmem.transform(model), model))
+    assert lean.peak_activation_bytes < 0.6 * plain.peak_activation_bytes
+    with pytest.raises(InputError, match="no budget for a pipeline"):
+        fxmem.plan(model, TOKENS, budget="min", parallel=mesh, device="H100", **STEP)
+
+
 def test_uneven_shards_give_a_second_kind_of_rank():
     model, x = nn.Linear(4096, 5, bias=False), torch.ones(1, 4096)
     first, last = fxmem.analyze(model, x, parallel=fxmem.FSDP(4), device="cpu").ranks
