@@ -61,7 +61,7 @@ def split_weights(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     shards = {id(each.sharded_param): each for group in fsdp_groups(model) for each in group.fsdp_params}
     for name, weight in model.named_parameters(remove_duplicate=False):
         if (shard := shards.get(id(weight))) is None:
-            spec = weight._spec if is_dtensor(weight) else None
+            spec = getattr(weight, "_spec", None) if is_dtensor(weight) else None
         else:
             spec = getattr(shard, "_unsharded_dtensor_spec", getattr(shard, "_tp_spec", None))
         if spec is not None:
