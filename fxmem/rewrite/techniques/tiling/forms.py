@@ -108,7 +108,7 @@ def _has_forward_set(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "own", None) is not type(module).forward
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return type(value), value.shape, value.dtype, value.requires_grad
     if isinstance(value, tuple):

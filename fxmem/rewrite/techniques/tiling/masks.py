@@ -48,7 +48,7 @@ class Masking(private.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op not in DROPOUTS or args[2:] == (False,):
             return op(*args, **(kwargs or {}))
-        tensor, p = (*args, 0.5)[:2]  # the dispatcher leaves a default out
+        tensor, p = args[0], args[1] if len(args) > 1 else 0.5  # the dispatcher leaves a default out
         mask = self._masks.part(self._count, self._span, op, tensor, p)
         self._count += 1
         if op is aten.bernoulli_.float:

@@ -59,7 +59,7 @@ def prove(
     twin = object.__new__(type(module))  # without its own hooks and its wrappers
     vars(twin).update({**vars(module), **{key: {} for key in private.CALL_HOOKS}})
     vars(twin).pop("forward", None)
-    shapes = [tensor.shape for tensor in (*module.parameters(), *module.buffers())]
+    shapes = [tuple(tensor.shape) for tensor in (*module.parameters(), *module.buffers())]
     shapes += [shape[: form.dim] + shape[form.dim + 1 :] for shape, _, _ in form.tensors]
     prime = prime_beside(
         max(min(tiles[0], _MOST), _FEWEST), {size for shape in shapes for size in shape} - {0}
