@@ -195,4 +195,5 @@ def _add_config(command: argparse.ArgumentParser) -> None:
     add("--mixed-precision", action="store_true", help="insert casts")
     switch = argparse.BooleanOptionalAction
     add("--chunked-loss", action=switch, help="never hold all logits")
+    add("--tiling", action=switch, help="run MLPs and norms a slice of the tokens at a time")
     add("--offload", action=switch, help="offload activations to the host")

@@ -166,6 +166,7 @@ def _config(options: argparse.Namespace) -> Config:
         mode=OptimizationMode(options.mode or OptimizationMode.BALANCED),
         use_mixed_precision=options.mixed_precision,
         use_chunked_loss=options.chunked_loss,
+        use_tiling=options.tiling,
         use_offloading=options.offload,
     )
 
