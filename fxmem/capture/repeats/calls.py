@@ -13,7 +13,7 @@ from fxmem._torch import dispatch
 from fxmem._torch.cuda import no_function_modes
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.graph_builder import Entry
-from fxmem.capture.repeats.likeness import Incomparable, Likeness, Unlike
+from fxmem.capture.repeats.likeness import Incomparable, Labels, Likeness, Unlike
 from fxmem.capture.repeats.script import Mark, Script, Table
 from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
@@ -89,6 +89,7 @@ class Call:
         with no_function_modes():
             self._parameters = {position: tensor for position, tensor in own if tensor.requires_grad}
         self.weights = [self.storages[position] for position in self._parameters]
+        self.labels = Labels(like.labels)
         self.operations: list[Operation] = []
         self.released: Collection[int] = ()  # by the backward of a copy
         self.edges = [chained]  # the positions of the storages that others may hold too
@@ -142,6 +143,7 @@ class Call:
         self._forward, self.owes_backward = script, differentiates
         if differentiates:
             output.grad_fn.register_prehook(functools.partial(self._begin, output.output_nr))
+            self._has_end = given.grad_fn is not None
             if given.grad_fn is not None:
                 given.grad_fn.register_prehook(functools.partial(self._end, given.output_nr))
         return script, result, cached
@@ -162,6 +164,8 @@ class Call:
         except Incomparable:
             self.group.backward = self._mark = None
             return
+        if self._has_end and self.group.copied:
+            self.labels.hide()
         self._mark, self._asked = Mark(self._recorder), self._recorder.guesser.asked
         self._arrives, self._first = _form(tensors[0]), len(self.storages)
         self._tables[0].extend(tensor._fxmem.allocation.storage for tensor in tensors)
@@ -169,6 +173,7 @@ class Call:
 
     def _end(self, position: int, gradients: Any) -> None:
         mark, self._mark = self._mark, None
+        self.labels.show()
         if mark is None:
             return
         try:

@@ -57,6 +57,27 @@ for _name, _member in {**vars(int), **vars(str)}.items():
         setattr(Unread, _name, Unread._use if callable(_member) else property(Unread._use))
 
 
+class Labels:
+    """The labels of one block, as they are now."""
+
+    def __init__(self, places: list[tuple[dict[str, Any], str]]) -> None:
+        self._labels = [(owner, name, owner[name]) for owner, name in places]
+        self.unread = {int: Unread(int), str: Unread(str)}
+
+    def hide(self) -> None:
+        for owner, name, label in self._labels:
+            if owner.get(name) is label:
+                owner[name] = self.unread[type(label)]
+
+    def show(self) -> None:
+        for owner, name, label in self._labels:
+            if owner.get(name) is self.unread[type(label)]:
+                owner[name] = label
+
+    def have_changed(self) -> bool:
+        return any(owner.get(name) is not label for owner, name, label in self._labels)
+
+
 def labels_of(blocks: Sequence[nn.Module]) -> dict[int, set[str]]:
     """Return the names of the integers and strings that are different in each of these blocks.
 

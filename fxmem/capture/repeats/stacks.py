@@ -30,7 +30,7 @@ from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.repeats.calls import Books, Call, Group
-from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, Unread, labels_of
+from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, labels_of
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import ATOMS
@@ -251,21 +251,16 @@ class Repeats:
         is_first, storages, settings = not group.run, like.storages(), _settings()
         group.run.append(call)
         like.tensors.clear()  # the block may let go of some
-        labels = [(attributes, name, attributes[name]) for attributes, name in like.labels if is_first]
-        self.has_intervened |= bool(labels)
+        labels = call.labels
+        self.has_intervened |= bool(like.labels)
         mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, _generators()), like.learnt()
-        unread = {int: Unread(int), str: Unread(str)}
-        try:
-            for attributes, name, label in labels:
-                attributes[name] = unread[type(label)]
-            with contextlib.ExitStack() as stack:
-                if labels and like.cache is not None:
-                    stack.enter_context(kv_cache.taking(like.cache, unread[int], *like.index))
-                result = run()
-        finally:
-            for attributes, name, label in labels:
-                if attributes.get(name) is unread[type(label)]:
-                    attributes[name] = label
+        with contextlib.ExitStack() as stack:
+            if is_first:
+                labels.hide()
+                stack.callback(labels.show)
+                if like.cache is not None:
+                    stack.enter_context(kv_cache.taking(like.cache, labels.unread[int], *like.index))
+            result = run()
         try:
             output, wrapping = _unwrapped(result)
             script, made, cached = call.take_down(mark, given, output, like.cache_layer())
@@ -274,7 +269,7 @@ class Repeats:
                 (after.key, after.storages()) != (like.key, storages)
                 or outside != (recorder.guesser.asked, _generators())
                 or settings != _settings()
-                or any(attributes[name] != label for attributes, name, label in labels)
+                or labels.have_changed()
             ):
                 raise Incomparable
             if is_first:

@@ -149,6 +149,17 @@ def named(blocks):
         block.name = f"block {index}"
 
 
+class ByNumber(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, block):
+        ctx.block = block
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.exp() * 2 if ctx.block.layer_idx == 3 else gradient * 2, None
+
+
 def keeping(block, x):
     block.last = block.first(x)
     return block.last.sin()
@@ -181,6 +192,7 @@ LOOKALIKES = {
     "table": lambda: Model(lambda b, x: b.first(x).repeat((1, 1, 1, 2, 1, 1, 1)[b.layer_idx], 1, 1)[:2]),
     "name": changed(named, body=lambda b, x: b.first(x).exp() if b.name.endswith("3") else b.first(x)),
     "unused name": changed(named),
+    "in backward": lambda: Model(lambda b, x: ByNumber.apply(b.first(x), b)),
     "attribute": lambda: Model(keeping),
     "global": lambda: Model(counting),
     "stochastic depth": lambda: Model(lambda b, x: x + b.first(x) if random.random() < 0.9 else x * 2),
