@@ -112,13 +112,15 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return any(not str(getattr(f, "__module__", "")).startswith("fxmem.") for f in functions)
 
 
-def has_one_gradient_hook(tensor: Any) -> bool:
-    return not tensor._backward_hooks and len(tensor._post_accumulate_grad_hooks or ()) == 1
+def gradient_hooks(tensor: Any) -> list[str]:
+    """Return the names of the tensor's hooks, of either kind."""
+    hooks = (*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values())
+    return [getattr(getattr(hook, "func", hook), "__name__", "") for hook in hooks]
 
 
 def run_gradient_hooks(tensor: Any) -> None:
     """Do what autograd does once it has accumulated the tensor's gradient."""
-    for hook in tensor._post_accumulate_grad_hooks.values():
+    for hook in (tensor._post_accumulate_grad_hooks or {}).values():
         hook(tensor)
 
 

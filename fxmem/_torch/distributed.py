@@ -271,6 +271,16 @@ def distributed_like(tensor: Any, local: torch.Tensor) -> torch.Tensor:
     return type(tensor)(local, tensor._spec, requires_grad=False) if is_dtensor(tensor) else local
 
 
+def spread_of(tensor: Any) -> tuple[type, Any] | None:
+    """Return what `new_dtensor` needs, besides the local part, to make the like of a DTensor."""
+    return (type(tensor), tensor._spec) if is_dtensor(tensor) else None
+
+
+def is_setting(item: Any) -> bool:
+    """Say whether an object only tells how tensors are spread."""
+    return any(cls.__name__ in ("DeviceMesh", "Placement", "ProcessGroup") for cls in type(item).__mro__)
+
+
 def new_dtensor(cls: type, local: torch.Tensor, spec: Any) -> Any:
     """Allocate a DTensor that is routed like the stand-in inside it."""
     with untraced():

@@ -219,7 +219,7 @@ class CallStack:
             if stack:
                 self.outside = Phase.LOSS
             site = self.site(frame, stack[-1] if stack else None)
-            self._remember(site)
+            self.remember(site)
             return OpContext(op, phase, site, False, instruction, None)
 
         self.outside = Phase.LOSS if self._depth else Phase.OPTIMIZER
@@ -234,7 +234,7 @@ class CallStack:
         elif recomputed and self._owners:
             site = self._recomputed_site(frame, site)
         if recomputed:
-            self._remember(site)
+            self.remember(site)
         return OpContext(op, Phase.BACKWARD, site, recomputed, instruction, None)
 
     def _recomputed_site(self, caller: FrameType, asker: Site) -> Site:
@@ -244,7 +244,11 @@ class CallStack:
         owner = max((path for path in owners if is_within(asker.module, path)), key=len, default=None)
         return asker if owner is None else self.site(caller, owner)
 
-    def _remember(self, site: Site) -> None:
+    def site_of(self, node: Any) -> Site | None:
+        """Return the site of the operation that made an autograd node."""
+        return self._forward_sites.get(dispatch.sequence_number(node))
+
+    def remember(self, site: Site) -> None:
         # Autograd numbers a node just before its forward operation runs.
         number = dispatch.next_sequence_number() - 1
         if number != self._sequence_number:

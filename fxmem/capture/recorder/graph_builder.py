@@ -42,13 +42,13 @@ class GraphBuilder:
         self.first: dict[Storage, Entry] = {}  # the first with a tensor of each storage
         self.start = Operation(None, Phase.FORWARD, Site())  # takes the releases before the first call
         self._handle_of = handle_of
-        self._placeholders: list[Entry] = []
+        self.placeholders: list[Entry] = []
         for storage in alive:
             self.declare(storage)
 
     def declare(self, storage: Storage) -> None:
         """Add a storage that was alive before the step."""
-        self.first[storage] = self._placeholder(storage, None, (storage,))
+        self.first[storage] = self.placeholder(storage, None, (storage,))
 
     def call(self, invocation: Invocation, result: Any) -> Entry:
         """Add one operation, and make it the source of the stand-ins in `result`."""
@@ -69,11 +69,11 @@ class GraphBuilder:
 
     def finish(self, alive: Iterable[Storage]) -> fx.Graph:
         """End the graph with what the step made and leaves alive."""
-        given = set(self._placeholders)
+        given = set(self.placeholders)
         if given:
-            self._placeholders[-1].operation.releases = self.start.releases
+            self.placeholders[-1].operation.releases = self.start.releases
         left = [entry for entry in map(self.first.get, alive) if entry and entry not in given]
-        entries = [*self._placeholders, *self.entries]
+        entries = [*self.placeholders, *self.entries]
         end = Operation(None, entries[-1].operation.phase if entries else Phase.FORWARD, Site())
         fill = functools.partial(_fill, entries, len(given), left, end)
         return LazyGraph([*(entry.operation for entry in entries), end], len(given), fill)
@@ -86,7 +86,7 @@ class GraphBuilder:
             elif isinstance(item, torch.Tensor):
                 handle = self._handle_of(item)
                 if self.known_source(handle) is None:
-                    handle.node = self._placeholder(handle.allocation.storage, handle.layout, ())
+                    handle.node = self.placeholder(handle.allocation.storage, handle.layout, ())
                 sources.append(handle.node)
                 item = _TENSOR
             elif isinstance(item, (list, tuple)):
@@ -111,10 +111,10 @@ class GraphBuilder:
             entry.result = result
         return entry
 
-    def _placeholder(self, storage: Storage, layout: Layout | None, allocates: tuple[Storage, ...]) -> Entry:
+    def placeholder(self, storage: Storage, layout: Layout | None, allocates: tuple[Storage, ...]) -> Entry:
         operation = Operation(None, Phase.FORWARD, storage.site, allocates=allocates)
         entry = Entry(operation, (storage.name, (), {}), (), self.start, storage, layout)
-        self._placeholders.append(entry)
+        self.placeholders.append(entry)
         return entry
 
 

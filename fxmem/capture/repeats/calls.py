@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,9 +12,10 @@ import torch
 
 from fxmem._torch import dispatch
 from fxmem._torch.cuda import no_function_modes
+from fxmem._torch.distributed import new_dtensor, spread_of
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.graph_builder import Entry
-from fxmem.capture.repeats.likeness import Incomparable, Labels, Likeness, Unlike
+from fxmem.capture.repeats.likeness import Incomparable, Labels, Likeness, Unlike, handle_of
 from fxmem.capture.repeats.script import Mark, Script, Table
 from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
@@ -28,6 +30,7 @@ class Result(NamedTuple):
     entry: int | None
     layout: Layout
     is_view: bool
+    spread: Any  # if it is a DTensor
 
 
 @dataclass(eq=False)
@@ -35,7 +38,7 @@ class Backward:
     """The backward pass of a call that was run."""
 
     script: Script
-    arrives: tuple[str, bool]  # the form of the output's gradient
+    arrives: Any  # the form of the gradients that it starts from
     leaves: Result  # the input's
     gradients: dict[int, Result]  # by the position of their parameter
     outlived: list[int]  # of the edges: whether the block held them cannot be told
@@ -65,12 +68,6 @@ class Books:
 
     recorder: Recorder
     moved: dict[Storage, Operation] = field(default_factory=dict)  # released there, and nowhere before
-    passed: Any = None  # the gradient that a block has just given to the one before it, which alone has it
-    is_awaited: bool = False  # a copy gave that, so nothing may be added to it
-
-
-def _form(tensor: Any) -> tuple[str, bool]:
-    return tensor._fxmem.layout.exact, dispatch.is_view(tensor)
 
 
 def _positions(output: Result, cached: dict[str, Any]) -> list[int]:
@@ -88,6 +85,7 @@ class Call:
         own = list(enumerate(like.tensors))[like.arguments :]
         with no_function_modes():
             self._parameters = {position: tensor for position, tensor in own if tensor.requires_grad}
+        self._own = {position: weakref.ref(handle_of(tensor).allocation) for position, tensor in own}
         self.weights = [self.storages[position] for position in self._parameters]
         self.labels = Labels(like.labels)
         self.operations: list[Operation] = []
@@ -95,30 +93,26 @@ class Call:
         self.edges = [chained]  # the positions of the storages that others may hold too
         self.owes_backward = False
         self._mark: Mark | None = None
+        self._passing: Any = None
+        self.ending = -1  # an operation with the site of the output's autograd node
 
     def _source(self, tensor: Any) -> Entry | None:
         builder = self._recorder.builder
-        return builder.known_source(tensor._fxmem) if builder else None
+        return builder.known_source(handle_of(tensor)) if builder else None
 
     def _receive(self, gradient: Any) -> list[Any]:
         """Return what backward starts from: the output's gradient, and those that the parameters have."""
-        books = self._books
-        if books.is_awaited and not self._is_passed(gradient):
-            raise Unlike("a block's output has a further use")
-        books.is_awaited = False
-        tensors = [gradient, *(p.grad for p in self._parameters.values() if p.grad is not None)]
-        if torch.is_grad_enabled() or not self.owes_backward or any(type(t) is not StandIn for t in tensors):
+        if torch.is_grad_enabled() or not self.owes_backward or type(gradient) is not StandIn:
             raise Incomparable
         self.owes_backward = self.group.is_open = False
-        return tensors
+        for position, reference in self._own.items():  # FSDP has gathered the weights anew
+            if (allocation := reference()) is not None:
+                self.storages[position] = allocation.storage
+        return [gradient, *(p.grad for p in self._parameters.values() if p.grad is not None)]
 
-    def _is_passed(self, gradient: Any) -> bool:
-        handle = getattr(gradient, "_fxmem", None)
-        found = handle and (handle.allocation.storage, handle.layout.exact, self._recorder.tracker.last)
-        return found is not None and self._books.passed == found
-
-    def _pass_on(self, storage: Storage, layout: Layout) -> None:
-        self._books.passed = storage, layout.exact, self._recorder.tracker.last
+    def _form(self, tensors: list[Any]) -> Any:
+        layouts = [(handle_of(tensor).layout.exact, self._source(tensor) is None) for tensor in tensors]
+        return dispatch.is_view(tensors[0]), layouts
 
     # A call that is run.
 
@@ -138,10 +132,12 @@ class Call:
         self.edges += _positions(result, cached)
         if not {*script.written, *self.edges[1:]} <= set(script.made):
             raise Incomparable
-        if output.requires_grad != differentiates:
+        if output.requires_grad != differentiates or result.spread:
             raise Incomparable
         self._forward, self.owes_backward = script, differentiates
         if differentiates:
+            site = self._recorder.call_stack.site_of(output.grad_fn)
+            self.ending = next((at for at, op in enumerate(script.operations) if op.site == site), -1)
             output.grad_fn.register_prehook(functools.partial(self._begin, output.output_nr))
             self._has_end = given.grad_fn is not None
             if given.grad_fn is not None:
@@ -149,26 +145,32 @@ class Call:
         return script, result, cached
 
     def _result(self, tensor: Any) -> Result:
-        if type(tensor) is not StandIn:
-            raise Incomparable
-        handle, (storages, entries) = tensor._fxmem, self._tables
+        handle, (storages, entries) = handle_of(tensor), self._tables
         allocation, source = handle.allocation, self._source(tensor)
         if allocation.value is not None or allocation.most_set is not None or not allocation.storage.counted:
             raise Incomparable
         entry = entries.find([source])[0] if source else None
-        return Result(storages.find([allocation.storage])[0], entry, handle.layout, dispatch.is_view(tensor))
+        return Result(
+            storages.find([allocation.storage])[0],
+            entry,
+            handle.layout,
+            dispatch.is_view(tensor),
+            spread_of(tensor),
+        )
 
     def _begin(self, position: int, gradients: Any) -> None:
         try:
             tensors = self._receive(gradients[position])
+            self._arrives, self._first = self._form(tensors), len(self.storages)
         except Incomparable:
             self.group.backward = self._mark = None
             return
         if self._has_end and self.group.copied:
             self.labels.hide()
         self._mark, self._asked = Mark(self._recorder), self._recorder.guesser.asked
-        self._arrives, self._first = _form(tensors[0]), len(self.storages)
-        self._tables[0].extend(tensor._fxmem.allocation.storage for tensor in tensors)
+        for position in self._own:
+            self._tables[0].positions.setdefault(self.storages[position], position)
+        self._tables[0].extend(handle_of(tensor).allocation.storage for tensor in tensors)
         self._tables[1].extend(map(self._source, tensors))
 
     def _end(self, position: int, gradients: Any) -> None:
@@ -184,7 +186,6 @@ class Call:
         script, leaves = backward.script, backward.leaves
         is_used_up = self._first in script.released or leaves.storage == self._first
         self.group.backward = backward if is_used_up else None
-        self._pass_on(self.storages[leaves.storage], leaves.layout)
 
     def _backward(self, mark: Mark, gradient: Any) -> Backward:
         recorder, first, kept = self._recorder, self._first, range(self._first + 1, len(self.storages))
@@ -196,11 +197,12 @@ class Call:
         gradients = {
             at: self._result(p.grad)
             for at, p in self._parameters.items()
-            if p.grad is not None and recorder.handle_of(p.grad).allocation.storage not in idle
+            if p.grad is not None and handle_of(p.grad).allocation.storage not in idle
         }
         left = {result.storage for result in gradients.values()}
         if (
             recorder.guesser.asked != self._asked
+            or leaves.spread
             or not (leaves.storage in script.made or (leaves.storage == first and first in script.written))
             or not left <= {*script.made, *kept} - {leaves.storage}
             or not set(script.made) <= {*script.released, *left, leaves.storage}
@@ -213,17 +215,44 @@ class Call:
 
     # A call that is copied.
 
-    def copy(self, given: Any, layer: dict[str, Any]) -> Any:
+    def copy(self, tensors: list[Any], layer: dict[str, Any]) -> Any:
         """Record the forward pass of the group's first call, fill a cache's layer, and return the output."""
+        given, forward = tensors[self._input], functools.partial(self._copy_forward, tensors, layer)
         self.owes_backward = given.requires_grad and torch.is_grad_enabled()
-        forward = functools.partial(self._copy_forward, layer)
-        return _Copied.apply(forward, self._copy_backward, given) if self.owes_backward else forward()
+        if not self.owes_backward:
+            return forward()
+        given.grad_fn.register_prehook(functools.partial(self._check_passing, given.output_nr))
+        return _Copied.apply(forward, self._copy_backward, given)
 
-    def _copy_forward(self, layer: dict[str, Any]) -> StandIn:
+    def _check_passing(self, position: int, gradients: Any) -> None:
+        """The copy used up its output's gradient, and gave all of its input's, so nobody may share either."""
+        if self._passing is not None:
+            (arrived, left, last), self._passing = self._passing, None
+            is_intact = (
+                type(gradients[position]) is StandIn and gradients[position]._fxmem.allocation is left()
+            )
+            if arrived() is not None or not is_intact or self._recorder.tracker.last is not last:
+                raise Unlike("a block's input or output has a further use")
+
+    def _write(self, script: Script, tensors: list[Any]) -> Sequence[Operation]:
+        recorder = self._recorder
+        handles = [handle_of(each) for each in tensors if recorder.builder and self._source(each) is None]
+        first = len(recorder.builder.placeholders) if recorder.builder else 0
+        operations = script.write(recorder, self._path, self.storages, self._entries)
+        self.operations += operations
+        views = recorder.builder.placeholders[first:] if recorder.builder else ()
+        made = {(view.storage, view.result.exact): view for view in views}
+        for handle in handles:
+            handle.node = made.get((handle.allocation.storage, handle.layout.exact))
+        return operations
+
+    def _copy_forward(self, tensors: list[Any], layer: dict[str, Any]) -> StandIn:
         script, (output, _) = self.group.forward, self.group.output
         assert script is not None
         self._recorder.tracker.settle()
-        self.operations += script.write(self._recorder, self._path, self.storages, self._entries)
+        operations = self._write(script, tensors)
+        if self.owes_backward:  # what hooks do in the node of its output has that node's site
+            self._recorder.call_stack.remember(operations[self.group.run[0].ending].site)
         self.edges += _positions(output, self.group.cached)
         allocations: dict[int, Allocation] = {}
         for name, item in self.group.cached.items():
@@ -236,14 +265,13 @@ class Call:
         tracker.settle()
         try:
             tensors = self._receive(gradient)
+            form = self._form(tensors)
         except Incomparable:
             raise Unlike("backward is of another kind") from None
-        if backward is None or backward.arrives != _form(gradient) or not self._is_passed(gradient):
-            raise Unlike("a gradient does not come straight from the next block")
+        if backward is None or backward.arrives != form:
+            raise Unlike("no block that was run has shown this backward")
         script = backward.script
-        allocations = {first + index: tensor._fxmem.allocation for index, tensor in enumerate(tensors)}
-        if script.made.start != first + len(tensors):
-            raise Unlike("other parameters have gradients")
+        allocations = {first + index: handle_of(tensor).allocation for index, tensor in enumerate(tensors)}
         if any(self.storages[at] not in tracker.alive for at in backward.outlived):
             raise Unlike("something else holds only some blocks' tensors")
         for copy, op in zip(self.operations, backward.forward.operations, strict=True):
@@ -251,8 +279,7 @@ class Call:
         self.storages += [allocation.storage for allocation in allocations.values()]
         self._entries += map(self._source, tensors)
         before = tracker.last
-        operations = script.write(recorder, self._path, self.storages, self._entries)
-        self.operations += operations
+        operations = self._write(script, tensors)
         for copy, op in zip(operations, script.operations, strict=True):
             copy.differentiated = op.differentiated
         # The copy held none of these, so they were seen to go too early, if at all.
@@ -262,21 +289,25 @@ class Call:
                 op.releases = tuple([other for other in op.releases if other is not storage])
             else:
                 books.moved[storage] = op
-        if first in script.released:  # the engine holds it until this function returns
-            del tracker.alive[self.storages[first]]
-        allocations[first].value = allocations[first].most_set = None
-        for at, result in backward.gradients.items():
+        del tracker.alive[self.storages[first]]  # the engine holds it until this function returns
+        arrived = weakref.ref(allocations.pop(first))
+        for at, result in sorted(backward.gradients.items(), key=lambda pair: pair[1].storage):
             parameter: Any = self._parameters[at]
             if result.storage in script.made:
-                parameter.grad = self._tensor(result, allocations)
+                local = self._tensor(result, allocations)
+                parameter.grad = (
+                    new_dtensor(result.spread[0], local, result.spread[1]) if result.spread else local
+                )
             else:
-                handle = parameter.grad._fxmem
+                handle = handle_of(parameter.grad)
                 handle.node = None if result.entry is None else self._entries[result.entry]
                 handle.allocation.value = handle.allocation.most_set = None
             dispatch.run_gradient_hooks(parameter)
         leaves = self._tensor(backward.leaves, allocations)
-        self._pass_on(self.storages[backward.leaves.storage], backward.leaves.layout)
-        books.is_awaited, self.released = True, script.released
+        self._passing, self.released = (
+            (arrived, weakref.ref(leaves._fxmem.allocation), tracker.last),
+            script.released,
+        )
         return self._view_of(leaves) if backward.leaves.is_view else leaves
 
     def _view_of(self, tensor: StandIn) -> Any:

@@ -16,18 +16,21 @@ from torch import nn
 
 from fxmem._torch import rewrite as private
 from fxmem._torch.cuda import no_function_modes
-from fxmem._torch.dispatch import has_one_gradient_hook, own_tensors
+from fxmem._torch.dispatch import gradient_hooks, own_tensors
+from fxmem._torch.distributed import is_dtensor, is_setting, local_part, spread_of
 from fxmem._utils.bytecode import MISSING
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.sandbox.reachable import ATOMS, Reachable
-from fxmem.capture.tensors.standin import StandIn
+from fxmem.capture.stack_trace import is_users
+from fxmem.capture.tensors.standin import Handle, StandIn
 from fxmem.graph import Storage
 
-_MOST_OBJECTS, _DEEPEST = 2000, 8  # a block that reaches more takes longer to compare than to run
+_MOST_OBJECTS, _DEEPEST = 2000, 12  # a block that reaches more takes longer to compare than to run
 _CODE = (types.FunctionType, type, types.ModuleType, property, staticmethod, classmethod)
 _INERT = (enum.Enum, logging.Logger, torch.layout, torch.memory_format, range, types.EllipsisType)
 _HOOKS = operator.itemgetter(*private.CALL_HOOKS)
 _STANDARD = private.MODULE_KEYS - {"training"}
+_FSDP_STATE = "__composable_api"  # only its hooks read it
 _PLAIN_CLASS = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 
 
@@ -55,6 +58,12 @@ class Unread:
 for _name, _member in {**vars(int), **vars(str)}.items():
     if _name not in ("__new__", "__getattribute__", "__doc__", "__sizeof__"):
         setattr(Unread, _name, Unread._use if callable(_member) else property(Unread._use))
+
+
+def handle_of(tensor: Any) -> Handle:
+    if type(local := local_part(tensor)) is not StandIn:
+        raise Incomparable
+    return local._fxmem
 
 
 class Labels:
@@ -104,7 +113,9 @@ def labels_of(blocks: Sequence[nn.Module]) -> dict[int, set[str]]:
 class Surroundings:
     """What the descriptions of one model's blocks share."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, is_parallel: bool) -> None:
+        self.is_parallel = is_parallel  # torch's hooks inside blocks are then compared like attributes
+        self.hooked: set[nn.Module] = set()  # the blocks that are followed inside their own hooks
         self.paths = {module: path for path, module in model.named_modules()}
         self.labels: dict[int, set[str]] = {}
         self._variables: dict[tuple[Any, ...], list[Any]] = {}
@@ -125,7 +136,7 @@ class Likeness:
 
     def __init__(self, around: Surroundings, block: nn.Module, args: Any = (), kwargs: Any = None) -> None:
         self.key: list[Any] = []
-        self.tensors: list[StandIn] = []  # the arguments first
+        self.tensors: list[Any] = []  # the arguments first
         self.notes: list[dict[Any, Any]] = []
         self.labels: list[tuple[dict[str, Any], str]] = []  # left out of the key
         self._around, self._prefix = around, f"{around.paths[block]}."
@@ -157,7 +168,7 @@ class Likeness:
         return [{key: item for key, item in notes.items() if key != "name"} for notes in self.notes]
 
     def storages(self) -> list[Storage]:
-        return [tensor._fxmem.allocation.storage for tensor in self.tensors]
+        return [handle_of(tensor).allocation.storage for tensor in self.tensors]
 
     def _add_argument(self, item: Any) -> None:
         kind = type(item)
@@ -186,13 +197,17 @@ class Likeness:
         if not self._is_new(module):
             return
         attributes, key, path = vars(module), self.key, self._around.paths.get(module)
-        if any(_HOOKS(attributes)) or private.CALL in attributes:
+        if private.CALL in attributes:
             raise Incomparable
+        if any(hooks := _HOOKS(attributes)) and module not in self._around.hooked:
+            if not all(self._is_made_for_it(hook) for table in hooks for hook in table.values()):
+                raise Incomparable
+            self._add(tuple([tuple(table.values()) for table in hooks]), 0)
         self._code[type(module)] = None
         key += type(module), f"{path}.".removeprefix(self._prefix)
         labels = self._around.labels.get(id(attributes), ())
         for name, item in attributes.items():
-            if name in _STANDARD:
+            if name in _STANDARD or name.startswith(_FSDP_STATE):
                 continue
             if type(item) not in ATOMS:
                 key.append(name)
@@ -211,19 +226,25 @@ class Likeness:
         for child in children.values():
             key.append(None) if child is None else self._add_module(child)
 
+    def _is_made_for_it(self, item: Any) -> bool:
+        """Say whether this is a function that a parallel style has made for one module."""
+        is_function = self._around.is_parallel and type(item) is types.FunctionType
+        return is_function and "<locals>" in item.__qualname__ and not is_users(item.__code__.co_filename)
+
     def _add_tensor(self, tensor: Any, depth: int) -> None:
-        handle, attributes = tensor._fxmem, vars(tensor)
+        handle, attributes = handle_of(tensor), vars(tensor)
         storage, gradient = handle.allocation.storage, tensor.grad if tensor.is_leaf else None
-        if not self._is_within or (gradient is not None and type(gradient) is not StandIn):
+        if not self._is_within:
             raise Incomparable
         self._is_new(storage)
         if not self._is_new(id(tensor)):
             return
         self.tensors.append(tensor)
         self.key += handle.layout.exact, storage.counted, tensor.requires_grad, tensor.is_leaf
-        self.key += gradient is None or gradient._fxmem.layout.exact, has_one_gradient_hook(tensor)
+        self.key.append(gradient is None or (handle_of(gradient).layout.exact, spread_of(gradient)))
+        self.key += spread_of(tensor), gradient_hooks(tensor)
         for name, item in attributes.items():
-            if name != "_fxmem":
+            if name not in ("_fxmem", "_local_tensor", "_spec"):
                 self.key.append(name)
                 self._add(item, depth + 1)
 
@@ -231,7 +252,7 @@ class Likeness:
         kind, key = type(item), self.key
         if kind in ATOMS or item is MISSING:
             key += kind, item
-        elif kind is StandIn:
+        elif kind is StandIn or is_dtensor(item):
             self._add_tensor(item, depth)
         elif depth > _DEEPEST or len(self._seen) > _MOST_OBJECTS:
             raise Incomparable
@@ -244,6 +265,13 @@ class Likeness:
             key.append(kind)
             self._add(getattr(item, "__func__", item.__name__), depth + 1)
             self._add(owner, depth + 1)
+        elif self._is_made_for_it(item):
+            key.append(item.__code__)
+            self._add(
+                (item.__defaults__, *(cell.cell_contents for cell in item.__closure__ or ())), depth + 1
+            )
+        elif self._around.is_parallel and is_setting(item):
+            key += kind, item
         elif kind is functools.partial:
             self._add((kind, item.func, item.args, item.keywords), depth + 1)
         elif issubclass(kind, _CODE) or issubclass(kind, _INERT):

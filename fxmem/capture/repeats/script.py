@@ -43,12 +43,17 @@ class Mark:
         tracker = recorder.tracker
         tracker.settle()
         self.operations, self.entries = len(tracker.operations), len(_entries(recorder))
+        self.placeholders = len(_placeholders(recorder))
         self.before, self.draws = tracker.last, recorder.draws
         self.releases, self.empties_cache = len(tracker.last.releases), tracker.last.empties_cache
 
 
 def _entries(recorder: Recorder) -> list[Entry]:
     return recorder.builder.entries if recorder.builder else []
+
+
+def _placeholders(recorder: Recorder) -> list[Entry]:
+    return recorder.builder.placeholders if recorder.builder else []
 
 
 class Script:
@@ -92,7 +97,14 @@ class Script:
         self._rows: list[tuple[Any, ...]] = [
             (
                 *(op.target, op.phase, site(op.site), find(op.reads), find(op.writes), find(op.allocates)),
-                *(op.scratch, released(op.releases), op.empties_cache, op.recomputed, find(op.tracks)),
+                *(
+                    op.scratch,
+                    released(op.releases),
+                    op.empties_cache,
+                    op.recomputed,
+                    find(op.tracks),
+                    op.collective,
+                ),
             )
             for op in operations
         ]
@@ -100,13 +112,15 @@ class Script:
         self.released = dict.fromkeys(self._lead[0], -1)  # by which operation
         self.released |= {position: index for index, row in enumerate(self._rows) for position in row[7]}
         self._entries = _entries(recorder)[mark.entries :]
-        entries.extend(self._entries)
+        views = _placeholders(recorder)[mark.placeholders :]  # of storages that were there before the pass
+        self._views = [(*find([view.storage]), view.result) for view in views if view.storage]
+        entries.extend((*views, *self._entries))
         index_of = {op: index for index, op in enumerate(operations)}
         self._links = [
             (index_of.get(e.operation), entries.find(e.sources), find([e.storage])[0] if e.storage else None)
             for e in self._entries
         ]
-        if not operations or any(op.collective for op in operations):
+        if not operations or any(view.operation.allocates for view in views):
             raise Incomparable
 
     def is_like(self, other: Script) -> bool:
@@ -131,15 +145,18 @@ class Script:
         operations = [
             Operation(
                 target, phase, sites[site], (*map(get, reads),), writes and (*map(get, writes),),
-                made and (*map(get, made),), scratch, freed and (*map(get, freed),), empties, again, None,
+                made and (*map(get, made),), scratch, freed and (*map(get, freed),), empties, again, sent,
                 before.caller, tracks and (*map(get, tracks),),
             )
-            for target, phase, site, reads, writes, made, scratch, freed, empties, again, tracks in self._rows
+            for (
+                target, phase, site, reads, writes, made, scratch, freed, empties, again, tracks, sent
+            ) in self._rows
         ]  # fmt: skip
         tracker.operations += operations
         tracker.last = operations[-1]
         recorder.draws += self.draws
         if builder is not None:
+            entries += [builder.placeholder(storages[at], layout, ()) for at, layout in self._views]
             start, source = len(entries), entries.__getitem__
             for like, (index, sources, storage) in zip(self._entries, self._links, strict=True):
                 if index is None:  # it picks one of several results

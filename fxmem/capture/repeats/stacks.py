@@ -30,12 +30,13 @@ from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.repeats.calls import Books, Call, Group
-from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, labels_of
+from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, handle_of, labels_of
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.graph import Operation, Phase, Storage
+from fxmem.parallel import FSDP, Mesh
 from fxmem.step import Step
 
 FEWEST_BLOCKS = 6  # in a stack; three or four of them are run anyway
@@ -60,6 +61,16 @@ def stacks_in(module: nn.Module) -> Iterator[list[nn.Module]]:
             yield from stacks_in(member)
 
 
+def _suits(parallel: Any) -> bool:
+    """DDP and ZeRO hook each gradient, and a pipeline's stage runs its blocks out of turn."""
+    mesh = parallel.mesh if isinstance(parallel, FSDP) else parallel
+    if not isinstance(mesh, Mesh):
+        return parallel is None
+    return mesh.pipeline == 1 and (
+        isinstance(parallel, FSDP) or mesh.is_sharded or mesh.replicate < mesh.world_size
+    )
+
+
 def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> _T:
     """Make a capture in which alike blocks are copied, or else a plain one.
 
@@ -71,7 +82,7 @@ def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> 
     is_compiled = stacks and (
         options.compile or any(is_compiled_in_place(m) or inside(m) for m in model.modules())
     )
-    if stacks and not (is_compiled or guesser.real_values or options.parallel is not None):
+    if stacks and not (is_compiled or guesser.real_values or not _suits(options.parallel)):
         forwards: list[Any] = [vars(module).get("forward") for module in model.modules()]
         ours = (each for each in forwards if type(each).__module__.startswith("fxmem."))
         found = (each.likeness() for each in ours if hasattr(each, "likeness"))
@@ -99,7 +110,7 @@ class Repeats:
     ) -> None:
         self._recorder, self._thread = recorder, threading.get_ident()
         self._compiles = compiles
-        self._around = Surroundings(model)
+        self._around = Surroundings(model, is_parallel=recorder.distributed is not None)
         self._copiable: dict[nn.Module, bool] = {}  # of the blocks that are followed
         self._owners: dict[Storage, nn.Module] = {}
         self._books: Books | None = None  # during a turn
@@ -107,6 +118,7 @@ class Repeats:
         self._last_output: Storage | None = None
         self._is_inside = self.has_intervened = False
         for stack in stacks:
+            self._around.hooked.update(filter(_is_unit, stack))
             self._around.labels |= labels_of(stack)
             self._choose(stack)
         self._install(recorder.exits)
@@ -130,15 +142,37 @@ class Repeats:
 
     def _install(self, exits: contextlib.ExitStack) -> None:
         """transformers' checkpointing lies around a block's usual call, in its class's own `__call__`."""
-        outer = {type(block) for block in self._copiable if vars(block).get("gradient_checkpointing")}
+        blocks = [block for block in self._copiable if block not in self._around.hooked]
+        outer = {type(block) for block in blocks if vars(block).get("gradient_checkpointing")}
         outer = {cls for cls in outer if cls.__call__ is not nn.Module.__call__}
         for cls in outer:
             exits.enter_context(for_this_thread(cls, "__call__", self._of_class))
         for block in self._copiable:
-            if type(block) not in outer:
-                attributes = vars(block)
-                call = attributes[dispatch.CALL_OVERRIDE]
-                attributes[dispatch.CALL_OVERRIDE] = functools.partial(self._call, block, call)
+            attributes = vars(block)
+            if block in self._around.hooked or type(block) not in outer:
+                follow = self._inside_hooks if block in self._around.hooked else self._call
+                attributes[dispatch.CALL_OVERRIDE] = functools.partial(
+                    follow, block, attributes[dispatch.CALL_OVERRIDE]
+                )
+
+    def _inside_hooks(self, block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Let FSDP gather and free as it does, and follow only the block's forward."""
+        attributes, forward = vars(block), block.forward
+        own = attributes.get("forward")
+
+        def restore() -> None:
+            if attributes.get("forward") is followed:
+                attributes.pop("forward") if own is None else attributes.update(forward=own)
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            return self._call(block, forward, *args, **kwargs)
+
+        attributes["forward"] = followed
+        try:
+            return call(*args, **kwargs)
+        finally:
+            restore()
 
     def _of_class(self, original: Any, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(block, functools.partial(original, block), *args, **kwargs)
@@ -185,7 +219,7 @@ class Repeats:
             like.tensors[chained],
         )
         if group.run and self._copiable[block] and call.storages[chained] is previous:
-            return self._copy(block, call, like, given)
+            return self._copy(block, call, like)
         self._is_inside = True
         try:
             return self._run(block, call, like, given, functools.partial(run, *args, **kwargs), args, kwargs)
@@ -213,11 +247,13 @@ class Repeats:
         own = (tensor for tensor in like.tensors[like.arguments :] if tensor.requires_grad)
         if len(tracked) > 1 or not given or not any(each is given[tracked[0]] for each in arguments):
             raise Incomparable
-        if not all(map(dispatch.has_one_gradient_hook, own)):  # the one that names its gradient
-            raise Incomparable
+        for tensor in own:
+            hooks = set(dispatch.gradient_hooks(tensor)) - {"_name_gradient"}
+            if hooks or not isinstance(tensor, nn.Parameter):
+                raise Incomparable
         shared = like.storages()[: like.arguments]
         del shared[tracked[0]]
-        missing = builder and [builder.known_source(tensor._fxmem) is None for tensor in like.tensors]
+        missing = builder and [builder.known_source(handle_of(tensor)) is None for tensor in like.tensors]
         layer = like.cache_layer()
         if not ATOMS.issuperset(map(type, layer.values())):  # it is filled already
             raise Incomparable
@@ -230,8 +266,10 @@ class Repeats:
         self._groups.append(Group(key))
         return self._groups[-1], tracked[0]
 
-    def _copy(self, block: nn.Module, call: Call, like: Likeness, given: Any) -> Any:
+    def _copy(self, block: nn.Module, call: Call, like: Likeness) -> Any:
         group = call.group
+        if block in self._around.hooked:
+            call.weights = []  # FSDP alone reaches them outside the call
         for storage in call.weights:
             if self._owners.setdefault(storage, block) is not block:
                 raise Unlike("blocks share a weight")
@@ -239,7 +277,7 @@ class Repeats:
         group.copied.append(call)
         for notes, learnt in zip(like.notes, group.learns, strict=True):
             notes.update(learnt)
-        output = call.copy(given, like.cache_layer())
+        output = call.copy(like.tensors, like.cache_layer())
         self._last_output = output._fxmem.allocation.storage
         wrapping = group.output[1]
         return output if wrapping is None else wrapping[0](output if is_it else None for is_it in wrapping[1])
@@ -320,6 +358,10 @@ class Repeats:
             if end is None or others:
                 raise Unlike("blocks leave tensors behind")
             end.releases += tuple(unseen)
+
+
+def _is_unit(block: nn.Module) -> bool:
+    return any(cls.__name__ == "FSDPModule" for cls in type(block).__mro__)
 
 
 def _unwrapped(result: Any) -> tuple[Any, Any]:

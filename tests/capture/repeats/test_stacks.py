@@ -14,6 +14,7 @@ from benchmarks.workloads import llama_model
 from fxmem.capture import record_all
 from fxmem.capture.repeats import stacks
 from fxmem.graph import operation, operations_of
+from fxmem.parallel import Mesh
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite.graph_module import apply
 from fxmem.step import Step
@@ -103,7 +104,7 @@ def own_step(model, batch, optimizer):
     loss.backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
     return loss
 
 
@@ -175,6 +176,12 @@ def flagging(block, x, index, _):
     return block(x)
 
 
+def long_skip(block, x, index, kept):
+    if index == 0:
+        kept.append(x)
+    return block(x).add_(kept.pop()) if index == 3 else block(x)
+
+
 def only_in(index, function):
     return lambda block, x, at, kept: function(block, x, kept) if at == index else block(x)
 
@@ -202,6 +209,7 @@ LOOKALIKES = {
     "first side loss": lambda: Model(between=only_in(1, lambda block, x, kept: kept.append(x) or block(x))),
     "penalty": lambda: Model(between=only_in(3, lambda b, x, kept: kept.append(b.first.bias * 2) or b(x))),
     "skip": lambda: Model(between=only_in(3, lambda block, x, _: block(x) + x)),
+    "long skip": lambda: Model(between=long_skip),
     "twice": lambda: Model(between=only_in(3, lambda block, x, _: block(block(x)))),
     "detached": lambda: Model(between=only_in(3, lambda block, x, _: block(x.detach()))),
     "cut off": lambda: Model(between=only_in(3, lambda b, x, _: checkpoint(b, x, use_reentrant=True))),
@@ -226,3 +234,9 @@ def test_a_llama(way):
     make = (lambda: apply(model, regions)) if way == "regions" else lambda: copy.copy(model)
     keywords = {"device": "cuda", "optimizer": None, "keep_output": way != "cache"}
     assert copies_in(make, {"input_ids": ids, "labels": ids}, **keywords)
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_sharded_and_split_blocks():
+    plan = {"blocks.*.first": "colwise", "blocks.*.second": "rowwise"}
+    assert copies_in(Model, X, device="H100", optimizer="sgd", parallel=Mesh(shard=2, tensor=2, tp_plan=plan))
