@@ -1,7 +1,8 @@
-"""How long `analyze` takes on Llama 3 shapes, and how much memory, beside PyTorch's MemTracker.
+"""How long fxmem's answers take on Llama 3 shapes, beside PyTorch's MemTracker and an earlier fxmem.
 
-    python -m benchmarks.speed [--no-baseline]
+    python -m benchmarks.speed [--no-baseline] [--beside CHECKOUT]
 
+CHECKOUT is a folder with commit 459f16b, as `git worktree add CHECKOUT 459f16b` makes it.
 Each row runs in a process of its own, so that its first call and its memory are those of a fresh script.
 Times are CPU seconds and leave out imports and building the model. Exits with 1 if a target is missed.
 """
@@ -12,9 +13,12 @@ import multiprocessing
 import platform
 import resource
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from tabulate import tabulate
@@ -24,7 +28,13 @@ from benchmarks.workloads import MIB, llama3_shape
 
 DEVICES = ("cuda", "cpu")
 REPEATS = 3
-LEAST_SPEEDUP, MOST_MEMORY, MOST_GROWTH = 20, 300 * MIB, 3.5
+SIZES = ("8B", "405B")
+LEAST_SPEEDUP, LEAST_GAIN, MOST_MEMORY, MOST_GROWTH = 100, 3, 300 * MIB, 2
+QUESTIONS = {  # each with its least gain over the earlier fxmem
+    "plan": (lambda *given: fxmem.plan(*given, device="cuda"), 5),
+    "fit": (lambda *given: fxmem.fit(*given, device="H200").batch_size, 5),
+    "advice": (lambda *given: fxmem.analyze(*given, device="A100-40GB").advice, 10),
+}
 
 
 def peak_resident_bytes():
@@ -96,29 +106,69 @@ def track_llama(size):
         return profile(track, 0)
 
 
-def in_own_process(function, *args):
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
+def answer(question):
+    case = llama3_shape("8B")
+    return profile(functools.partial(QUESTIONS[question][0], case.model, case.inputs), 0)
+
+
+def command_seconds(*words):
+    """Return the median time of a whole Python process."""
+
+    def once():
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run([sys.executable, *words], check=True, capture_output=True)
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - sum(before[:2])
+
+    return statistics.median(once() for _ in range(REPEATS))
+
+
+def in_own_process(function, *args, checkout=None):
+    """With a `checkout` the process imports the fxmem that is there, and still these benchmarks."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(sys, "path", [folder, *sys.path]):
+        if checkout:
+            Path(folder, "fxmem").symlink_to((checkout / "fxmem").resolve(strict=True))
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(function, args)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--no-baseline", action="store_true", help="skip MemTracker, which takes minutes")
-    baseline = None if parser.parse_args().no_baseline else in_own_process(track_llama, "8B")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="time the fxmem in this folder too")
+    options = parser.parse_args()
+    if options.beside and not (options.beside / "fxmem").is_dir():
+        parser.error(f"{options.beside} holds no fxmem.")
+    rows, checks = [], []
 
-    rows = [["MemTracker, 8B", "cpu", *baseline]] if baseline else []
-    checks = []
+    def row(name, device, function, *args, checkout=None):
+        figures = in_own_process(function, *args, checkout=checkout)
+        rows.append([name + ", earlier fxmem" * bool(checkout), device, *figures])
+        print(*rows[-1][:3], file=sys.stderr)
+        return figures
+
+    def faster(name, before, now, least):
+        checks.append([f"{name} (at least {least})", before / now, before / now >= least])
+
+    baseline = None if options.no_baseline else row("MemTracker, 8B", "cpu", track_llama, "8B")
     for device in DEVICES:
-        small, large = (in_own_process(analyze_llama, size, device) for size in ("8B", "70B"))
-        rows += [["analyze, 8B", device, *small], ["analyze, 70B", device, *large]]
-        rows.append(["analyze, one small layer", device, *in_own_process(analyze_linear, device)])
+        small, large = (row(f"analyze, {size}", device, analyze_llama, size, device) for size in SIZES)
+        row("analyze, one small layer", device, analyze_linear, device)
         checks.append([f"{device}: MiB added by the 8B", small[2] / MIB, small[2] < MOST_MEMORY])
         for index, call in enumerate(("first", "repeated")):
             growth = large[index] / small[index]
-            checks.append([f"{device}, {call} call: 70B over 8B", growth, growth <= MOST_GROWTH])
+            checks.append([f"{device}, {call} call: 405B over 8B", growth, growth <= MOST_GROWTH])
             if baseline:
-                speedup = baseline[0] / small[index]
-                checks.append([f"{device}, {call} call: times faster", speedup, speedup >= LEAST_SPEEDUP])
+                faster(f"{device}, {call} call: MemTracker over it", baseline[0], small[index], LEAST_SPEEDUP)
+        if options.beside:
+            earlier = row("analyze, 8B", device, analyze_llama, "8B", device, checkout=options.beside)
+            faster(f"{device}, analyze: earlier over now", earlier[0], small[0], LEAST_GAIN)
+    for question, (_, least) in QUESTIONS.items():
+        now = row(f"{question}, 8B", "cuda", answer, question)
+        if options.beside:
+            earlier = row(f"{question}, 8B", "cuda", answer, question, checkout=options.beside)
+            faster(f"{question}: earlier over now", earlier[0], now[0], least)
+    starts = command_seconds("-c", "import torch"), command_seconds("-m", "fxmem", "--help")
+    faster("`import torch`, {:.2f} s, over `fxmem --help`, {:.2f} s".format(*starts), *starts, 10)
 
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n")
     headers = ["", "Target", "First call (s)", "Repeated (s)", "Added memory (MiB)"]
