@@ -55,6 +55,7 @@ class References:
         self.tests_dtype_identity |= said.tests_dtype_identity
 
 
+@lru_cache(maxsize=4096)
 def is_library(module_name: str | None) -> bool:
     """Is this torch, Lightning, fxmem or Python itself? Their state is not a model's."""
     package = (module_name or "").partition(".")[0]
@@ -63,6 +64,7 @@ def is_library(module_name: str | None) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def is_trusted(module_name: str | None) -> bool:
     """Is this code whose own globals are no settings of a model?"""
     return is_library(module_name) or (module_name or "").partition(".")[0] == "numpy"

@@ -57,6 +57,7 @@ class GraphBuilder(TorchFunctionMode):
         self.tracer_code: Any = None  # of the function that calls the traced forward
         self.on_step: Callable[[], None] = lambda: None
         self.busy = False  # a node is running on the example
+        self.watch: Any = None  # the profiler that follows the traced code
         self._surroundings, self._context = _surroundings(), _context()
         self.start(answers)
 
@@ -97,11 +98,16 @@ class GraphBuilder(TorchFunctionMode):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Let torch calls through."""
+        """Let torch calls through, and pause the watch, which makes Python several times slower."""
         was, self.busy = self.busy, True
+        pauses = self.watch is not None and sys.getprofile() is self.watch
         try:
+            if pauses:
+                sys.setprofile(None)
             yield
         finally:
+            if pauses:
+                sys.setprofile(self.watch)
             self.busy = was
 
     def source(self, op: str, target: str, example: Any) -> Tensor:
@@ -268,8 +274,9 @@ class GraphBuilder(TorchFunctionMode):
         return self._convert(result, "example")
 
     def check_surroundings(self) -> None:
-        if _surroundings() != self._surroundings:
-            raise Untraceable("it changes grad mode, autocast or another context")
+        with self.running():
+            if _surroundings() != self._surroundings:
+                raise Untraceable("it changes grad mode, autocast or another context")
 
     def check_context(self) -> None:
         """Tensor operations do not read context variables, but Python code that stays a call may."""
@@ -299,9 +306,9 @@ class GraphBuilder(TorchFunctionMode):
         self, target: Any, args: Any, kwargs: dict[str, Any], step: int | None = None, module: Any = None
     ) -> Value:
         op = "call_module" if module else "call_method" if isinstance(target, str) else "call_function"
-        node = self.graph.create_node(
-            op, target, self._convert(tuple(args), "node"), self._convert(kwargs, "node")
-        )
+        inputs = self._convert(tuple(args), "node"), self._convert(kwargs, "node")
+        with self.running():
+            node = self.graph.create_node(op, target, *inputs)
         node.meta["runs"] = step is not None
         node.meta[STEP] = max(n.meta[STEP] for n in node.all_input_nodes) if step is None else step
         example = None

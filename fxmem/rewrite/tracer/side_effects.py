@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import sys
@@ -53,10 +54,12 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         previous, collects = sys.getprofile(), gc.isenabled()
         gc.disable()  # the finalizers of unrelated objects would pass for the forward's code
-        sys.setprofile(self._watch)
+        self._builder.watch = self._watch
+        sys.setprofile(self._builder.watch)
         try:
             yield
         finally:
+            self._builder.watch = None
             sys.setprofile(previous if callable(previous) else None)
             if hasattr(previous, "enable"):  # cProfile, before Python 3.12
                 previous.enable()  # type: ignore[union-attr]
@@ -109,6 +112,7 @@ def _home(frame: types.FrameType) -> str:
     return "collections" if name.startswith("namedtuple_") else name
 
 
+@functools.lru_cache(maxsize=4096)
 def _has_state(module_name: str) -> bool:
     """May this library answer the same call differently later?"""
     package = module_name.partition(".")[0]
