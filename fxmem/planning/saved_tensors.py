@@ -6,17 +6,18 @@ given a token in its place, so that the two times are recorded apart. Times coun
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
+from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
 from fxmem.rewrite import LegalRegions
@@ -141,11 +142,20 @@ def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
 
 def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTrace:
     listener = _Listener()
-    model: nn.Module = legal.marked(listener.mark)
-    with capture_context(step.replace(model=model), guesser) as run, run.driver() as driver:
+    marked = step.replace(model=legal.marked(listener.mark))
+    return repeating(functools.partial(_listen, marked, legal, listener, guesser), marked, guesser)
+
+
+def _listen(
+    step: Step, legal: LegalRegions, listener: _Listener, guesser: Guesser, install: Install
+) -> SavedTensorTrace:
+    model = step.model
+    with capture_context(step, guesser) as run, run.driver() as driver:
         recorder = run.recorder
         run.loop.build_optimizer()
+        run.turn = install(recorder, lambda: False)
         driver.step()
+        run.turn = contextlib.nullcontext  # the listener has to hear every block
 
         recorder.start_step(build_graph=True)
         assert recorder.builder is not None

@@ -94,7 +94,7 @@ class Forward:
     def likeness(self) -> tuple[Any, list[dict[Any, Any]]] | None:
         """Return what decides its calls, and where they note what they learn, for `capture.repeats`."""
         wrappers = [wrapper.likeness() for wrapper in self.wrappers]
-        if self.marker or self._has_declined or None in wrappers:
+        if self._has_declined or None in wrappers:
             return None
         sites = [self.site, *(each[1] for each in wrappers if each)]
         if any(site.warned or site.kept for site in sites):

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fxmem
 from benchmarks.workloads import UNet
 from fxmem import Config, OptimizationMode
+from fxmem.capture.repeats import stacks
 from fxmem.rewrite.techniques.chunked_loss.technique import ChunkedLoss
 from tests.planning.models import Block, stack
 from tests.random_models import assert_trains_alike, loss_of, random_model
@@ -248,3 +249,10 @@ def test_a_budget_for_a_padded_example_holds_for_a_batch_with_no_padding(caplog)
     budget = refusal.value.lowest_peak_bytes
     lean = fxmem.transform(model, padded, budget=budget)
     assert max(measured(lean, padded), measured(lean, full)) <= budget
+
+
+def test_a_plan_is_the_same_whether_alike_blocks_are_copied_or_run(monkeypatch):
+    model, x = stack(depth=stacks.FEWEST_BLOCKS)
+    fast = fxmem.plan(model, x, device="cpu")
+    monkeypatch.setattr(stacks, "FEWEST_BLOCKS", 10**6)
+    assert fast.regions and fast == fxmem.plan(model, x, device="cpu")

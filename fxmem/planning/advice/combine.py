@@ -105,6 +105,9 @@ class Combiner:
             if kind in kinds and kind not in keep:
                 fewer = [other for other in kinds if other != kind]
                 fewer += [old for old, new in _REPLACED_BY.items() if new == kind]
+                keeps_state = all(GIVES_UP[other] in LOSSES[:2] for other in fewer)
+                if keeps_state and self._base.facts.state_bytes > self._base.facts.room_bytes:
+                    continue
                 with contextlib.suppress(FxmemError):
                     if (found := self._trial(fewer)) and found[1].fits:
                         kinds, best = found

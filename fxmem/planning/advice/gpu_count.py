@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 
 from fxmem.capture.parallel import parallel_layout
 from fxmem.errors import CaptureError, FxmemError, InputError
 from fxmem.parallel import DDP, FSDP, Mesh, Parallel
 from fxmem.planning.advice.remedies import every_block, rebuilt_optimizer, with_batch
+from fxmem.planning.advice.source import START
 from fxmem.planning.advice.variants import Variant
 from fxmem.planning.batch_size.search import steps_of
 from fxmem.planning.layouts.meshes import fewest, gpu_counts
-from fxmem.planning.layouts.settings import START
 
 _COUNTS = gpu_counts()[1:]
+_GUIDED_TRIALS = 4
 
 
 def more_cards(base: Variant) -> Variant | None:
@@ -46,18 +48,40 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
         if count not in tried:
             try:
                 variant = _spread(base, kind, count)
-                tried[count] = variant if variant.figures[1] else None
+                peaks[count], passes = variant.figures
+                tried[count] = variant if passes else None
             except (CaptureError, InputError) as error:  # too few samples for a rank, or settings forbid it
                 tried[count], errors[count] = None, error
         return tried[count] is not None
 
     errors: dict[int, FxmemError] = {}
-    if not fits(counts[-1]) and not errors:
+    peaks: dict[int, int] = {}
+    facts, offset = base.facts, 0.0
+    if base.step.options.parallel is None:
+        counts = [n for n in counts if facts.state_bytes <= facts.room_bytes * (n if kind is FSDP else 1)]
+    for _ in range(_GUIDED_TRIALS):  # each tries where the last one's peak points, and narrows the range
+        if errors or not (untried := [n for n in counts if n not in tried]):
+            break
+        likely = (n for n in untried if _rough_peak(base, kind, n) + offset <= facts.room_bytes)
+        passes = fits(count := next(likely, untried[-1]))
+        if count in peaks:
+            counts = [n for n in counts if (n <= count) == passes]
+            offset = peaks[count] - _rough_peak(base, kind, count)
+    if not counts or (not fits(counts[-1]) and not errors):
         return None
     count = fewest(counts, fits)
     if count is None and kind is FSDP and len(errors) == len(tried):
-        raise errors[counts[0]]
+        raise errors[min(errors)]
     return tried[count] if count else None
+
+
+def _rough_peak(base: Variant, kind: type[Parallel], count: int) -> float:
+    """Ranks share the state, unless they are DDP's, and the rest as far as the batch divides."""
+    facts, now, share = base.facts, cards_of(base), 1.0
+    with contextlib.suppress(InputError):
+        share = steps_of(base.batch.size * now, count) / base.batch.size
+    state = facts.state_bytes * (1 if kind is DDP else now / count)
+    return state + (facts.peak_bytes - facts.state_bytes) * min(share, 1)
 
 
 def _spread(base: Variant, kind: type[Parallel], count: int) -> Variant:

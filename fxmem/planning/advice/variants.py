@@ -22,7 +22,7 @@ from fxmem.capture.loss_reduction import LossWatcher
 from fxmem.capture.models.liger import GlobalPatches
 from fxmem.devices.catalogue import CARDS
 from fxmem.errors import InputError
-from fxmem.graph import Operation
+from fxmem.graph import Category, Operation
 from fxmem.optimizers import TrainerOptimizer
 from fxmem.planning.advice.script import Script, script_of
 from fxmem.planning.advice.source import call, literal, with_imports
@@ -34,6 +34,7 @@ from fxmem.step import Step
 EACH_STEP = "# In each step:"
 OTHER_ARGUMENTS = "# and your other arguments"
 _MANY_OPERATIONS = 10_000
+_STATE = (Category.PARAMETERS, Category.OPTIMIZER)
 CHECKPOINTING = {"activation_checkpointing", "gradient_checkpointing"}
 
 
@@ -55,6 +56,7 @@ class Facts:
     peak_bytes: int
     fits: bool
     between_steps_bytes: int
+    state_bytes: int  # of the weights and the optimizer
     fusable_bytes: int  # the activations and temporaries at the peak, unless the step is compiled already
     room_bytes: int  # on the device, beside the context
     optimizer: str | None  # its name, if it is one of torch.optim
@@ -85,6 +87,7 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         prediction.peak_bytes,
         prediction.fits,
         between_steps_bytes=timeline.between_steps_bytes,
+        state_bytes=sum(s.nbytes for s in timeline.step.residents() if s.category in _STATE),
         fusable_bytes=0
         if timeline.recording.is_compiled
         else sum(timeline.breakdown.get(key, 0) for key in ("activations", "temporaries")),

@@ -10,8 +10,12 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
+from fxmem._torch.dispatch import storage_id
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
+from fxmem._utils.pytree import named_tensors
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.run_peaks import Run
@@ -74,7 +78,7 @@ def largest_batch(
     )
     search = _Search(question, given)
     search.notes += baseline.timeline.warnings
-    plain = search.plain()
+    plain = search.plain(baseline)
     redactor = Redactor((given.example_input, options.target), (given.model, options.loss, options.step))
     if config is not None:
         if (transformed := search.transformed(plain)) is None:
@@ -122,6 +126,16 @@ def _check(step: Step, budget: Budget | None, effective: Any, vary: Any, most: A
         raise InputError(f"effective_batch={effective} cannot be shared equally by {_ranks(options)} ranks.")
 
 
+def _layout(step: Step) -> list[Any]:
+    first: dict[int, str] = {}
+    return [
+        (t.shape, t.stride(), t.device, t.untyped_storage().nbytes(), first.setdefault(storage_id(t), name))
+        if type(t) is torch.Tensor and t.layout is torch.strided and t.is_leaf and not t.is_nested
+        else object()
+        for name, t in named_tensors((step.example_input, step.options.target)).items()
+    ]
+
+
 def _ranks(options: StepOptions) -> int:
     return options.parallel.data_ranks if options.parallel else 1
 
@@ -154,10 +168,17 @@ class _Search:
         each = f", on each of {_ranks(self._options)} ranks" * (_ranks(self._options) > 1)
         return f"{type(self._model).__name__}: {what}{within} on {device}{each}"
 
-    def plain(self) -> Size | None:
+    def plain(self, example: Prediction) -> Size | None:
         with contextlib.closing(self._progress):
-            found = self._best(None, self._start)
+            known = self._whole_run(example, self._start) if self._starts_at_the_example() else None
+            found = self._best(None, self._start, known)
         return None if found is None else self._answer(*found, None)
+
+    def _starts_at_the_example(self) -> bool:
+        """A batch that is made anew at the example's size may still differ from it, as from a slice."""
+        if self._given.trainer or self._question.resize or self._per_rank or self._start > self._most:
+            return False
+        return _layout(self._step(self._start)) == _layout(self._given)
 
     def transformed(self, plain: Size | None) -> Size | None:
         """Search with the lowest plan, then plan again at the size found, until the two agree."""

@@ -16,6 +16,8 @@ from fxmem.errors import CaptureError
 _EXACT_TRIALS, _TOLERANCE = 10, 0.01
 _APART = 1.1  # sizes closer than this ratio differ more by rounding than by their samples
 _BLIND_FACTOR = 4
+_FEW = 16  # samples; one more then adds far more than the allocator's chance
+_DOUBT = 0.1  # of what one more is expected to add
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class SizeSearch:
                 high = size
             trials += 1
             is_close = found and trials >= _EXACT_TRIALS and high - low <= _TOLERANCE * low
-            if low + 1 >= high or (is_close and high in self.predictions):
+            if low + 1 >= high or (is_close and high in self.predictions) or self._is_last(found):
                 return found
             middle = (low + high) // 2
             guess = self._guess(size)
@@ -98,18 +100,42 @@ class SizeSearch:
             else:
                 size = guess
 
+    def _is_last(self, size: int | None) -> bool:
+        """Is the next size so far out of reach that it needs no analysis?
+
+        It adds what the step from a smaller size did, or its share of the activations if that is less.
+        """
+        smaller = [other for other in self.predictions if size and other < size]
+        if size is None or size > _FEW or not smaller:
+            return False
+        if (near := self.predictions[size]).binding or len(near.run.parts) > 1:
+            return False  # the next analysis says which part of the run is the limit
+        timeline, goal, other = near.timeline, self._goal, max(smaller)
+        added = (near.peak_bytes - self.predictions[other].peak_bytes) / (size - other)
+        added = min(added, timeline.activation_bytes_at[timeline.peak_index] / size)
+        limits = [goal.limit, timeline.room_bytes if goal.fit_device else None]
+        return near.peak_bytes + (1 - _DOUBT) * added > min(filter(None, limits))
+
     def _guess(self, size: int) -> int | None:
         """Extend each operation's bytes through two sizes to where the first of them leaves the room."""
         if size not in self.predictions:
             return None
         near, power = self.predictions[size], self._power
         others = [other for other in self.predictions if other != size]
-        if not others:
-            factor = _BLIND_FACTOR if power == 1 else 2
-            return size * factor if self._goal.passes(near) else max(size // factor, 1)
-        ratios = {other: max(other / size, size / other) for other in others}
-        other = min(others, key=lambda other: (ratios[other] < _APART, abs(ratios[other] - _APART)))
-        here, there = _levels(near, self.predictions[other])
+        if others:
+            ratios = {other: max(other / size, size / other) for other in others}
+            other = min(others, key=lambda other: (ratios[other] < _APART, abs(ratios[other] - _APART)))
+            return self._reach(size, other, *_levels(near, self.predictions[other]))
+        factor = _BLIND_FACTOR if power == 1 else 2
+        blind = size * factor if self._goal.passes(near) else max(size // factor, 1)
+        if size > _FEW:
+            return blind
+        levels = near.timeline.bytes_at  # at size 0 they would be without the activations
+        fixed = [level - own for level, own in zip(levels, near.timeline.activation_bytes_at, strict=True)]
+        return sorted([size, self._reach(size, 0, levels, fixed), blind])[1]
+
+    def _reach(self, size: int, other: int, here: Sequence[int], there: Sequence[int]) -> int:
+        near, power = self.predictions[size], self._power
         room, reach = self._goal.room(near), float(size * self._growth) ** power
         for level, far in zip(here, there, strict=True):
             slope = (far - level) / (other**power - size**power)

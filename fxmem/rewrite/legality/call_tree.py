@@ -114,11 +114,11 @@ def _unprofiled() -> Iterator[None]:
 
 
 class Observer(private.DispatchMode):
-    """Builds the tree of events."""
+    """Builds the tree of events. Only `for_regions` does it look for effects and state, which is slow."""
 
-    def __init__(self, run: CaptureContext) -> None:
+    def __init__(self, run: CaptureContext, for_regions: bool) -> None:
         super().__init__()
-        self.run = run
+        self.run, self._for_regions = run, for_regions
         self.calls: dict[int, list[Event]] = {}  # of each module's `forward`, by the module's id
         self.current = Event(None, (), 0)
         self._obstacles: dict[int, bool] = {}
@@ -153,7 +153,7 @@ class Observer(private.DispatchMode):
         if loop.options.step is not None:  # only the user's step knows how to call the model
             loop.build_optimizer()
         run = self.run.forward if loop.options.step is None else loop.step
-        watched = partial(_Effects(self).run, run) if EffectWatch.is_possible() else run
+        watched = partial(_Effects(self).run, run) if self._for_regions and EffectWatch.is_possible() else run
         with self.run.driver(watched) as driver, self:
             driver.step()
             while driver.may_vary and driver.advance():
@@ -186,12 +186,14 @@ class Observer(private.DispatchMode):
             if current_autograd_node() is not None:  # the model's own checkpoint recomputes this call
                 return call(*args, **kwargs)
             parent, guesses = self.current, len(self.run.guesses)
-            event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=Settings.now())
-            objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)]
+            with _unprofiled():
+                settings = Settings.now()
+            event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=settings)
+            objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)] * self._for_regions
             snapshot = self._state_of(objects, []) if objects else None
             if hooked and not is_body:
                 self.in_hooks.add(id(event))
-            else:
+            elif self._for_regions:
                 event.spoils_regions = self._has_obstacle(module)
             self.current = event
             try:

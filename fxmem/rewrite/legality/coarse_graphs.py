@@ -57,7 +57,7 @@ def with_coarse_graphs(step: Step, recipe: Recipe) -> Recipe:
             traces.append(Trace((path,), traced.assumptions, traced.fingerprint))
             covered.update(id(module.get_submodule(inner)) for inner in traced.inlined)
 
-    observe(step.replace(model=subject, parallel=None), recipe, add_traces)
+    observe(step.replace(model=subject, parallel=None), recipe, add_traces, for_regions=False)
     return replace(recipe, traces=(*recipe.traces, *traces))
 
 

@@ -154,7 +154,9 @@ def find_legal_regions(
     return result
 
 
-def observe(step: Step, recipe: Recipe, with_observer: Callable[[Observer], None]) -> None:
+def observe(
+    step: Step, recipe: Recipe, with_observer: Callable[[Observer], None], for_regions: bool = True
+) -> None:
     """Watch a structural copy run with the recipe's casts and cache, and no regions."""
     subject = step.model
     root = install(subject, Recipe(techniques=tuple(t for t in recipe.techniques if t.serves_regions)))
@@ -163,7 +165,7 @@ def observe(step: Step, recipe: Recipe, with_observer: Callable[[Observer], None
 
     def attempt(guesser: Guesser) -> None:
         with capture_context(step, guesser) as run:
-            observer = Observer(run)
+            observer = Observer(run, for_regions)
             observer.observe(subject, Casts.of(recipe))
             with_observer(observer)
 

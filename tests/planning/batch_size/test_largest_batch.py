@@ -50,6 +50,23 @@ def test_the_batch_fits_and_the_next_does_not_after_a_handful_of_analyses(seed, 
     assert 2 <= len(caplog.records) <= 6
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_large_samples_take_at_most_three_analyses_beside_the_examples(seed, caplog):
+    rng, model = random.Random(seed), stack(depth=1)
+    length, size = rng.randint(100, 900), rng.randint(2, 7)
+
+    def peak_at(samples):
+        return fxmem.analyze(model, torch.randn(samples, length, 32), loss=torch.sum, device="cpu").peak_bytes
+
+    budget = rng.choice([peak_at(size), peak_at(size + 1) - 1])
+    example = torch.randn(64, length, 32)[: rng.choice([1, size])]  # a slice holds all of its storage
+    example = example if seed % 2 else example.clone()
+    with caplog.at_level(logging.INFO, "fxmem"):
+        found = fxmem.fit(model, example, loss=torch.sum, budget=budget, device="cpu")
+    assert (found.batch_size, found.peak_bytes) == (size, peak_at(size))
+    assert len(caplog.records) <= 3 + seed % 2
+
+
 def test_the_transform_takes_a_larger_batch_and_really_keeps_the_budget():
     model, (x, step) = stack(), data(8)
     found = fxmem.fit(model, x, budget="4MiB", config=fxmem.Config(), device="cpu", **step)
