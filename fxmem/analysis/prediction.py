@@ -85,9 +85,8 @@ class Prediction:
         room = self.timeline.room_bytes
         if not self.timeline.estimate_fits or any(part.reserved_bytes > room for part in self.run.parts):
             return "does not fit"
-        return (
-            "fits" if self.reserved_upper_bound_bytes <= room and not self.run.unfollowed else "may not fit"
-        )
+        is_sure = self.timeline.fits and not self.run.unfollowed and self.reserved_upper_bound_bytes <= room
+        return "fits" if is_sure else "may not fit"
 
     @property
     def fits(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -136,28 +137,31 @@ class Timeline:
         """
         if self.card is None:
             return self.upper_bound_bytes
-        room = self.room_bytes
-        stranded = LARGEST_REMAINDER * max((demand.large_blocks for demand in self._demands), default=0)
-
-        def reserve(history: History) -> int:
-            if room - stranded < self.replayed(history).reserved_bytes <= room:
-                history = replace(history, withheld=stranded)
-            return self.replayed(history).reserved_bytes + stranded
-
-        most = max(self.reserved_bytes, self.upper_bound_bytes, *map(reserve, self._histories))
+        most, room = max(self._reserves()), self.room_bytes
         # Segments that no request may fit. A full GPU releases them, so they do not decide whether it fits.
         workspace = max((op.scratch.unknown for op in self.operations), default=0)
         return max(most, min(most + workspace + left_by_quantizing(self.recording.warmup), room))
+
+    def _reserves(self) -> Iterator[int]:
+        """Yield what the bound is the most of. Each costs a replay."""
+        yield self.reserved_bytes
+        yield self.upper_bound_bytes
+        room = self.room_bytes
+        stranded = LARGEST_REMAINDER * max((demand.large_blocks for demand in self._demands), default=0)
+        for history in self._histories if self.card else ():
+            if room - stranded < self.replayed(history).reserved_bytes <= room:
+                history = replace(history, withheld=stranded)
+            yield self.replayed(history).reserved_bytes + stranded
 
     @property
     def estimate_fits(self) -> bool:
         """Whether the step fits if no unknown adds anything."""
         return self.reserved_bytes <= self.room_bytes
 
-    @property
+    @cached_property
     def fits(self) -> bool:
         """Whether the step fits even if every unknown turns out badly."""
-        return self.estimate_fits and self.reserved_upper_bound_bytes <= self.room_bytes
+        return all(reserve <= self.room_bytes for reserve in self._reserves())
 
     @cached_property
     def peak_index(self) -> int:

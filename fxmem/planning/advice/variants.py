@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.imports import unheard
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.logits import find_projections, logits_hints
 from fxmem.analysis.samples import check_step
@@ -161,7 +163,8 @@ class Variant:
 
     @cached_property
     def prediction(self) -> Prediction:
-        with self.patches.applied():
+        loads_kernels = self.script is not None and self.script.liger  # in its first call, with much to say
+        with self.patches.applied(), unheard() if loads_kernels else contextlib.nullcontext():
             step = self.cached or self.step
             return predict(step) if self.recipe is None else prove(step, self.recipe)
 
