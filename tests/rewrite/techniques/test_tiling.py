@@ -1,6 +1,7 @@
 """Tiles give eager's loss, gradients and random state, and only where tokens are proved to stay apart."""
 
 import copy
+import functools
 import pickle
 import random
 
@@ -73,6 +74,12 @@ def test_dropout_draws_eagers_masks(device, regions, caplog):
     assert not not_tiled(caplog)
 
 
+def test_dropout_with_the_tokens_first_draws_eagers_masks(device):
+    model = nn.Sequential(Block(lambda _, h: F.dropout(h.transpose(0, 1).contiguous()).transpose(0, 1)))
+    model, x = model.to(device), tokens().to(device)
+    torch.testing.assert_close(results(tiled(model), x), results(model, x))
+
+
 class Normalized(torch.autograd.Function):
     @staticmethod
     def forward(ctx, h):
@@ -81,6 +88,17 @@ class Normalized(torch.autograd.Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient / gradient.norm()
+
+
+class Decayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, h, bias):
+        ctx.save_for_backward(bias)
+        return h + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum((0, 1)) + 0.1 * ctx.saved_tensors[0]
 
 
 def hooked(_, h):
@@ -114,6 +132,8 @@ MIXERS = {
     "noise": lambda _, h: h + torch.randn_like(h),
     "python's generator": lambda _, h: h * 2 if random.random() < 1e-9 else h,
     "backward": lambda _, h: Normalized.apply(h),
+    "decay in backward": lambda self, h: Decayed.apply(h, self.up.bias),
+    "a copy for each token": lambda _, h: h.unsqueeze(2).expand(-1, -1, h.shape[1], -1).sum(2),
     "gradient hook": hooked,
     "counter": counting,
 }
@@ -139,6 +159,37 @@ def test_a_later_change_needs_a_new_proof(change, caplog):
             each[0].mlp.mixes = True
     torch.testing.assert_close(results(lean, tokens()), results(model, tokens()), rtol=0, atol=0)
     assert not_tiled(caplog) and seen == [200, 200] * (change == "hook")
+
+
+LIKE_SETTINGS = {
+    "partial": [functools.partial(lambda h, _, dim: h.softmax(dim), dim=dim) for dim in (2, 1)],
+    "default": [lambda h, _, dim=dim: h.softmax(dim) for dim in (2, 1)],
+    "operator": [torch.Tensor.mul, torch.Tensor.cumsum],
+}
+
+
+@pytest.mark.parametrize("name", LIKE_SETTINGS)
+def test_layers_that_hold_other_functions_share_no_proof(name):
+    model = nn.Sequential(*(Block(lambda self, h: self.function(h, 1)) for _ in range(2)))
+    model[0].mlp.function, model[1].mlp.function = LIKE_SETTINGS[name]
+    lean = apply(copy.deepcopy(model), Recipe(techniques=(Tiling(("0.mlp", "1.mlp"), (2, 2)),)))
+    torch.testing.assert_close(results(lean, tokens()), results(model, tokens()))
+
+
+def test_a_proof_leaves_nothing_in_a_cache():
+    model = nn.Sequential(Block())
+    nn.utils.parametrizations.weight_norm(model[0].mlp.up)
+    lean = apply(model, Recipe(techniques=(Tiling(("0.mlp",), (2,)),)))
+    with nn.utils.parametrize.cached():
+        found = results(lean, tokens())
+    torch.testing.assert_close(found, results(model, tokens()))
+
+
+def test_a_16_bit_weight_keeps_its_attributes():
+    model = nn.Sequential(Block(lambda self, h: h * getattr(self.up.weight, "gain", 1))).bfloat16()
+    lean, x = tiled(model), tokens().bfloat16()
+    model[0].mlp.up.weight.gain = lean[0].mlp.up.weight.gain = 4
+    torch.testing.assert_close(lean(x), model(x))
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])

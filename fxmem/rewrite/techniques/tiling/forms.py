@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import types
 from collections.abc import Hashable
@@ -13,8 +14,10 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.rewrite.state.arg_spec import Layout, build, is_constant, layout_of
+from fxmem.rewrite.state.bytecode_refs import is_trusted
 from fxmem.rewrite.state.hooks import has_global_hooks
 from fxmem.rewrite.state.region_state import RegionState
+from fxmem.rewrite.state.snapshots import HOLDERS
 
 _FEWEST_ROWS = 128  # of a tile. Each reads all the weights, and adds to all their gradients.
 
@@ -117,8 +120,20 @@ def _summary(value: Any) -> Any:
         return value
     if isinstance(value, (dict, list, set)):  # its items are listed by themselves
         return type(value), len(value)
+    if isinstance(value, functools.partial):
+        return _summary((value.func, value.args, *value.keywords.items()))
+    if isinstance(value, (types.FunctionType, types.MethodType)):
+        named = getattr(value, "__kwdefaults__", None) or {}
+        defaults = (getattr(value, "__defaults__", None), *named.items())
+        return getattr(value, "__code__", None), _summary(defaults)
+    return type(value), repr(value) if _shows_itself(value) else None
+
+
+def _shows_itself(value: Any) -> bool:
+    """Is this a library's value whose parts no snapshot lists, such as a slice, an operator or NumPy's 1?"""
+    kind = type(value)
+    is_listed = isinstance(value, (nn.Module, *HOLDERS)) or hasattr(kind, "__setitem__")
+    has_text = kind.__repr__ is not object.__repr__ and not hasattr(kind, "__next__")
     return (
-        getattr(value, "__code__", None)
-        if isinstance(value, (types.FunctionType, types.MethodType))
-        else type(value)
+        has_text and not is_listed and is_trusted(kind.__module__) and not kind.__module__.startswith("fxmem")
     )

@@ -41,6 +41,13 @@ aten = torch.ops.aten
 _FEWEST, _MOST = 23, 256  # tokens to follow
 _READS = "it reads a tensor's value"
 _HOOKS = ("register_hook", "retain_grad", "grad_fn")
+# The arguments that an operation adds to a sum, or sets beside it. Each tile would bring them in again.
+_TERMS = {
+    **dict.fromkeys(("add", "sub", "rsub", "maximum"), ("self", "other")),
+    **dict.fromkeys(("cat", "stack"), ("tensors",)),
+    **dict.fromkeys(("clamp", "clamp_min"), ("min", "max")),
+    **dict.fromkeys(("addmm", "addmv", "addr", "addbmm", "baddbmm"), ("self",)),
+}
 
 
 class Proof(NamedTuple):
@@ -73,8 +80,9 @@ def prove(
         for n in lengths
     ]
     step = Step(twin, given, StepOptions(dtype=dtype), card, keeps_mode=True)
+    caches = RegionState(*state_of(module), copy_small=False).rolled_back()  # or they would keep stand-ins
     try:
-        with capture_context(step) as run, without_output(), _autocast(form, card):
+        with caches, capture_context(step) as run, without_output(), _autocast(form, card):
             tracker = SampleTracker(run.recorder, prime, None, False, Statistics())
             first, *others = (
                 _Run(run, form, tensors, None if index else tracker)
@@ -117,7 +125,7 @@ class _Run(private.DispatchMode):
         self.length = given[0].shape[form.dim]
         self.lines: list[Any] = []
         self.sizes: list[int] = []
-        self._draws = False
+        self._draws = self._is_backward = False
         tensors = [
             tensor.to(dtype).requires_grad_(wanted)
             for tensor, (_, dtype, wanted) in zip(given, form.tensors, strict=True)
@@ -178,7 +186,7 @@ class _Run(private.DispatchMode):
 
     def _backward(self, node: Any) -> None:
         """Autograd's own nodes differentiate what forward did. An `autograd.Function` may do anything."""
-        like = self._tensors[0]
+        like, self._is_backward = self._tensors[0], True
         gradients = [like.new_empty(shape, dtype=dtype) for shape, dtype in gradient_types(node)]
         self._own(gradients)
         self._tensors += gradients
@@ -190,7 +198,7 @@ class _Run(private.DispatchMode):
             state = self._tracker.state_of(tensor)  # type: ignore[union-attr]
             is_sum = isinstance(state, Total) and state.degree == 1 and not state.is_divided
             if not is_sum or self._has_tokens(tensor):
-                self._require_apart(tensor)
+                self._require_apart(tensor, may_be_summed=True)
 
     def _has_tokens(self, tensor: torch.Tensor) -> bool:
         return any(size and not size % self.length for size in tensor.shape)
@@ -206,15 +214,27 @@ class _Run(private.DispatchMode):
         for tensor in tensors if self._tracker else ():
             self._tracker.assign(self._by_token(tensor), Owned(1, 1, self._tracker.everyone))  # type: ignore[union-attr]
 
-    def _require_apart(self, tensor: torch.Tensor) -> None:
+    def _require_apart(self, tensor: torch.Tensor, may_be_summed: bool = False) -> None:
         if (tracker := self._tracker) is None:
             return
         state = tracker.state_of(tensor)
         if isinstance(state, Owned):
-            state = tracker.state_of(self._by_token(tensor, may_be_summed=True))
+            state = tracker.state_of(self._by_token(tensor, may_be_summed))
         if tracker.batch_norms or state != Owned(1, 1, tracker.everyone):
             cause = state.cause.replace("sample", "token") if isinstance(state, Mixed) else ""
             raise NotTiled(cause or "it mixes tokens")
+
+    def _is_total(self, term: Any) -> bool:
+        assert self._tracker is not None
+        return term is None or (torch.is_tensor(term) and isinstance(self._tracker.state_of(term), Total))
+
+    def _follow_mask(self, op: Any, tensor: torch.Tensor) -> None:
+        """A tile's part of a mask is eager's only if the tokens lie one after another."""
+        if not tensor.is_contiguous():
+            raise NotTiled("it applies dropout to a transposed tensor")
+        self._by_token(tensor)
+        if op is aten.native_dropout.default:  # the CPU's mask is followed into its product
+            self._require_apart(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, operator = kwargs or {}, operator_of(op)
@@ -227,12 +247,18 @@ class _Run(private.DispatchMode):
                 raise NotTiled(f"it draws random numbers in `{operator.name}`")
             self._draws = True
             if self._tracker:
-                self._by_token(args[0].new_empty(args[0].shape))
+                self._follow_mask(op, args[0])
         names = [argument.name for argument in dispatch.schema(op).arguments]
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         for name in ("size", "shape", *["end"] * (operator.name == "arange")):  # the result's shape has them
             given.pop(name, None)
+        terms = _TERMS.get(operator.name.rstrip("_"), ()) if self._tracker and self._is_backward else ()
+        has_a_constant = not all(map(self._is_total, leaves([given.get(name) for name in terms])))
         result = op(*args, **kwargs)
+        if has_a_constant and self._is_total(result):
+            raise NotTiled("its backward adds to a gradient, or bounds it, once for all tokens")
+        if self._tracker and op is aten.bernoulli_.float:
+            self._own([result])
         if op is aten.lift_fresh.default:
             with dispatch.untraced():
                 given = {"self": self._run.recorder.guesser.read(result._fxmem).tolist()}
@@ -241,6 +267,8 @@ class _Run(private.DispatchMode):
             self._numbers[id(tensor)] = len(self._tensors)
             self._tensors.append(tensor)
             self.sizes += tensor.shape
+            if self._tracker and tensor.numel() and not tensor.numel() % self.length**2:
+                raise NotTiled("it makes a tensor with an entry for each pair of tokens")
         if (
             self._tracker
             and not operator.ignores_values

@@ -101,7 +101,8 @@ class _NarrowWeights:
     def shared(self) -> Iterator[None]:
         try:
             for table, name, weight in self._places:
-                table[name] = _Share.apply(self._totals[id(weight)], weight.detach())
+                table[name] = share = _Share.apply(self._totals[id(weight)], weight.detach())
+                vars(share).update({**vars(weight), **vars(share)})  # code may read a weight's attributes
             yield
         finally:
             for table, name, weight in self._places:
