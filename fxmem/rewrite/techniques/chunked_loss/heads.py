@@ -30,6 +30,7 @@ from fxmem.rewrite.techniques.chunked_loss.lazy_logits import (
     Listener,
     in_a_checkpoint,
     ordinary_tensors,
+    write_back,
 )
 from fxmem.rewrite.techniques.chunked_loss.rules import PRODUCTS, Logits, is_projection
 
@@ -123,6 +124,7 @@ class LossSite(Wrapper, Listener):
         outside, done = Deferral(self.chunk_rows, self, has_left=True), dict[DeferredOp, torch.Tensor]()
 
         def settled(tensor: DeferredLogits) -> torch.Tensor | None:
+            write_back(tensor)
             call = tensor.holder[0]
             if call.real is not None or call.deferral.has_left:
                 return tensor if call.real is None else call.real

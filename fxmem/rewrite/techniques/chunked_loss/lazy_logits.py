@@ -10,6 +10,7 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ from fxmem.rewrite.techniques.chunked_loss.rules import (
 
 _OF_THE_PLACE = frozenset({"device", "is_cuda", "is_cpu", "is_meta", "layout", "is_nested", "is_sparse"})
 _OF_THE_GRADIENT = (torch.Tensor.register_hook, torch.Tensor.retain_grad, torch.autograd.grad)
+_RUN_AT_ONCE = ("cross_entropy", "nll_loss", "gather", "take_along_dim")
 _NOT_COVERED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 _CHECKPOINTS = ("torch.utils.checkpoint", "fxmem.rewrite.checkpoint")  # the homes of their hooks
 _CAST_CHUNKS = 8
@@ -78,16 +80,18 @@ class Deferral:
             return not (in_a_checkpoint() or private.inside_function_transform())
         return saved_tensor_hooks() == self._hooks
 
-    def own(self, arguments: Any) -> Any:
+    def own(self, arguments: Any, small: int = 0) -> Any:
         """Return a call's arguments so that they outlast a sharded head, which frees its weights when its
         call ends, or an optimizer's step. Each that takes a gradient gets a node, on which FSDP's hook can
-        wait for backward."""
+        wait for backward. Operands of at most `small` elements are copied, so that they may be written to."""
 
         def owned(leaf: Any) -> Any:
             if not is_plain(leaf):
                 return leaf
             is_weight = isinstance(base_of(leaf), torch.nn.Parameter)
-            if leaf.is_inference() or (is_weight and (self.sharded or self.has_left)):
+            if leaf.is_inference() or (
+                (self.sharded or self.has_left) if is_weight else leaf.numel() <= small
+            ):
                 return leaf.clone()
             if not torch.is_grad_enabled():
                 return leaf.detach()
@@ -181,6 +185,30 @@ class _Head:
         self.calls: list[weakref.ref[DeferredOp]] = []
 
 
+@dataclass
+class _Column:
+    """One class of all rows, as in `logits[..., 7]`. It is a copy, where eager gives a view."""
+
+    values: torch.Tensor
+    version: int
+    source: weakref.ref[DeferredLogits]
+    index: Any
+
+
+def write_back(tensor: DeferredLogits) -> None:
+    """Let logits have what was written to their columns."""
+    for column in tensor.holder[0].columns:
+        if version(column.values) != column.version:
+            if (source := column.source()) is None:
+                raise RewriteError(
+                    "One class of a view of deferred logits was overwritten, which cannot reach them. Assign "
+                    "to the logits themselves, as in `logits[:, 1:, 7] = 0`."
+                )
+            column.version = version(column.values)
+            with torch.set_grad_enabled(column.values.requires_grad):
+                source[column.index] = column.values
+
+
 class DeferredOp:
     """One call that was put off. Its arguments hold a `DeferredOp` in place of each deferred tensor."""
 
@@ -195,6 +223,7 @@ class DeferredOp:
         self.aliases: weakref.WeakValueDictionary[int, DeferredLogits] = (
             self.parents[0].aliases if logits.is_view else weakref.WeakValueDictionary()
         )
+        self.columns: list[_Column] = self.parents[0].columns if logits.is_view else []
         self.function, self.arguments = function, arguments
         self.settings = Settings.now()._replace(modes=[])
         inherited = {id(pair): pair for parent in self.parents for pair in parent.states}
@@ -293,7 +322,11 @@ def _name(function: Any) -> str:
 
 @uncompiled
 def _handle(function: Any, args: Any, kwargs: Any) -> Any:
-    calls = [leaf.holder[0] for leaf in leaves((args, kwargs)) if type(leaf) is DeferredLogits]
+    calls = []
+    for leaf in leaves((args, kwargs)):
+        if type(leaf) is DeferredLogits:
+            write_back(leaf)
+            calls.append(leaf.holder[0])
     if not calls:
         raise RewriteError(
             f"`{_name(function)}` was given deferred logits inside a container that fxmem cannot open. "
@@ -301,7 +334,10 @@ def _handle(function: Any, args: Any, kwargs: Any) -> Any:
         )
     if function is torch.Tensor.register_hook and is_fsdps(args[1]):
         return calls[0].before_backward(args[1])
-    if function in _OF_THE_GRADIENT and any(head.is_bypassed for call in calls for head in call.heads):
+    is_an_input = DeferredLogits in map(type, leaves(kwargs.get("inputs")))  # of `backward`
+    if (function in _OF_THE_GRADIENT or is_an_input) and any(
+        head.is_bypassed for call in calls for head in call.heads
+    ):
         raise RewriteError(
             f"`{_name(function)}` asks for the gradient of logits that went into a chunked loss, which never "
             "has it whole. Call their retain_grad() before the loss, which makes real logits."
@@ -355,11 +391,15 @@ def _put_off(function: Any, calls: list[DeferredOp], args: Any, kwargs: Any) -> 
         return None
     if in_place and (type(args[0]) is not DeferredLogits or len(first.aliases) > 1):
         return None
-    args, kwargs = deferral.own((args, kwargs))
+    small = max(math.prod(first.logits.rows), first.logits.formula.classes)
+    args, kwargs = deferral.own((args, kwargs), 0 if _name(function) in _RUN_AT_ONCE else small)
     given, named = _map_deferred(_logits_now, (args, kwargs))
     result = _by_rule([RULES, ROW_RULES], function, given, named)
     if isinstance(result, (Loss, Reduction)):
-        return _reduce(result, calls, deferral)
+        result = _reduce(result, calls, deferral)
+        if function is torch.Tensor.__getitem__ and not tensors_in(args[1]):
+            first.columns.append(_Column(result, version(result), weakref.ref(args[0]), args[1]))
+        return result
     if result is None or (given and result is given[0]):
         return None if result is None else args[0]
     # The tensor's `_Link` has its inputs already, so the new formula may not bring others.
@@ -368,7 +408,7 @@ def _put_off(function: Any, calls: list[DeferredOp], args: Any, kwargs: Any) -> 
     call = deferral.note(result, function, *_map_deferred(lambda call: call, (args, kwargs)))
     if not in_place:
         return call.as_tensor()
-    args[0].holder[0] = call
+    args[0].holder[0], call.columns = call, first.columns
     call.aliases[id(args[0])] = args[0]
     return args[0]
 

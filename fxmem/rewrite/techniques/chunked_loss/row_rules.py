@@ -218,7 +218,8 @@ def _index(function: Any, logits: Logits, index: Any) -> Reduction | None:
     if not any(item is ... for item in items) and len(index) != logits.meta.dim():
         return None
     if type(classes) is int:
-        return _call(torch.select, RULES[function](logits, (*items, slice(None))), 1, classes)
+        rows = RULES[function](logits, (*items, slice(None)))
+        return rows and _call(torch.select, rows, 1, classes)
     if not all(is_plain(item) and item.dtype is torch.int64 for item in index):
         return None
     *items, classes = torch.broadcast_tensors(*index)

@@ -153,7 +153,11 @@ def _multiply(_: Any, logits: Any, other: Any) -> Logits | None:
 
 def _divide(_: Any, logits: Any, other: Any) -> Logits | None:
     is_scalar = type(other) in (int, float) or (is_plain(other) and other.numel() == 1)
-    return _multiply(None, logits, 1 / other) if isinstance(logits, Logits) and is_scalar else None
+    if not (isinstance(logits, Logits) and is_scalar):
+        return None
+    if is_plain(other) and not other.dim():  # its reciprocal must be as exact as the logits
+        other = other.to(torch.promote_types(other.dtype, logits.meta.dtype))
+    return _multiply(None, logits, 1 / other)
 
 
 def _add(_: Any, logits: Any, other: Any) -> Logits | None:

@@ -92,7 +92,17 @@ def metrics(z, t, y):
     return z.max(-1).values + entropy + others + torch.isfinite(z).all() + z.std(-1) + z.norm(dim=-1)
 
 
+def centred(z, t, y):
+    """DINO moves its centre between the teacher's softmax and the loss."""
+    centre, rows = torch.linspace(0, 1, CLASSES), torch.tensor([0, 2])
+    wanted = (t - centre).softmax(-1)[rows]
+    centre.data.mul_(3), rows.add_(1)
+    return (wanted * z[:2].log_softmax(-1)).sum(-1)
+
+
 ROW_WISE = {
+    "operands that are written to later": centred,
+    "a narrow divisor": lambda z, t, y: (z / torch.tensor(0.7, dtype=torch.bfloat16)).logsumexp(-1),
     "dpo": dpo,
     "gather minus logsumexp": lambda z, t, y: picked(z, y) - torch.stack([torch.logsumexp(r, -1) for r in z]),
     "index of fewer rows": lambda z, t, y: torch.gather(z.log_softmax(2), dim=2, index=y[:, 1:, None]),
@@ -155,7 +165,15 @@ def written_after_a_mixture(z, t, y):
     return mixture.logsumexp(-1) + (z * t).sum(-1)
 
 
+def written_through_a_class(z, t, y):
+    z[..., 7].fill_(-9)
+    z[:, :, 2] -= 3
+    return z.logsumexp(-1)
+
+
 NEEDS_LOGITS = {
+    "write to one class": written_through_a_class,
+    "a list of rows": lambda z, t, y: z[[0, 1], :, 3],
     "sort": lambda z, t, y: (z.softmax(-1).sort().values - t.softmax(-1).sort().values).abs().sum(),
     "over rows": lambda z, t, y: z.softmax(-1).mean(0).square().sum() + z.softmax(1).amax(-1).sum(),
     "function": lambda z, t, y: Doubled.apply(z.softmax(-1) * t).logsumexp(-1),
@@ -197,6 +215,11 @@ def test_row_wise_losses_make_no_logits(pairs, name):
 def test_anything_else_gets_real_logits_and_a_warning(pairs, name, caplog):
     assert not compare((pairs[0], tuple(map(leaving, pairs[0]))), NEEDS_LOGITS[name])[0]
     assert "All logits were made" in caplog.text
+
+
+def test_a_write_that_cannot_reach_the_logits_is_refused(pairs):
+    with pytest.raises(RewriteError, match="One class of a view"):
+        run(pairs[1], lambda z, t, y: (z[:, 1:][..., 7].zero_(), z.logsumexp(-1)))
 
 
 @pytest.mark.parametrize("context", [torch.inference_mode, torch.enable_grad])
@@ -259,8 +282,14 @@ def test_logits_that_have_left_outlast_the_weights():
     assert torch.equal(torch.load(io.BytesIO(file.getvalue())), expected)
 
 
-def test_an_operand_that_is_overwritten_before_the_reduction_is_an_error(pairs):
-    scale = torch.ones(4, 5, 1)
+def test_backward_for_the_logits_themselves_is_refused(pairs):
+    loss, logits, _ = run(pairs[1], ROW_WISE["kl"])
+    with pytest.raises(RewriteError, match="retain_grad"):
+        loss.backward(inputs=[logits])
+
+
+def test_a_large_operand_that_is_overwritten_before_the_reduction_is_an_error(pairs):
+    scale = torch.ones(4, 5, CLASSES)
     scaled = run(pairs[1], lambda z, t, y: z * scale)[0]
     scale.zero_()
     with pytest.raises(RewriteError, match="overwritten"):
