@@ -1,5 +1,6 @@
 """torch is imported inside the functions here, because `--host-cuda` has to come before it."""
 
+import collections
 import gc
 import os
 
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--host-cuda", action="store_true", help="run the CUDA tests alone, on devices backed by host memory"
     )
+    parser.addoption("--slow", action="store_true", help="run the tests and cases marked slow too")
 
 
 def pytest_configure(config):
@@ -53,8 +55,16 @@ def pytest_collection_modifyitems(config, items):
         needed = max(counts, default=1 if item.get_closest_marker("cuda") else 0)
         return needed <= present if needed else not on_host
 
-    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
-    items[:] = filter(runs, items)
+    seen = collections.Counter()
+
+    def is_wanted(item):
+        slow, test = item.get_closest_marker("slow"), item.nodeid.partition("[")[0]
+        seen[test] += 1
+        return not slow or config.getoption("--slow") or seen[test] <= slow.kwargs.get("after", 0)
+
+    kept = dict.fromkeys(item for item in items if runs(item) and is_wanted(item))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = kept
 
 
 @pytest.fixture(scope="session", autouse=True)

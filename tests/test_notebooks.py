@@ -34,6 +34,7 @@ def client(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.slow(after=1)
 def test_a_notebook_runs_and_shows_tables_and_a_picture(path, client):
     notebook = client.nb = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell("%reset -f"))

@@ -125,6 +125,7 @@ def test_a_written_plan_applies_to_the_real_model(as_json):
     assert fxmem.measure(lean, torch.zeros(2048, 64), device="cpu").peak_bytes <= printed["budget_bytes"]
 
 
+@pytest.mark.slow
 def test_fit_gives_the_librarys_batch(as_json):
     expected = fxmem.fit(plain(), torch.zeros(2048, 64), budget="9MiB", effective_batch=4096, device="cpu")
     found = as_json("fit", *PLAIN, "--budget", "9MiB", "--effective-batch", "4096")

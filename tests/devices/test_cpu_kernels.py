@@ -94,6 +94,7 @@ def convolve(rng, dtype, transposed, channels_last):
 @pytest.mark.skipif(not Machine.current().x86, reason="oneDNN's kernels are described for AVX2 and AVX-512")
 @pytest.mark.parametrize("channels_last", [False, True], ids=["channels first", "channels last"])
 @pytest.mark.parametrize("transposed", [False, True], ids=["ordinary", "transposed"])
+@pytest.mark.slow(after=4)
 def test_random_convolutions(threads, transposed, channels_last):
     rng = random.Random(threads)
     findings = probe(lambda: [convolve(rng, torch.float32, transposed, channels_last) for _ in range(40)])
@@ -132,6 +133,7 @@ SPECIAL_KERNELS = {
 
 @pytest.mark.skipif(not Machine.current().x86, reason="oneDNN's kernels are described for AVX2 and AVX-512")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow(after=2)
 def test_convolutions_that_the_usual_kernels_decline_stay_within_their_bounds(threads, dtype):
     def run():
         for shape, kernel, stride, padding, dilation, transposed, groups in SPECIAL_KERNELS.values():

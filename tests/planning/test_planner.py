@@ -31,6 +31,7 @@ def flops(model, x):
 
 
 @pytest.mark.parametrize("seed", range(4, 9))
+@pytest.mark.slow(after=2)
 def test_random_graphs_keep_to_random_budgets_and_train_alike(seed):
     model, x = random_model(seed, batch=512)
     step = {"loss": loss_of, "device": "cpu"}
@@ -132,6 +133,7 @@ def test_long_skips_and_nested_regions_go_below_every_block():
     assert measured(lean, x) < 0.9 * measured(fxmem.transform(model), x)
 
 
+@pytest.mark.slow
 def test_regions_span_several_blocks_in_a_deep_stack():
     model, x = stack(depth=24, batch=8192)
     lean = fxmem.transform(model, x, budget="min", device="cpu")
@@ -167,6 +169,7 @@ def test_modules_and_passes_that_repeat(make, step):
     assert measured(lean, x, **step) <= lean.plan.budget_bytes
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_with_its_default_config():
     transformers = pytest.importorskip("transformers")
     config = transformers.T5Config(

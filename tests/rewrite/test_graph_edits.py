@@ -122,6 +122,7 @@ def double_first(output):
 
 
 @pytest.mark.parametrize("make", [architectures.resnet, architectures.vit, architectures.llama])
+@pytest.mark.slow(after=1)
 def test_a_planned_architecture_takes_passes_and_edits(make):
     model, inputs = make()
     if make is architectures.llama:

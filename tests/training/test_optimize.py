@@ -46,6 +46,7 @@ def peak_of(enter, rows, width, device="cpu"):
 @pytest.mark.parametrize(
     ("config", "rows", "width"), [(AGGRESSIVE, 1024, 32), (None, 2, 512), (LOWEST, 2, 512)]
 )
+@pytest.mark.slow(after=2)
 def test_the_true_peak_is_the_planned_one_inside_the_block_and_eagers_after_it(config, rows, width):
     plans = []
 

@@ -95,6 +95,7 @@ def edited(path, folder, change):
     return folder / "edited.json"
 
 
+@pytest.mark.slow
 def test_the_cpu_suite_passes_and_skips_only_what_needs_a_gpu(cpu_file):
     run = Run.load(cpu_file)
     assert problems(run.results) == {}
@@ -124,6 +125,7 @@ def test_a_file_is_held_to_new_predictions_and_not_to_those_in_it(cpu_file):
 
 
 @pytest.mark.parametrize(("index", "case"), list(enumerate(CASES.values())), ids=list(CASES))
+@pytest.mark.slow(after=12)
 def test_each_case_is_predicted_for_a_card_and_fits_a_small_one(index, case):
     card = CARDS["T4" if index % 2 and not case.obstacle(CARDS["T4"]) else "H100"]
     result = Result(case.name, plan=make_plan(case, card))

@@ -87,6 +87,7 @@ def graph_calls(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow(after=4)
 def test_the_graph_runs_for_full_and_padded_batches_of_any_size(name, graph_calls, caplog):
     make, batch = CASES[name]
     model = make()

@@ -37,6 +37,7 @@ def through_json(recipe):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow(after=8)
 def test_random_graphs_with_random_nested_regions_train_alike(seed):
     model, x = random_model(seed)
     found = look(model, x)
@@ -52,6 +53,7 @@ def test_random_graphs_train_alike_with_no_example(seed):
 
 
 @pytest.mark.parametrize("make", architectures.ALL)
+@pytest.mark.slow(after=5)
 def test_real_architectures_with_random_regions_train_alike_as_generated_code(make, caplog):
     model, inputs = make()
     found = look(model, inputs)

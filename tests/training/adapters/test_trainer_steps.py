@@ -177,6 +177,7 @@ def test_a_plan_holds_for_the_transformed_model(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "weights"), [("sft", "nf4"), ("dpo", "full"), ("grpo", "lora")])
+@pytest.mark.slow(after=2)
 def test_wrap_holds_the_budget_from_the_first_step_with_eagers_weights(kind, weights, tmp_path):
     sizes = {"intermediate_size": 2048, **ONE_LAYER}
     llama(**sizes).save_pretrained(tmp_path / "model")

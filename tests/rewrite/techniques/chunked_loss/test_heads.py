@@ -151,6 +151,7 @@ def assert_chunked(rewritten, model, inputs):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow(after=4)
 def test_architectures_train_as_in_eager_mode_under_any_allowed_regions(name, caplog):
     model, inputs = MODELS[name]()
     found, rng = look(model.train(), inputs), random.Random(0)
