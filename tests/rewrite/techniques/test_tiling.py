@@ -15,6 +15,7 @@ import fxmem
 from benchmarks.meter import true_peak
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite import apply
+from fxmem.rewrite.techniques.tiling.forms import settings_of
 from fxmem.rewrite.techniques.tiling.technique import Tiling
 
 WIDTH = 8
@@ -174,6 +175,14 @@ def test_layers_that_hold_other_functions_share_no_proof(name):
     model[0].mlp.function, model[1].mlp.function = LIKE_SETTINGS[name]
     lean = apply(copy.deepcopy(model), Recipe(techniques=(Tiling(("0.mlp", "1.mlp"), (2, 2)),)))
     torch.testing.assert_close(results(lean, tokens()), results(model, tokens()))
+
+
+def test_like_layers_with_lora_share_a_proof():
+    peft = pytest.importorskip("peft")
+    model = peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["up"]), nn.Sequential(Block(), Block())
+    )
+    assert settings_of(model[0].mlp) == settings_of(model[1].mlp)
 
 
 def test_a_proof_leaves_nothing_in_a_cache():

@@ -101,7 +101,10 @@ def settings_of(module: nn.Module) -> tuple[Hashable, ...]:
         raise NotTiled(state.obstacle)
     containers, variables, _ = state.mark()
     values = [*((name, type(part)) for name, part in parts), *(value for _, value in variables)]
-    for _, held in containers:
+    # A LoRA layer keeps its own path among keywords that nothing reads, so each would need its own proofs.
+    lora = (part for _, part in parts if type(part).__module__.startswith("peft.tuners.lora."))
+    unread = {id(vars(part).get("kwargs")) for part in lora}
+    for held in (held for live, held in containers if id(live) not in unread):
         values += held.items() if type(held) is dict else held if type(held) is list else [bytes(held)]
     return tuple(map(_summary, values))
 
