@@ -113,6 +113,7 @@ class Mesh:
     mp_policy: MixedPrecisionPolicy | None = None
     cpu_offload: bool = False
     units: Any = None
+    ignored_params: Any = ()  # names, or patterns such as "vision.*", of parameters that are not sharded
     no_sync: bool = False
     rank: int | None = None  # the global rank to predict; by default the one that needs most
 
@@ -170,6 +171,10 @@ class Mesh:
             _check_policy(self.mp_policy)
         if self.units is not None:
             object.__setattr__(self, "units", _parse_units(self.units))
+        names = (self.ignored_params,) if isinstance(self.ignored_params, str) else self.ignored_params
+        if not (isinstance(names, list | tuple | set) and all(isinstance(name, str) for name in names)):
+            raise InputError('ignored_params= takes the names of parameters, or patterns such as "vision.*".')
+        object.__setattr__(self, "ignored_params", tuple(sorted(names)))
 
     def _check_tensor(self) -> None:
         plan = self.tp_plan

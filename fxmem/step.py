@@ -7,7 +7,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict, get_args
+from typing import Any, TypedDict
 
 import torch
 from torch import nn
@@ -98,8 +98,10 @@ class StepOptions:
             if function is not None and not callable(function):
                 raise InputError(f"{name}= must be a function, not {type(function).__name__}.")
         if self.parallel is not None and not isinstance(self.parallel, Parallel):
-            known = " or ".join(f"fxmem.{kind.__name__}(world_size)" for kind in get_args(Parallel))
-            raise InputError(f"parallel={self.parallel!r} must be {known}.")
+            raise InputError(
+                f"parallel={self.parallel!r} must be fxmem.DDP(world_size) or fxmem.FSDP(world_size), or a "
+                "fxmem.Mesh, FSDP1 or ZeRO. A DeepSpeed config goes in fxmem.ZeRO(world_size, config=...)."
+            )
         if not isinstance(self.compile, bool | Mapping | None):
             raise InputError(f"compile={self.compile!r} must be True, False or torch.compile's keywords.")
         if self.autocast is not None and self.autocast.itemsize != 2:

@@ -45,6 +45,8 @@ def fsdp_settings(model: nn.Module) -> dict[str, Any] | None:
     units = [[paths[id(module)] for module in each._modules if paths.get(id(module))] for each in states]
     ranks, after = group.mesh_info.shard_mesh_size, group.post_forward_mesh_info
     reshards = after is not None and (after.shard_mesh_size == ranks or after.shard_mesh_size)
+    places = [each._module_info for _, its in held for each in its.fsdp_params]
+    sharded = {id(getattr(place.module, place.param_name)) for place in places}
     return {
         "replicate": getattr(group.mesh_info, "replicate_mesh_size", 1),
         "shard": ranks,
@@ -52,6 +54,7 @@ def fsdp_settings(model: nn.Module) -> dict[str, Any] | None:
         "reshard_after_forward": None if getattr(state, "_auto_reshard_after_forward", False) else reshards,
         "mp_policy": state._mp_policy,
         "units": [unit[0] if len(unit) == 1 else unit for unit in units if unit],
+        "ignored_params": [name for name, each in model.named_parameters() if id(each) not in sharded],
         "no_sync": not group.reduce_grads,
     }
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fxmem.analysis.roofline import costs
+from fxmem.analysis.roofline import bubble, costs
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
 from fxmem.graph import Collective, Phase, Recording, operation
@@ -82,8 +82,7 @@ class Links:
                 hidden += self.seconds(each)
             else:
                 blocking += self.seconds(each)
-        bubble = (mesh.pipeline - 1) / (mesh.micro_batches or mesh.pipeline)
-        busy = (compute + blocking) * (1 + bubble)
+        busy = (compute + blocking) * (1 + bubble(mesh))
         return update + turns * max(busy, hidden), turns * (blocking + max(hidden - busy, 0))
 
 

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from fxmem.devices.catalogue import Card
 from fxmem.graph import Phase, operation
+from fxmem.parallel import Mesh
 
 # Plans must agree between machines, so these are fixed. Only their ratios matter. They are round figures
 # for one desktop core pair; docs/reference/benchmarks.md compares the estimates with measured steps.
@@ -69,13 +70,20 @@ def costs(graph: fx.Graph, card: Card | None) -> list[Cost]:
     return [_cost(node, card) for node in graph.nodes if operation(node).target is not None]
 
 
-def step_seconds(graph: fx.Graph, card: Card | None, accumulation: int) -> float:
+def step_seconds(graph: fx.Graph, card: Card | None, accumulation: int, mesh: Mesh) -> float:
     """Return the time from one update to the next. A graph holds only the micro-batches that differ."""
     phases = [op.phase for op in map(operation, graph.nodes) if op.target is not None]
     seconds = [cost.seconds for cost in costs(graph, card)]
     passes = sum(phase is Phase.BACKWARD for phase, _ in itertools.groupby(phases))
     update = sum(each for each, phase in zip(seconds, phases, strict=True) if phase is Phase.OPTIMIZER)
-    return update + (sum(seconds) - update) * max(accumulation / max(passes, 1), 1)
+    if mesh.pipeline > 1:  # each pass is a whole schedule
+        passes = min(accumulation, 2)
+    return update + (sum(seconds) - update) * max(accumulation / max(passes, 1), 1) * (1 + bubble(mesh))
+
+
+def bubble(mesh: Mesh) -> float:
+    """Return how long a pipeline's stage idles for each second of its work."""
+    return (mesh.pipeline - 1) / (mesh.micro_batches or mesh.pipeline)
 
 
 def _cost(node: fx.Node, card: Card | None) -> Cost:

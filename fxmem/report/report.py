@@ -23,6 +23,7 @@ from fxmem.analysis.run_peaks import offloaded_bytes, resident_host_bytes
 from fxmem.analysis.waste import Waste
 from fxmem.diagnose.saved_report import completed, read_report
 from fxmem.errors import FxmemError, InputError
+from fxmem.parallel import Mesh
 from fxmem.planning.advice import Advice
 from fxmem.report.heatmap.overview import default_depth, overview
 from fxmem.report.heatmap.zoom import zoom
@@ -179,7 +180,11 @@ class Report:
 
     @cached_property
     def _seconds(self) -> float:
-        return step_seconds(self.graph, self._timeline.card, self._accumulation)
+        parallel, card = self._prediction.parallel, self._timeline.card
+        mesh = parallel if isinstance(parallel, Mesh) else Mesh()
+        stages = [each.recording for each in self._alternatives if mesh.pipeline > 1]
+        graphs = self.graph, *(each.graph for each in stages if not each.premise)
+        return max(step_seconds(graph, card, self._accumulation, mesh) for graph in graphs)
 
     @_saved
     def fits(self) -> bool:

@@ -169,6 +169,10 @@ def _of_method(model: nn.Module, entry: str, call: Any, options: StepOptions) ->
     parallel = subject.options.parallel
     if isinstance(parallel, FSDP | Mesh) and parallel.units is not None:
         parallel = dataclasses.replace(parallel, units=below_the_root(parallel.units, model))
+    if isinstance(parallel, Mesh):
+        parallel = dataclasses.replace(
+            parallel, ignored_params=[f"self.{n}" for n in parallel.ignored_params]
+        )
     options = dataclasses.replace(
         subject.options, parallel=parallel and dataclasses.replace(parallel, no_sync=False)
     )

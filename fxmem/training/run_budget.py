@@ -67,6 +67,9 @@ def check_module(module: Any, step: Step, plan: Plan) -> None:
     parallel = step.options.parallel
     if isinstance(parallel, FSDP | Mesh):  # its units are named from the root
         parallel = dataclasses.replace(parallel, units=getattr(live_parallel(module), "units", None))
+    if isinstance(parallel, Mesh):
+        names = [name.removeprefix("self.") for name in parallel.ignored_params]
+        parallel = dataclasses.replace(parallel, ignored_params=names)
     stages = adapter_for(module).entry_stages(module, step.replace(model=step.model.self, parallel=parallel))
     for error in overruns([record_stage(stage) for stage in stages], step, plan):
         raise error

@@ -23,11 +23,13 @@ from fxmem.parallel import Mesh
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
-def shard(job: Job, root: nn.Module, units: Iterable[tuple[list[nn.Module], Any]], mesh: Mesh) -> None:
+def shard(
+    job: Job, root: nn.Module, units: Iterable[tuple[list[nn.Module], Any]], mesh: Mesh, ignored: set[Any]
+) -> None:
     """Shard the meta parameters of each unit, a list of modules, over its DeviceMesh. Inner ones first."""
     fsdp = private.module("fsdp")
     options: dict[str, Any] = {"mp_policy": mesh.mp_policy or fsdp.MixedPrecisionPolicy()}
-    options["ignored_params"] = {p for p in root.parameters() if not p.is_meta} or None
+    options["ignored_params"] = ignored | {p for p in root.parameters() if not p.is_meta} or None
     if mesh.cpu_offload:
         options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=False)  # which stand-ins cannot be
     job.patch("device", lambda *_: job.recorder.device)

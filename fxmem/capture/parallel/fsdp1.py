@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings as python_warnings
 from typing import Any, ClassVar
 
@@ -96,6 +97,16 @@ class FlatRank(Rank):
             mesh = self._job.mesh(replicate=options.world_size // options.shard, shard=options.shard)
             groups = mesh.get_group("shard"), mesh.get_group("replicate")
         strategies = {each.name.lstrip("_"): each for each in fsdp.ShardingStrategy}
+        for module, path in paths.items():
+            state = getattr(getattr(module, "weight", None), "quant_state", None)
+            if state is not None and not module.weight.is_floating_point():
+                raise InputError(
+                    f"FSDP1 cannot flatten the integers of {path}: set bnb_4bit_quant_storage to the "
+                    "model's dtype."
+                )
+            if state is not None:
+                hook = module.register_forward_pre_hook(functools.partial(_give_scales, state))
+                self.recorder.exits.callback(hook.remove)
         wholes, tracker = list(model.parameters()), self.recorder.tracker
         storages, first = [self.storage_of(each) for each in wholes], len(tracker.operations)
         with python_warnings.catch_warnings():
@@ -176,3 +187,8 @@ class FlatRank(Rank):
         call_stack.outside = Phase.BACKWARD  # no autograd node is running
         original(*args)
         call_stack.outside = Phase.OPTIMIZER
+
+
+def _give_scales(state: Any, module: Any, _: Any) -> None:
+    """The weight is now a view of the flat one. bitsandbytes would wrap it anew, which no stand-in can be."""
+    module.weight.quant_state = state

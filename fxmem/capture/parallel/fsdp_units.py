@@ -42,6 +42,17 @@ def find_units(model: nn.Module, options: FSDP | Mesh) -> dict[str, str]:
     return units
 
 
+def find_ignored(model: nn.Module, mesh: Mesh) -> set[str]:
+    """Return the names of the parameters that `ignored_params` leaves whole."""
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    found = names.intersection(mesh.ignored_params)
+    for pattern in sorted(set(mesh.ignored_params) - names):
+        if not (matched := {name for name in names if fnmatchcase(name, pattern)}):
+            raise InputError(f"ignored_params= names {pattern!r}, and the model has no such parameter.")
+        found |= matched
+    return found
+
+
 def unit_of(path: str, units: Mapping[str, str]) -> str:
     """Return the innermost unit that the module at `path` belongs to; "" is the root."""
     while path and path not in units:

@@ -33,7 +33,7 @@ def live_mesh(model: nn.Module) -> FSDP | Mesh | None:
             ),
         )
         return Mesh(**settings, tensor=shape[0], parallelize=again, loss_parallel=True)
-    if settings and (settings.pop("replicate"), settings.pop("cpu_offload")) == (1, False):
+    if settings and [*map(settings.pop, ("replicate", "cpu_offload", "ignored_params"))] == [1, False, []]:
         return FSDP(settings.pop("shard"), **settings)
     return Mesh(**private.fsdp_settings(model) or {}) if settings else None
 

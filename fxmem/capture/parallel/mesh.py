@@ -14,13 +14,14 @@ from fxmem._torch import distributed as private
 from fxmem._utils.pytree import map_leaves
 from fxmem.capture.parallel import fsdp, tensor
 from fxmem.capture.parallel.ddp import DDPLayout
-from fxmem.capture.parallel.fsdp_units import describe_units, find_units
+from fxmem.capture.parallel.fsdp_units import describe_units, find_ignored, find_units
 from fxmem.capture.parallel.job import Job, unrecorded
 from fxmem.capture.parallel.limits import sequence_length, why_impossible
 from fxmem.capture.parallel.live import live_mesh
 from fxmem.capture.parallel.pipeline import Stage
 from fxmem.capture.parallel.rank import Rank
 from fxmem.capture.sandbox.swap import Role
+from fxmem.capture.tensors.quantized import is_quantized
 from fxmem.capture.tensors.standin import StandIn, stand_in
 from fxmem.errors import InputError
 from fxmem.graph import Category
@@ -85,12 +86,13 @@ class MeshRank(Rank):
         self._job = Job(recorder, mesh.world_size, mesh.rank or 0)
         self._root = model
         self._replaced: dict[torch.Tensor, torch.Tensor] = {}  # parameters, to this rank's parts of them
+        self._ignored: set[Any] = set()  # the meta parameters that FSDP leaves alone
 
     def set_up(self, loop: Any) -> None:
         model, mesh, job = self._model, self._mesh, self._job
         if reason := why_impossible(model, mesh, loop.example_input):
             raise InputError(reason)
-        units = find_units(model, mesh) if self._shards else {}
+        units, ignored = find_units(model, mesh) if self._shards else {}, find_ignored(model, mesh)
         if self._shards:
             how = "" if mesh.units is not None else " Pass units= if you shard other modules."
             self.warnings.append(f"fully_shard is taken to be called on {describe_units(model, units)}.{how}")
@@ -108,6 +110,9 @@ class MeshRank(Rank):
             if mesh.tensor > 1:
                 tensor.parallelize(model, dense["tensor"], mesh)
                 _tie_again(places)
+            self._ignored = {
+                p for name, p in model.named_parameters(remove_duplicate=False) if name in ignored
+            }
             if stage is not None:
                 self._root = stage
                 stage.keep_blocks()
@@ -139,12 +144,13 @@ class MeshRank(Rank):
                 ([each], sparse[data])
                 for each in tensor.spread_experts(self._model, sparse["expert"], tokens)
             ]
-        fsdp.shard(self._job, self._root, calls, mesh)
+        fsdp.shard(self._job, self._root, calls, mesh, self._ignored)
 
     def _to_meta(self) -> dict[Any, list[tuple[dict[str, Any], str]]]:
         """Put a meta parameter in the place of each stand-in. Return where each of those was."""
         places: dict[Any, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         refused: dict[str, str] = {}
+        packed = []
         for module, path in self._paths.items():
             table = dispatch.own_tensors(module)[0]
             for name, old in table.items():
@@ -152,6 +158,8 @@ class MeshRank(Rank):
                     refused.setdefault(
                         "is a scalar" if not old.dim() else f"is a {type(old).__name__}", f"{path}.{name}"
                     )
+                elif old is not None and is_quantized(old) and not old.is_floating_point():
+                    packed.append(f"{path}.{name}".lstrip("."))
                 elif old is not None and self.storage_of(old).nbytes:
                     places[old].append((table, name))
                     if not old.is_contiguous():
@@ -160,6 +168,11 @@ class MeshRank(Rank):
             self.warnings.append(
                 f"{name.lstrip('.')} {fault}, which fully_shard refuses. The figures are for a model in "
                 "which each parameter is a contiguous, plain tensor with a dimension."
+            )
+        if packed and self._shards:  # as in Accelerate's fsdp2_prepare_model
+            self.warnings.append(
+                f"{len(packed)} quantized weights, {packed[0]} first, are stored as integers, so each rank "
+                "holds them whole. To shard 4-bit weights, set bnb_4bit_quant_storage to the model's dtype."
             )
         with unrecorded():
             for old, where in places.items():
@@ -203,11 +216,9 @@ class MeshRank(Rank):
             room = torch.empty(size, dtype=local.dtype, device="meta")
             view = room[: local.numel()].view(local.shape)
         name = f"shard of {role.name}" if private.is_dtensor(meta) else role.name
+        offloads = self._mesh.cpu_offload and meta not in self._ignored
         role = Role(
-            role.category,
-            name,
-            role.module,
-            on_host=self._mesh.cpu_offload and role.category is Category.PARAMETERS,
+            role.category, name, role.module, on_host=offloads and role.category is Category.PARAMETERS
         )
         allocation = self.recorder.handle_of(self.recorder.loader.load(room, role, None)).allocation
         return private.distributed_like(meta, stand_in(allocation, view))

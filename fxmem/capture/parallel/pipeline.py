@@ -19,6 +19,8 @@ from fxmem.capture.tensors.subclasses import inner_tensors
 from fxmem.errors import InputError
 from fxmem.parallel import Mesh
 
+_SAME_SHAPE = "A pipeline needs blocks that run once and keep their input's shape, unlike {}."
+
 
 def stage_blocks(model: nn.Module, stages: int) -> list[list[str]]:
     """Return the paths of each stage's blocks. The first stages take those that are left over."""
@@ -76,9 +78,10 @@ class Stage(nn.Module):
         self._stack.update({name: each for name, each in self._members.items() if id(each) not in others})
 
     def _probe(self) -> tuple[set[Any], set[Any]]:
-        """Run a micro-batch through one block, off the record. Return what is read before it, and after."""
-        path, tracker = next(iter(self._blocks)), self._rank.recorder.tracker
+        """Run a micro-batch through two blocks, off the record. Return what is read before, and after."""
+        (path, second, *_), tracker = self._blocks, self._rank.recorder.tracker
         block, marks, shapes = self._blocks[path], [len(tracker.operations)], []
+        others: list[torch.Tensor] = []
 
         def mark(hidden: torch.Tensor) -> torch.Tensor:
             marks.append(len(tracker.operations))
@@ -86,19 +89,31 @@ class Stage(nn.Module):
             self._dtype = hidden.dtype
             return hidden
 
-        self.keep_blocks([path])
+        def leave(_: nn.Module, __: Any, output: Any) -> None:
+            hidden, *others[:] = named_tensors(output).values()
+            mark(hidden)
+
+        def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
+            given = named_tensors((args, kwargs)).values()
+            if any(each is other and each.is_floating_point() for each in given for other in others):
+                raise InputError(f"A pipeline sends one tensor between stages, and {path} hands on more.")
+
+        self.keep_blocks([path, second])
         with (
             on_hidden_states(block, mark),
-            block.register_forward_hook(lambda *call: (mark(_hidden(call[2])), None)[1]),
+            block.register_forward_hook(leave),
+            self._blocks[second].register_forward_pre_hook(enter, with_kwargs=True),
+            self._blocks[second].register_forward_hook(leave),
         ):
-            self._whole_forward(0)
+            try:
+                self._whole_forward(0)
+            finally:
+                others.clear()
         self.keep_blocks(list(self._blocks))
-        if len(shapes) != 2 or shapes[0] != shapes[1]:
-            raise InputError(
-                f"A pipeline needs blocks that run once and keep their input's shape, unlike {path}."
-            )
+        if len(shapes) != 3 or shapes[0] != shapes[1]:
+            raise InputError(_SAME_SHAPE.format(path))
         self._shape = shapes[0]
-        parts = tracker.operations[marks[0] : marks[1]], tracker.operations[marks[2] :]
+        parts = tracker.operations[marks[0] : marks[1]], tracker.operations[marks[3] :]
         tracker.forget(marks[0])
         before, after = ({storage for op in part for storage in op.reads} for part in parts)
         return before, after
@@ -112,7 +127,13 @@ class Stage(nn.Module):
 
         batch, target = map_leaves(part, (loop.example_input, loop.target), "")
         with loop.autocast():
-            output = loop.forward(batch=batch)
+            try:
+                output = loop.forward(batch=batch)
+            except LookupError as error:
+                raise InputError(
+                    "A pipeline's stage has only some of the blocks, so forward must loop over them and "
+                    f"not index them. It raised {error!r}."
+                ) from error
             return output, loop.loss_of(output, target) if loop.options.training else None
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
@@ -137,6 +158,8 @@ class Stage(nn.Module):
             return self._received
 
         def send(_: nn.Module, __: Any, output: Any) -> None:
+            if list(_hidden(output).shape) != shape:
+                raise InputError(_SAME_SHAPE.format(f"those up to {self._own[-1]}"))
             raise _Done(_hidden(output))
 
         if not self._is_first:
@@ -159,9 +182,16 @@ class Stage(nn.Module):
         )
         kind = library.Schedule1F1B if mesh.schedule == "1f1b" and training else library.ScheduleGPipe
         schedule = kind(stage, self._count, loss_fn=(lambda result, _: result + 0) if training else None)
-        return lambda: schedule.step(
-            *[turns] * self._is_first, target=turns if self._is_last else None, return_outputs=False
-        )
+
+        def run() -> None:
+            try:
+                schedule.step(
+                    *[turns] * self._is_first, target=turns if self._is_last else None, return_outputs=False
+                )
+            except RuntimeError as error:  # torch's own message only lists the stage's arguments
+                raise error.__cause__ or error from None
+
+        return run
 
 
 def _hidden(output: Any) -> torch.Tensor:

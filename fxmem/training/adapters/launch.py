@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,10 @@ class Launch:
 
         units, policy = self._wrapped(model), self.fsdp.get("mixed_precision_policy")
         offloads = self._is_on("offload_params") or self._is_on("cpu_offload")
+        ignored = _parameters_in(model, self.fsdp.get("ignored_modules") or ())
         if str(self.fsdp["version"]) == "1":
+            if ignored:
+                raise InputError("fxmem predicts fsdp_ignored_modules only for fsdp_version 2.")
             named = (self.fsdp.get(key) for key in ("sharding_strategy", "reshard_after_forward"))
             strategy = next((each for each in named if each and str(each).lower() != "true"), "FULL_SHARD")
             prefetch = self.fsdp.get("backward_prefetch")
@@ -109,6 +113,7 @@ class Launch:
         return Mesh(
             **(degrees or {"shard": self.ranks}),
             units=units,
+            ignored_params=ignored,
             reshard_after_forward=None if self._is_on("reshard_after_forward", True) else False,
             mp_policy=policy or (fsdp.MixedPrecisionPolicy(precision, precision) if precision else None),
             cpu_offload=offloads,
@@ -257,6 +262,19 @@ def _trains_whole(model: nn.Module) -> bool:
     """Adapters are fp32 as PEFT makes them, and the frozen weights beside them stay as they are."""
     trained = [p for p in model.parameters() if p.requires_grad]
     return any(p.dtype is not torch.float32 for p in trained) and not hasattr(model, "peft_config")
+
+
+def _parameters_in(model: nn.Module, modules: Any) -> list[str]:
+    """Return the names of the parameters in some modules, or in those whose path a regex matches."""
+    if isinstance(modules, str):
+        try:
+            modules = [each for path, each in model.named_modules() if re.fullmatch(modules, path)]
+        except re.error as error:
+            raise InputError(f"fsdp_ignored_modules is {modules!r}, which is no regex: {error}.") from None
+    if not (isinstance(modules, Iterable) and all(isinstance(each, nn.Module) for each in modules)):
+        raise InputError(f"fsdp_ignored_modules is {modules!r}, and must be one regex of module paths.")
+    inside = {id(parameter) for each in modules for parameter in each.parameters()}
+    return [name for name, parameter in model.named_parameters() if id(parameter) in inside]
 
 
 def _is_trained_leaf(module: nn.Module) -> bool:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import random
 import sys
@@ -18,6 +19,7 @@ from torch.distributed.tensor import parallel as styles
 import fxmem
 from benchmarks.parallel_cases import MEASURED, PLAN, RUNS, Transformer, llama, token_loss
 from fxmem import InputError, Mesh
+from fxmem.analysis.roofline import costs
 from fxmem.capture.parallel import why_impossible
 from fxmem.capture.parallel.pipeline import stage_blocks
 from fxmem.graph import operation
@@ -162,6 +164,57 @@ def test_lora_layers_are_split_with_their_base():
     assert "the 4 attention heads of base_model.model.model.layers.0" in why_impossible(model, Mesh(tensor=8))
 
 
+@pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
+def test_4_bit_weights_are_sharded_only_if_they_are_stored_as_floats(storage):
+    layer = functools.partial(pytest.importorskip("bitsandbytes").nn.Linear4bit, quant_storage=storage)
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 512), *(nn.Sequential(layer(512, 512, False)) for _ in range(2)))
+
+    def held(parallel):
+        report = fxmem.analyze(model, torch.ones(2, 4), parallel=parallel, device="H100", optimizer="sgd")
+        return report.to_dict()["between_steps_bytes"]
+
+    alone, packed = held(None), 512 * 512
+    if storage is torch.uint8:
+        assert alone - held(fxmem.FSDP(8)) < packed / 8
+        with pytest.raises(InputError, match="bnb_4bit_quant_storage"):
+            held(fxmem.FSDP1(8))
+    else:
+        for parallel in (fxmem.FSDP(8), fxmem.FSDP1(8)):
+            assert alone - held(parallel) > packed * 3 / 4
+
+
+def test_a_pipelines_time_has_its_bubble_and_every_accumulated_batch():
+    model, mesh = small(), Mesh(pipeline=2, schedule="gpipe", rank=0)
+    once, often = (analyze(mesh, model, optimizer=None, accumulation=count) for count in (1, 8))
+    busy = sum(each.seconds for each in costs(once.graph, once._timeline.card))
+    assert 1.4 * busy < once.step_seconds <= 1.5 * busy  # what follows the schedule has no bubble
+    assert often.step_seconds == pytest.approx(8 * once.step_seconds, rel=0.1)
+
+
+class Odd(nn.Sequential):
+    def forward(self, x, carried=None):
+        return super().forward(x).repeat(self.rows, 1), x.sin()
+
+
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [("indexed", "not index them"), ("carried", "hands on more"), ("grown", "unlike those up to 1")],
+)
+def test_blocks_that_no_pipeline_could_cut_are_refused(fault, text):
+    class Stack(nn.Sequential):
+        def forward(self, x, carried=None):
+            for block in [self[i] for i in range(4)] if fault == "indexed" else self:
+                x, carried = block(x, carried if fault == "carried" else None)
+            return x
+
+    model = Stack(*(Odd(nn.Linear(4, 4), nn.ReLU()) for _ in range(4)))
+    for index, block in enumerate(model):
+        block.rows = 1 + (fault == "grown" and index == 1)
+    with pytest.raises(InputError, match=text):
+        fxmem.analyze(model, torch.ones(2, 4), parallel=Mesh(pipeline=2), device="H100")
+
+
 @pytest.fixture
 def job():
     """A job of four ranks in this process, of which this is the second."""
@@ -190,6 +243,16 @@ def test_a_live_model_is_analysed_as_it_is_and_its_job_is_left_alone(job):
     assert (dist.get_rank(), dist.get_world_size(), dist.get_pg_count()) == (1, 4, groups)
     token_loss(model(TOKENS), TOKENS).backward()
     assert model.blocks[0].up.weight.grad.device_mesh.mesh_dim_names == ("dp", "tp")
+
+
+def test_parameters_that_fully_shard_ignores_stay_whole(job):
+    model = small()
+    expected = analyze(Mesh(shard=2, ignored_params="blocks.*"), model).breakdown
+    assert expected["optimizer"] > 2 * sum(p.nbytes for p in model.blocks.parameters())
+    with pytest.raises(InputError, match="no such parameter"):
+        analyze(Mesh(shard=2, ignored_params="block.*"), model)
+    fully_shard(model, mesh=job["dp"], ignored_params=set(model.blocks.parameters()))
+    assert analyze(None, model).breakdown == expected
 
 
 @pytest.mark.parametrize(

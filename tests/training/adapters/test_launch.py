@@ -61,6 +61,8 @@ def test_fsdp_by_accelerates_file(saved):
     units = ["LlamaDecoderLayer", "model.embed_tokens"]
     assert options.parallel == Mesh(shard=4, units=units, mp_policy=policy, no_sync=True)
     assert (options.dtype, options.autocast) == (torch.float32, torch.bfloat16)
+    ignoring = options_of(model, saved(f"{HEAD}{FSDP}  fsdp_version: 2\n  fsdp_ignored_modules: lm_.*\n"))
+    assert ignoring.parallel.ignored_params == ("lm_head.weight",)
 
     first = options_of(model, saved(f"{HEAD}{FSDP}  fsdp_sharding_strategy: 2\n")).parallel
     assert type(first) is FSDP1 and (first.sharding_strategy, first.units) == ("SHARD_GRAD_OP", (units[0],))

@@ -14,6 +14,7 @@ from torch import nn
 from fxmem._torch import distributed as private
 from fxmem._utils.deepspeed_config import ZERO
 from fxmem._utils.pytree import map_tensors
+from fxmem.capture.parallel.limits import batch_size
 from fxmem.capture.parallel.rank import Rank
 from fxmem.capture.tensors.quantized import is_quantized
 from fxmem.capture.tensors.standin import HOST
@@ -56,6 +57,14 @@ class EngineRank(Rank):
             self._convert(parameter)
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def set_up(self, loop: Any) -> None:
+        written = self.config.count("train_micro_batch_size_per_gpu", 1)
+        if written and (size := batch_size(loop.example_input)) and size < written:
+            self.warnings.append(
+                f"The figures are for the example's batch of {size}, and the DeepSpeed config has "
+                f"train_micro_batch_size_per_gpu={written}. Pass an example of that size."
+            )
 
     def prepare(self, groups: list[tuple[dict[str, Any], list[nn.Parameter]]]) -> None:
         """Make the partitions, given the optimizer's groups with their trainable parameters."""
