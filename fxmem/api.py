@@ -206,7 +206,7 @@ def layouts(
 
     The example is the batch of one data-parallel rank. A `Mesh` as `parallel` gives all layouts its options,
     such as `tp_plan`. Layouts that checkpoint every block compete if `checkpointing` is True, and by default
-    only if no other fits. `top` is how many to list: by default 8, or fewer for a deep model.
+    if no other fits or one is faster. `top` is how many to list: by default 8, or fewer for a deep model.
 
     >>> layouts(nn.Linear(64, 64), torch.randn(8, 64), device="T4").cards
     1

@@ -114,7 +114,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--checkpointing",
         action=argparse.BooleanOptionalAction,
-        help="also try layouts with every block checkpointed (default: only if no other fits)",
+        help="also try layouts with every block checkpointed (default: if no other fits, or one is faster)",
     )
 
     diagnose.add_commands(commands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -65,6 +66,10 @@ class Layout:
         }
 
 
+def _label(layout: Layout) -> str:
+    return name_of(layout.parallel) + ", checkpointed" * layout.checkpointing
+
+
 class Layouts(list[Layout]):
     """What `layouts` returns: those that fit, by samples a second. It is empty if none does."""
 
@@ -86,7 +91,7 @@ class Layouts(list[Layout]):
         headers = ("Mesh", "Predicted peak", "Batch", "Step (s)", "Communication", "Samples/s")
         rows = [
             (
-                name_of(each.parallel) + ", checkpointed" * each.checkpointing,
+                _label(each),
                 format_bytes(each.peak_bytes),
                 f"{each.global_batch:,}",
                 f"{each.step_seconds:.3g}",
@@ -95,12 +100,20 @@ class Layouts(list[Layout]):
             )
             for each in self
         ]
-        pasted = (display.Code(f"The first, for {name}", text) for name, text in self[0].settings.items())
         return [
             display.Table(self.title, headers, rows, "lrrrrr"),
             display.Notes("Notes", self.notes),
-            *pasted,
+            *map(self._pasted, self[0].settings),
         ]
+
+    def _pasted(self, launcher: str) -> display.Section:
+        """The settings of a layout that the launcher cannot run are only comments."""
+        texts = ((each, each.settings[launcher]) for each in self)
+        first = next((each for each, text in texts if re.search("^[^#]", text, re.MULTILINE)), self[0])
+        title = (
+            f"The first, for {launcher}" if first is self[0] else f"The first for {launcher}: {_label(first)}"
+        )
+        return display.Code(title, first.settings[launcher])
 
     def __repr__(self) -> str:
         return display.as_text(self._sections())

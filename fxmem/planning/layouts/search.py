@@ -82,7 +82,9 @@ def find_layouts(
         count = cards or search.fewest(allowed)
         for ways in [[False], [True]] if checkpointing is None else [allowed]:
             if count and (found := search.best(count, ways, top)):
-                return search.answer(found, count, ways, checkpointing is None)
+                if checkpointing is None and True not in ways:
+                    found = search.with_faster(found, count, top)
+                return search.answer(found, count, ways)
         return search.answer([], count, allowed)
 
 
@@ -113,6 +115,7 @@ class _Search:
         self._too_low = 1.0  # by how much arithmetic was out at the last miss; it only changes the order
         self._sums: dict[bool, Arithmetic] = {}
         self._tried: dict[tuple[Mesh, bool], Layout | str] = {}  # or why it is not listed
+        self._rivals: list[tuple[Mesh, bool]] = []  # checkpointed, and faster than the plain ones that fit
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -155,16 +158,22 @@ class _Search:
         return in_one or fewest([count for count in counts if count > per_machine], fits)
 
     def best(
-        self, count: int, ways: list[bool], top: int | None, leanest_first: bool = False
+        self,
+        count: int,
+        ways: list[bool],
+        top: int | None,
+        leanest_first: bool = False,
+        among: list[tuple[Mesh, bool]] | None = None,
     ) -> list[Layout]:
         links = Links(self._cluster, self._card, count)
-        queue = [each for each in self._candidates(count, ways) if self._least(each) <= self._room]
+        queue = self._candidates(count, ways) if among is None else among
+        queue = [each for each in queue if self._least(each) <= self._room]
         queue.sort(key=functools.partial(self._pace, links))
         found = [layout for each in queue if isinstance(layout := self._tried.get(each), Layout)]
         queue = [each for each in queue if not isinstance(self._tried.get(each), Layout)]
         misses, wanted = 0, (top or _TOP) + (bool(found) and not leanest_first)
         enough = self._spent + max(_EFFORT * self._operations, _QUICK) if top is None else math.inf
-        while queue and len(found) < wanted and misses < (2 if leanest_first else _MISSES):
+        while queue and len(found) < wanted and misses < (2 if leanest_first or among else _MISSES):
             if found and self._spent >= enough:
                 break
             likely = [each for each in queue if self._least(each) * self._too_low <= self._room]
@@ -185,7 +194,7 @@ class _Search:
             if recomputes and (mesh, False) in queue:
                 queue.remove((mesh, False))
             queue = [each for each in queue if each[1] != recomputes or not _holds_more(each[0], mesh)]
-        return sorted(found, key=lambda each: (-each.samples_per_second, each.peak_bytes))[: top or _TOP]
+        return _ranked(found, top)
 
     def _whole_run(self, step: Step, recomputes: bool) -> Prediction:
         step = self._lean(step, recomputes)
@@ -252,25 +261,21 @@ class _Search:
         """Return the time for equal work: each data-parallel rank does one example."""
         return self._arithmetic(candidate[1]).seconds(candidate[0], links) / candidate[0].data_ranks
 
-    def _faster_if_checkpointed(
-        self, found: list[Layout], every: list[tuple[Mesh, bool]], links: Links
-    ) -> list[str]:
-        pace = functools.partial(self._pace, links)
+    def with_faster(self, found: list[Layout], count: int, top: int | None) -> list[Layout]:
+        """Add the best checkpointed layout, if arithmetic puts one ahead of the plain ones that fit."""
+        pace = functools.partial(self._pace, Links(self._cluster, self._card, count))
         best = min(pace((each.parallel, False)) for each in found)
-        lean = [(mesh, True) for mesh, _ in every if pace((mesh, False)) < best and self._recipe.regions]
-        lean = [each for each in lean if self._least(each) <= self._room and pace(each) < best]
-        return [
-            f"By arithmetic, {name_of(each[0])} with every block checkpointed is {best / pace(each):.1f} "
-            "times as fast. Pass checkpointing=True, or --checkpointing, to see whether it fits."
-            for each in sorted(lean, key=pace)[:1]
+        self._rivals = [
+            each
+            for each in self._candidates(count, [True])
+            if pace((each[0], False)) < best and pace(each) < best
         ]
+        return _ranked([*found, *self.best(count, [True], 1, among=self._rivals)], top)
 
-    def answer(
-        self, found: list[Layout], count: int | None, ways: list[bool], may_checkpoint: bool = False
-    ) -> Layouts:
+    def answer(self, found: list[Layout], count: int | None, ways: list[bool]) -> Layouts:
         gpus = f"{count or MOST_GPUS:,} x {self._card.name}"
         links = Links(self._cluster, self._card, count or MOST_GPUS)
-        every = self._candidates(count or MOST_GPUS, ways)
+        every = self._candidates(count or MOST_GPUS, ways) + self._rivals
         possible = [each for each in every if self._least(each) <= self._room]
         notes = [
             f"{name_of(mesh)}{', checkpointed,' * recomputes} {why}"
@@ -285,8 +290,6 @@ class _Search:
         if untried := sum(each not in self._tried for each in possible):
             notes.append(f"{untried} more were not captured." + " A larger top= lists more." * bool(found))
         notes += self._meshes.reasons.values()
-        if found and may_checkpoint and True not in ways:
-            notes[:0] = self._faster_if_checkpointed(found, every, links)
         if found:
             notes.append(
                 f"Times are estimates, for machines of {links.per_machine} GPUs with {links.peer / 1e9:.3g} "
@@ -295,6 +298,10 @@ class _Search:
         options, model = self._alone.options, self._alone.model
         redactor = Redactor((self._alone.example_input, options.target), (model, options.loss, options.step))
         return Layouts(found, count, self._card.name, gpus, redactor.each(notes, quotes_errors=True))
+
+
+def _ranked(found: list[Layout], top: int | None) -> list[Layout]:
+    return sorted(found, key=lambda each: (-each.samples_per_second, each.peak_bytes))[: top or _TOP]
 
 
 def _splits(mesh: Mesh) -> set[str]:

@@ -12,7 +12,7 @@ import torch
 
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.parallel import parallel_layout, tensor
-from fxmem.capture.parallel.fsdp_units import find_units
+from fxmem.capture.parallel.fsdp_units import find_ignored, find_units
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.parallel import DDP, Mesh
 from fxmem.planning.advice.source import START, call, with_imports
@@ -86,7 +86,10 @@ def _tensor_lines(step: Step, mesh: Mesh) -> list[str]:
 def _shard_lines(step: Step, mesh: Mesh) -> list[str]:
     words = ['mesh=mesh["replicate", "shard"]' if mesh.replicate > 1 else 'mesh=mesh["shard"]']
     if (policy := mesh.mp_policy) is not None:
-        words.append(f"mp_policy=fsdp.MixedPrecisionPolicy({policy.param_dtype}, {policy.reduce_dtype})")
+        dtypes = policy.param_dtype, policy.reduce_dtype, *filter(None, [policy.output_dtype])
+        words.append(f"mp_policy=fsdp.MixedPrecisionPolicy{dtypes}")
+    if ignored := sorted(find_ignored(step.model, mesh)):
+        words.append(f"ignored_params=set(map(model.get_parameter, {ignored}))")
     if mesh.reshard_after_forward is not None:
         words.append(f"reshard_after_forward={mesh.reshard_after_forward}")
     words += ["offload_policy=fsdp.CPUOffloadPolicy()"] * mesh.cpu_offload

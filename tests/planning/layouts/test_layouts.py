@@ -50,6 +50,8 @@ def test_each_listed_layout_is_what_analyze_predicts_and_the_fastest_comes_first
     for each in found:
         report = fxmem.analyze(model, batch, parallel=each.parallel, **STEP)
         assert report.fits and report.peak_bytes == each.peak_bytes <= 4 * GIB
+    found.sort(key=lambda each: -each.parallel.pipeline)  # torchrun has no lines for a pipeline
+    assert "The first for torchrun: " in str(found) and "init_device_mesh" in str(found)
 
 
 def test_a_layout_that_only_arithmetic_allows_is_not_listed():
@@ -72,6 +74,15 @@ def test_checkpointing_is_tried_if_nothing_else_fits():
     lean = fxmem.transform(model)
     assert layout.checkpointing and "fxmem.transform(model)" in layout.settings["torchrun"]
     assert fxmem.analyze(lean, batch, **STEP).peak_bytes == layout.peak_bytes
+
+
+def test_a_checkpointed_layout_comes_first_if_it_is_faster_than_the_plain_one_that_fits():
+    cluster, options = fxmem.Cluster(peer_bandwidth=1e8), Mesh(tp_plan=PLAN, micro_batches=3)
+    found = fxmem.layouts(
+        *case(64, 2**20, 4), cards=2, budget="8GiB", cluster=cluster, parallel=options, **STEP
+    )
+    assert (found[0].checkpointing, found[0].parallel.data_ranks) == (True, 2)
+    assert (found[-1].checkpointing, found[-1].parallel.tensor) == (False, 2)
 
 
 def test_the_largest_micro_batch_is_fits():
