@@ -113,7 +113,7 @@ class Script:
         self.released |= {position: index for index, row in enumerate(self._rows) for position in row[7]}
         self._entries = _entries(recorder)[mark.entries :]
         views = _placeholders(recorder)[mark.placeholders :]  # of storages that were there before the pass
-        self._views = [(*find([view.storage]), view.result) for view in views if view.storage]
+        self._views = [(find([view.storage])[0], view.result) for view in views if view.storage]
         entries.extend((*views, *self._entries))
         index_of = {op: index for index, op in enumerate(operations)}
         self._links = [
