@@ -63,7 +63,7 @@ class Prediction:
             part
             for part in self.run.parts
             if part.peak_bytes > _NOTABLE * step.peak_bytes
-            or (part.reserved_upper_bound_bytes > room and step.fits)
+            or (step.fits and part.reserved_upper_bound_bytes > room)
         ]
         return max(parts, key=lambda part: part.peak_bytes, default=None)
 
