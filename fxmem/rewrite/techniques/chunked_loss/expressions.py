@@ -129,7 +129,7 @@ class Expression:
 
     def then(self, step: Step, *others: Any) -> Expression:
         constant: Any = {Kind.CAST: [step.dtype], Kind.SCALE: [step.number], Kind.OFFSET: [step.number]}
-        arguments = (self, *constant.get(step.kind, others)), {}
+        arguments: Any = (self, *constant.get(step.kind, others)), {}
         return self.call(_STEPS[step.kind], arguments, step.dtype, self.classes)
 
     def with_rows(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Expression:
