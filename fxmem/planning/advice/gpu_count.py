@@ -69,10 +69,10 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
             offset = peaks[count] - _rough_peak(base, kind, count)
     if not counts or (not fits(counts[-1]) and not errors):
         return None
-    count = fewest(counts, fits)
-    if count is None and kind is FSDP and len(errors) == len(tried):
+    least = fewest(counts, fits)
+    if least is None and kind is FSDP and len(errors) == len(tried):
         raise errors[min(errors)]
-    return tried[count] if count else None
+    return tried[least] if least else None
 
 
 def _rough_peak(base: Variant, kind: type[Parallel], count: int) -> float:
