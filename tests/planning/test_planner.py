@@ -229,7 +229,8 @@ def test_a_model_that_checks_values_of_its_weights_is_planned_and_advised_on():
             return nn.functional.cross_entropy(self.head(hidden), labels)
 
     model, batch = Checked(), (torch.randn(2048, 16), torch.randint(64, (2048,)))
-    lean = fxmem.transform(model, batch, config=fxmem.Config(mode="aggressive"), device="cpu")
+    config = fxmem.Config(mode="aggressive", use_tiling=False)
+    lean = fxmem.transform(model, batch, config=config, device="cpu")
     assert lean.recipe.regions and ChunkedLoss.of(lean.recipe)
     assert fxmem.measure(lean, batch, device="cpu").peak_bytes == pytest.approx(
         lean.plan.peak_bytes, rel=0.001
