@@ -80,8 +80,8 @@ class Planner:
         progress("weighing regions")
         defaults = (each.estimate(each.legal.default_regions()) for each in self._frontiers)
         self._default = min(defaults, key=lambda estimate: estimate.peak)
-        self._host_limit = host_limit_bytes(config, step.options.parallel) if config.offloads and card else 0
-        self._solve(max(self._host_limit - SMALL_COPIES_BYTES, 0))
+        self.host_limit = host_limit_bytes(config, step.options.parallel) if config.offloads and card else 0
+        self._solve(max(self.host_limit - SMALL_COPIES_BYTES, 0))
 
     def _solve(self, host_bytes: int) -> None:
         limits = Limits(self._mode is not OptimizationMode.CONSERVATIVE, host_bytes)
@@ -106,8 +106,8 @@ class Planner:
             choice = self._like_every_block()
         estimate, proof = choice
         # The simulator counts once a storage that its aliases send several times.
-        if estimate.host_bytes and proof.host_bytes > self._host_limit:
-            room, taken = self._host_limit - SMALL_COPIES_BYTES, proof.host_bytes - SMALL_COPIES_BYTES
+        if estimate.host_bytes and proof.host_bytes > self.host_limit:
+            room, taken = self.host_limit - SMALL_COPIES_BYTES, proof.host_bytes - SMALL_COPIES_BYTES
             self._solve(estimate.host_bytes * room // taken)
             return self.plan(budget, fit_card)
         return self._described(estimate, proof, limit)

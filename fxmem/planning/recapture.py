@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
+from fxmem.capture.repeats.parts import copying_parts
 from fxmem.graph import Phase
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
@@ -47,6 +48,10 @@ class Proof(Prediction):
 
 
 def prove(step: Step, recipe: Recipe) -> Proof:
+    return copying_parts(lambda: _prove(step, recipe))
+
+
+def _prove(step: Step, recipe: Recipe) -> Proof:
     rewritten = apply(step.model, recipe)
     for module in rewritten.modules():  # the proof counts what a declined call takes
         if isinstance(forward := vars(module).get("forward"), Forward):

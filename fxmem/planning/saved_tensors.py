@@ -17,6 +17,7 @@ import torch
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
+from fxmem.capture.repeats.parts import copying_parts
 from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
@@ -137,7 +138,7 @@ class _Listener:
 def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
     """Capture the model with a mark before every graph node."""
     attempt = functools.partial(_record, step, legal)
-    return past_checks(attempt, step)
+    return copying_parts(lambda: past_checks(attempt, step))
 
 
 def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTrace:

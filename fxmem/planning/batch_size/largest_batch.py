@@ -22,13 +22,14 @@ from fxmem.analysis.run_peaks import Run
 from fxmem.analysis.samples import Verdict, check_step
 from fxmem.budgets import Budget, parse_budget
 from fxmem.capture.batch import Batch
+from fxmem.capture.blocks import find_blocks
 from fxmem.capture.stages import StageRecording
 from fxmem.capture.stages.plain import RunOptions
 from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import names_a_card
 from fxmem.errors import BudgetError, CaptureError, FxmemError, InputError
 from fxmem.planning.batch_size.answers import Fit, Question, Size
-from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, split, steps_of
+from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak, slack_of, split, steps_of
 from fxmem.planning.batch_size.sizes import SIZES
 from fxmem.planning.budget_errors import refuse_sparse_state
 from fxmem.planning.micro_batches import with_gradient_cache
@@ -42,6 +43,7 @@ from fxmem.step import Step, StepOptions
 
 _MOST_PLANS = 2  # after these, a plan that passes is not searched with again
 _REGIONS_GIVE = 4  # times the plain size, roughly: where the first plan is made
+_TILES_GIVE = 3  # with offloading, about one block's activations remain, and tiles leave so much less
 _OWN_BATCHES = (
     "For micro-batches that are batches of their own, pass accumulation= in place of effective_batch=."
 )
@@ -183,7 +185,10 @@ class _Search:
     def transformed(self, plain: Size | None) -> Size | None:
         """Search with the lowest plan, then plan again at the size found, until the two agree."""
         reached = plain.rank if plain else 0
-        guess = math.ceil(reached * _REGIONS_GIVE ** (1 / self._sizes.power))
+        gain, config = _REGIONS_GIVE, self._question.config
+        if config.offloads and config.tiles and self._question.card:
+            gain = max(gain, _TILES_GIVE * len(find_blocks(self._model)))
+        guess = math.ceil(reached * gain ** (1 / self._sizes.power))
         size = min(guess or self._start, self._most)
         with contextlib.closing(self._progress):
             try:
@@ -197,10 +202,14 @@ class _Search:
                     if self._question.goal.passes(proof):
                         break
                     self._most = size
+                if attempt and lowest.host_bytes:  # the first plan may send far more than it has to
+                    room = (planner.host_limit / lowest.host_bytes) ** (1 / self._sizes.power)
+                    self._most = min(self._most, max(int(size * room), size))
+                near = size + slack_of(proof, size, self._sizes.rough_from)
                 found = self._best(lowest.recipe, size, proof)
                 if found is None:
                     return None
-                if found[0] == size:
+                if size <= found[0] <= near and self._question.goal.passes(proof):
                     break
                 planner = self._planner(size := found[0])
             plan = self._cheapest(planner, lowest, size)
@@ -225,7 +234,8 @@ class _Search:
             step = self._cached(size) or self._step(size)
             return self._whole_run(predict(step) if recipe is None else prove(step, recipe), size)
 
-        search = SizeSearch(analyse, question.goal, self._most, self._sizes.growth, self._sizes.power)
+        sizes = self._sizes
+        search = SizeSearch(analyse, question.goal, self._most, sizes.growth, sizes.power, sizes.rough_from)
         start = min(start, self._most)
         if known is not None:
             search.predictions[start] = known

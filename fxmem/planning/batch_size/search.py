@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,7 @@ from fxmem.errors import CaptureError
 
 # The allocator makes the last per cent of a large batch a matter of chance, which only bisection settles.
 _EXACT_TRIALS, _TOLERANCE = 10, 0.01
+_SLACK, _MANY_OPERATIONS = 0.02, 5000  # a step of so many takes seconds to analyse
 _APART = 1.1  # sizes closer than this ratio differ more by rounding than by their samples
 _BLIND_FACTOR = 4
 _FEW = 16  # samples; one more then adds far more than the allocator's chance
@@ -53,12 +55,25 @@ def highest_peak(prediction: Prediction) -> int:
     return max(*prediction.run_peaks.values(), 0, *(each.peak_bytes for each in prediction.alternatives))
 
 
+def slack_of(prediction: Prediction, size: int, rough_from: float) -> int:
+    """Return by how much the largest size may lie above one that is given as the answer."""
+    is_rough = size >= rough_from and len(prediction.timeline.operations) >= _MANY_OPERATIONS
+    return int(size * _SLACK) * is_rough
+
+
 class SizeSearch:
     """Analyses one step at several sizes, each at most once."""
 
     def __init__(
-        self, analyse: Callable[[int], Prediction], goal: Goal, most: int, growth: int = 256, power: int = 1
+        self,
+        analyse: Callable[[int], Prediction],
+        goal: Goal,
+        most: int,
+        growth: int = 256,
+        power: int = 1,
+        rough_from: float = math.inf,
     ) -> None:
+        self._rough_from = rough_from
         self._power = power  # memory grows about as this power of the size
         self._analyse, self._goal, self._most, self._growth = analyse, goal, most, growth
         self.predictions: dict[int, Prediction] = {}
@@ -90,6 +105,11 @@ class SizeSearch:
             middle = (low + high) // 2
             guess = self._guess(size)
             step = max(4**stalls, size * stalls // 50)
+            if guess is not None and (slack := slack_of(self.predictions[size], size, self._rough_from)):
+                if found and (min(guess, high) if size == found else high) <= found + slack:
+                    return found
+                step = slack * 2**stalls
+                guess = int(guess * (1 - _SLACK / 2)) if guess < high - slack else high
             if guess is None or (guess >= high and high in self.errors):
                 size = middle
             elif guess >= high:
@@ -128,6 +148,9 @@ class SizeSearch:
             return self._reach(size, other, *_levels(near, self.predictions[other]))
         factor = _BLIND_FACTOR if power == 1 else 2
         blind = size * factor if self._goal.passes(near) else max(size // factor, 1)
+        if slack_of(near, size, self._rough_from):  # the state aside, all grows with such a size
+            state = near.timeline.between_steps_bytes
+            return max(self._reach(size, 0, [near.peak_bytes], [state]), size // self._growth)
         if size > _FEW:
             return blind
         levels = near.timeline.bytes_at  # at size 0 they would be without the activations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 from fxmem.capture.batch import Batch
@@ -20,6 +21,7 @@ class Samples:
     sought = "largest batch"
     growth = 256  # from one trial to the next
     power = 1  # memory grows about as this power of the size
+    rough_from: float = math.inf  # from this size on, the answer need not be the very largest
     positions: int | None = None  # the most that the model's config allows
 
     def __init__(self, question: Question, given: Step) -> None:
@@ -109,6 +111,7 @@ class Lengths(Samples):
 
     sought = "longest sequence"
     growth = 8  # attention makes a length's cost square
+    rough_from = 1024
 
     def __init__(self, question: Question, given: Step) -> None:
         super().__init__(question, given)

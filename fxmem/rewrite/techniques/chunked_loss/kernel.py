@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fxmem._torch import autograd as private
+from fxmem.capture.repeats.parts import for_each_alike
 from fxmem.rewrite.techniques.chunked_loss.formulas import Formula, Gradients, Step, evaluate, wide
 
 
@@ -171,8 +172,10 @@ class _Sweep:
             )
         formula = self.formula.with_cast_weights()
         losses = torch.empty_like(self.counted)
-        for start in range(0, len(losses), self.chunk_rows):
-            self._run_chunk(formula, slice(start, start + self.chunk_rows), losses, factors, gradients)
+        chunks = [slice(start, start + self.chunk_rows) for start in range(0, len(losses), self.chunk_rows)]
+        for_each_alike(
+            lambda rows: self._run_chunk(formula, rows, losses, factors, gradients), chunks, losses
+        )
         return losses.masked_fill_(self.ignored, 0).squeeze(1), gradients.totals if gradients else None
 
     def _run_chunk(

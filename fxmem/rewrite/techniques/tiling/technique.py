@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -70,9 +71,9 @@ class Tiling(Technique):
 
     def wrappers(self, model: nn.Module) -> list[tuple[str, Wrapper]]:
         verdicts: dict[Hashable, Proof | str] = {}
-        return [
-            (path, _Tiled(path, tiles, verdicts)) for path, tiles in zip(self.paths, self.tiles, strict=True)
-        ]
+        last = {_kind(path, model.get_submodule(path)): path for path in self.paths}.values()
+        pairs = zip(self.paths, self.tiles, strict=True)
+        return [(path, _Tiled(path, tiles, verdicts, path in last)) for path, tiles in pairs]
 
     def labels(self) -> list[Label]:
         return [(tiles_in, (path,), {"tiles": n}) for path, n in zip(self.paths, self.tiles, strict=True)]
@@ -81,23 +82,32 @@ class Tiling(Technique):
         return [("Tiled", f"{len(self.paths)} modules, in up to {max(self.tiles, default=0)} tiles")]
 
 
+def _place(path: str) -> str:
+    return re.sub(r"\d+", "", path)
+
+
+def _kind(path: str, module: nn.Module) -> Hashable:
+    """What the modules in the same place of like blocks share."""
+    return _place(path), tuple((each.shape, each.requires_grad) for each in module.parameters())
+
+
 class _Tiled(Wrapper):
     """A call that is not tiled is one region."""
 
-    def __init__(self, path: str, tiles: int, verdicts: dict[Hashable, Proof | str]) -> None:
+    def __init__(self, path: str, tiles: int, verdicts: dict[Hashable, Proof | str], is_last: bool) -> None:
         self._site, self._tiles, self._verdicts = Site(path), tiles, verdicts
-        self._warned = False
+        self._is_last, self._warned = is_last, False  # of its kind
 
     def likeness(self) -> tuple[Any, Site]:
         return (_Tiled, self._tiles), self._site
 
     def for_copy(self) -> _Tiled:
-        return _Tiled(self._site.name, self._tiles, self._verdicts)
+        return _Tiled(self._site.name, self._tiles, self._verdicts, self._is_last)
 
     def run(self, module: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         tiled = None if torch.compiler.is_compiling() else _prepared(self, module, call, args, kwargs)
         if tiled is not None:
-            return _run(tiled[0], module, tiled[1])
+            return _run(tiled[0], module, tiled[1], _place(self._site.name), self._is_last)
         return checkpoint(self._site, state_of(module), lambda *a, **k: call(a, k), *args, **kwargs)
 
     def prepare(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from fxmem._torch import rewrite as private
+from fxmem.capture.repeats.parts import Part
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
 from fxmem.rewrite.checkpoint.held_tensors import Input
@@ -31,16 +32,32 @@ class TiledCall:
         self._masks = Masks(form) if draws else None
         self._fetched: list[torch.Tensor] = []
         self._done: set[int] = set()
+        self._part: Part | None = None
 
-    def run(self, module: nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+    def run(self, module: nn.Module, tensors: Sequence[torch.Tensor], kind: Hashable, is_last: bool) -> Any:
+        """A capture may copy the call from another module of its kind. Backward comes to the last first."""
         # First, so that an enclosing region's recomputation can stop here.
         self._inputs = [Input(tensor, False, private.saved_tensor_hooks()) for tensor in tensors]
-        dim, weights, results = self._form.dim, _NarrowWeights(module), []
+        if len(tensors) == 1:
+            site = self._site
+            self._part = Part.of(module, tensors[0], (kind, self._form, self._lengths, site.proven))
+        weights = _Weights(module, narrow_only=self._part is None)
+        run = functools.partial(self._run_tiles, module, weights, len(tensors))
+        if self._part is None:
+            return run(*tensors, *weights.totals)
+        part = self._part
+        result, is_copy = part.call(run, [*tensors, *weights.totals], self._get_inputs, not is_last)
+        if is_copy:
+            self._part, site.proven = None, True
+        return result
+
+    def _run_tiles(self, module: nn.Module, weights: _Weights, count: int, *given: torch.Tensor) -> Any:
+        dim, tensors, totals, results = self._form.dim, given[:count], given[count:], []
         tiles = zip(*(tensor.split(self._lengths, dim) for tensor in tensors), strict=True)
         spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self._lengths, initial=0)))
         for span, tile in zip(spans, tiles, strict=True):
             hooks = saved_tensors_hooks(_numbering(), functools.partial(self._fetch, span))
-            with weights.shared(), hooks:
+            with weights.shared(totals), hooks:
                 results.append(
                     checkpoint(self._site, state_of(module), functools.partial(self._tile, span), *tile)
                 )
@@ -52,13 +69,16 @@ class TiledCall:
     def _fetch(self, span: slice, index: int) -> torch.Tensor:
         """The enclosing hooks give each tensor back only once."""
         if not self._fetched:
-            if any(held.is_overwritten() for held in self._inputs):
-                raise RewriteError(
-                    f"An input of {self._site.name} was modified by an inplace operation after it, so "
-                    "backward cannot recompute its tiles. Make that operation out of place."
-                )
-            self._fetched = [held.get().detach() for held in self._inputs]
+            self._fetched = self._part.fetching(self._get_inputs) if self._part else self._get_inputs()
         return self._fetched[index].narrow(self._form.dim, span.start, span.stop - span.start)
+
+    def _get_inputs(self) -> list[torch.Tensor]:
+        if any(held.is_overwritten() for held in self._inputs):
+            raise RewriteError(
+                f"An input of {self._site.name} was modified by an inplace operation after it, so "
+                "backward cannot recompute its tiles. Make that operation out of place."
+            )
+        return [held.get().detach() for held in self._inputs]
 
     def _tile(self, span: slice, *tensors: torch.Tensor) -> Any:
         # Autocast's cache would make the tiles' gradients add up in 16 bits.
@@ -81,27 +101,33 @@ def _numbering() -> Any:
     return lambda _: next(numbers)
 
 
-def is_narrow(weight: torch.Tensor | None) -> bool:
-    is_plain = type(weight) in (nn.Parameter, torch.Tensor, StandIn)
-    return weight is not None and is_plain and weight.requires_grad and weight.element_size() < 4
+class _Weights:
+    """The tiles' gradients of a 16-bit weight add up in float32, and reach it once.
 
+    A call that may be copied treats wider weights alike, so that all its gradients leave it together.
+    """
 
-class _NarrowWeights:
-    """The tiles' gradients of a 16-bit weight add up in float32, and reach it once."""
+    def __init__(self, module: nn.Module, narrow_only: bool) -> None:
+        def is_summed(weight: Any) -> bool:
+            is_trained = type(weight) in (nn.Parameter, torch.Tensor, StandIn) and weight.requires_grad
+            return is_trained and (weight.element_size() < 4 or not narrow_only)
 
-    def __init__(self, module: nn.Module) -> None:
         tables = [vars(part)[private.PARAMETERS] for part in module.modules()]
         self._places = [
-            (table, name, each) for table in tables for name, each in table.items() if is_narrow(each)
+            (table, name, each) for table in tables for name, each in table.items() if is_summed(each)
         ]
-        weights = {id(weight): weight for _, _, weight in self._places}
-        self._totals = {key: _Total.apply(weight) for key, weight in weights.items()}
+        self._weights = {id(weight): weight for _, _, weight in self._places}
+        self.totals = [_Total.apply(weight) for weight in self._weights.values()]
 
     @contextlib.contextmanager
-    def shared(self) -> Iterator[None]:
+    def shared(self, given: Sequence[torch.Tensor]) -> Iterator[None]:
+        totals = dict(zip(self._weights, given, strict=True))
         try:
             for table, name, weight in self._places:
-                table[name] = share = _Share.apply(self._totals[id(weight)], weight.detach())
+                share = totals[id(weight)]
+                table[name] = share = (
+                    share if share.dtype == weight.dtype else _Share.apply(share, weight.detach())
+                )
                 vars(share).update({**vars(weight), **vars(share)})  # code may read a weight's attributes
             yield
         finally:
@@ -115,6 +141,8 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
+        if weight.element_size() >= 4:
+            return weight.detach()
         return weight.new_empty((), dtype=torch.float32).expand(weight.shape)
 
     @staticmethod
