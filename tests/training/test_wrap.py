@@ -82,7 +82,7 @@ def test_wrapping_twice_replaces_and_one_detach_leaves_the_model_as_it_was():
     assert fxmem.wrap(model, BF16) is model and plan_of(model) is None
     assert fxmem.wrap(model, AGGRESSIVE, inputs) is model
     plan = plan_of(model)
-    assert plan.regions and Casts.of(plan.recipe) is None
+    assert plan.peak_bytes < plan.baseline_peak_bytes and Casts.of(plan.recipe) is None
     with pytest.raises(fxmem.BudgetError):
         fxmem.wrap(model, None, inputs[:1], budget="1%")
     assert plan_of(model) is plan and "wrap(Sequential)" in repr(fxmem.handle_of(model))
