@@ -53,6 +53,16 @@ def find_ignored(model: nn.Module, mesh: Mesh) -> set[str]:
     return found
 
 
+def packed_as_integers(model: nn.Module) -> list[str]:
+    """Return the names of the 4-bit weights that Accelerate's `fsdp2_prepare_model` leaves whole."""
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if "quant_state" in vars(weight)
+        and not vars(weight).get("quant_storage", weight.dtype).is_floating_point
+    ]
+
+
 def unit_of(path: str, units: Mapping[str, str]) -> str:
     """Return the innermost unit that the module at `path` belongs to; "" is the root."""
     while path and path not in units:

@@ -104,7 +104,7 @@ class MeshRank(Rank):
             *kept, pipeline=mesh.pipeline, replicate=mesh.replicate, shard=sharing, tensor=mesh.tensor
         )
         stage = Stage(self, loop, mesh) if mesh.pipeline > 1 else None
-        places = self._to_meta()
+        places = self._to_meta(ignored)
         self.recorder.busy = True
         with unrecorded():
             if mesh.tensor > 1:
@@ -146,7 +146,7 @@ class MeshRank(Rank):
             ]
         fsdp.shard(self._job, self._root, calls, mesh, self._ignored)
 
-    def _to_meta(self) -> dict[Any, list[tuple[dict[str, Any], str]]]:
+    def _to_meta(self, ignored: set[str]) -> dict[Any, list[tuple[dict[str, Any], str]]]:
         """Put a meta parameter in the place of each stand-in. Return where each of those was."""
         places: dict[Any, list[tuple[dict[str, Any], str]]] = defaultdict(list)
         refused: dict[str, str] = {}
@@ -158,7 +158,7 @@ class MeshRank(Rank):
                     refused.setdefault(
                         "is a scalar" if not old.dim() else f"is a {type(old).__name__}", f"{path}.{name}"
                     )
-                elif old is not None and is_quantized(old) and not old.is_floating_point():
+                elif old is not None and _stays_packed(old, f"{path}.{name}".lstrip(".") in ignored):
                     packed.append(f"{path}.{name}".lstrip("."))
                 elif old is not None and self.storage_of(old).nbytes:
                     places[old].append((table, name))
@@ -169,10 +169,11 @@ class MeshRank(Rank):
                 f"{name.lstrip('.')} {fault}, which fully_shard refuses. The figures are for a model in "
                 "which each parameter is a contiguous, plain tensor with a dimension."
             )
-        if packed and self._shards:  # as in Accelerate's fsdp2_prepare_model
+        if packed and self._shards:
             self.warnings.append(
-                f"{len(packed)} quantized weights, {packed[0]} first, are stored as integers, so each rank "
-                "holds them whole. To shard 4-bit weights, set bnb_4bit_quant_storage to the model's dtype."
+                f"{len(packed)} quantized weights, {packed[0]} first, count whole on each rank. fully_shard "
+                "must ignore 8-bit ones, and Accelerate shards 4-bit ones only with a floating "
+                "bnb_4bit_quant_storage."
             )
         with unrecorded():
             for old, where in places.items():
@@ -277,6 +278,11 @@ class MeshRank(Rank):
                     for item in state.pop(old).values():
                         if type(item) is StandIn:
                             self.never_loaded(item)
+
+
+def _stays_packed(weight: torch.Tensor, is_ignored: bool) -> bool:
+    """A 4-bit layer finds its scales again for a gathered weight. An 8-bit one fails."""
+    return is_quantized(weight) and (is_ignored or "quant_state" not in vars(weight))
 
 
 def _tie_again(places: dict[Any, list[tuple[dict[str, Any], str]]]) -> None:

@@ -12,7 +12,7 @@ import torch
 
 from fxmem._utils.pytree import named_tensors
 from fxmem.capture.parallel import parallel_layout, tensor
-from fxmem.capture.parallel.fsdp_units import find_ignored, find_units
+from fxmem.capture.parallel.fsdp_units import find_ignored, find_units, packed_as_integers
 from fxmem.capture.train_loop import own_checkpointing
 from fxmem.parallel import DDP, Mesh
 from fxmem.planning.advice.source import START, call, with_imports
@@ -119,6 +119,9 @@ def _accelerate(step: Step, mesh: Mesh, recomputes: bool, per_machine: int) -> I
         return
     if mesh.tensor > 1 and (mesh.sequence_parallel or mesh.loss_parallel):
         yield "# Accelerate has no sequence_parallel or loss_parallel, so it would need more memory."
+        return
+    if mesh.is_sharded and packed_as_integers(step.model):
+        yield "# Accelerate shards 4-bit weights only if bnb_4bit_quant_storage is a floating dtype."
         return
     machines, dtype = mesh.world_size // per_machine, _compute_dtype(step, mesh)
     if mesh.is_sharded and _weights_dtype(step) is not torch.float32:

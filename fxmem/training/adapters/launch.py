@@ -18,7 +18,7 @@ from torch import nn
 
 from fxmem._utils.deepspeed_config import ZERO, DeepSpeedConfig, read_text
 from fxmem._utils.units import parse_dtype
-from fxmem.capture.parallel.fsdp_units import find_units
+from fxmem.capture.parallel.fsdp_units import find_units, packed_as_integers
 from fxmem.errors import InputError
 from fxmem.parallel import DDP, FSDP1, STRATEGIES, Mesh, Parallel, ZeRO
 from fxmem.recipes import Recipe, Region
@@ -113,7 +113,7 @@ class Launch:
         return Mesh(
             **(degrees or {"shard": self.ranks}),
             units=units,
-            ignored_params=ignored,
+            ignored_params={*ignored, *packed_as_integers(model)},
             reshard_after_forward=None if self._is_on("reshard_after_forward", True) else False,
             mp_policy=policy or (fsdp.MixedPrecisionPolicy(precision, precision) if precision else None),
             cpu_offload=offloads,

@@ -165,7 +165,11 @@ def test_lora_layers_are_split_with_their_base():
 
 
 @pytest.mark.parametrize("storage", [torch.uint8, torch.float32])
-def test_4_bit_weights_are_sharded_only_if_they_are_stored_as_floats(storage):
+def test_accelerate_and_fsdp1_shard_4_bit_weights_only_as_floats(storage, tmp_path):
+    pytest.importorskip("yaml")
+    (file := tmp_path / "a.yaml").write_text(
+        "num_processes: 8\ndistributed_type: FSDP\nfsdp_config: {fsdp_version: 2}"
+    )
     layer = functools.partial(pytest.importorskip("bitsandbytes").nn.Linear4bit, quant_storage=storage)
     with torch.device("meta"):
         model = nn.Sequential(nn.Linear(4, 512), *(nn.Sequential(layer(512, 512, False)) for _ in range(2)))
@@ -176,11 +180,11 @@ def test_4_bit_weights_are_sharded_only_if_they_are_stored_as_floats(storage):
 
     alone, packed = held(None), 512 * 512
     if storage is torch.uint8:
-        assert alone - held(fxmem.FSDP(8)) < packed / 8
+        assert alone - held(file) < packed / 8
         with pytest.raises(InputError, match="bnb_4bit_quant_storage"):
             held(fxmem.FSDP1(8))
     else:
-        for parallel in (fxmem.FSDP(8), fxmem.FSDP1(8)):
+        for parallel in (file, fxmem.FSDP1(8)):
             assert alone - held(parallel) > packed * 3 / 4
 
 
