@@ -203,7 +203,10 @@ class Step:
         """
         options = StepOptions.parse(**keywords)
         if (inner := inside(model)) is not None and options.compile is not False:
-            model, options = inner, dataclasses.replace(options, compile=settings_of(model))
+            model, options = (
+                inner,
+                dataclasses.replace(options, compile={**settings_of(model), "blocks": False}),
+            )
         if isinstance(model, list | tuple):
             model = Networks.of(model)
             model.require_step(options)

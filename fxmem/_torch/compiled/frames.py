@@ -111,10 +111,13 @@ class Frames:
 
     def close(self) -> None:
         self._settings.close()
-        for guards in self._guards:  # an entry that is for another object counts towards no recompile limit
-            guards.id_matched_objs[_OURS] = weakref.ref(torch)
+        for checks in self._guards:  # Dynamo cannot take one entry out of a cache that the user has a part in
+            checks.invalidate(_OURS)
+            # An entry that is for another object counts only towards the limit on all entries.
+            checks.guard_manager.id_matched_objs[_OURS] = weakref.ref(torch)
+        most = torch._dynamo.config.accumulated_recompile_limit // 2
         for code, is_shared in self._shared.items():
-            if not is_shared:
+            if not is_shared or len(eval_frame._debug_get_cache_entry_list(code)) >= most:
                 _C._dynamo.eval_frame.reset_code(code)
         self._guards.clear()
         self._shared.clear()
@@ -130,11 +133,12 @@ class Frames:
             output.torch_function_mode_stack = modes
             with _function_modes(modes), _routed(False):
                 manager = original(code, output, *args, **kwargs)
-            self._guards.append(manager.guard_manager)
+            self._guards.append(manager)
             return manager
 
         def counts(original: Any, frame: Any, entry: Any) -> bool:
-            return any(entry.guard_manager is each for each in self._guards) and original(frame, entry)
+            is_ours = any(entry.guard_manager is each.guard_manager for each in self._guards)
+            return is_ours and original(frame, entry)
 
         def wrap(original: Any, wrapper: Any, value: Any) -> Any:
             return wrapper.wrap_tensor(value) if type(value) is self._stand_in else original(wrapper, value)
@@ -159,6 +163,7 @@ class Frames:
                         *torch._dynamo.config.nontraceable_tensor_subclasses,
                     },
                     run_gc_after_compile=False,
+                    suppress_errors=False,  # or eager code would pass for compiled
                     automatic_dynamic_local_pgo=False,
                     automatic_dynamic_remote_pgo=False,
                 ),

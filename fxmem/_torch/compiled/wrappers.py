@@ -6,9 +6,11 @@ import ast
 import contextlib
 import functools
 import hashlib
+import inspect
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -20,10 +22,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.device_interface import CudaInterface
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor import codecache, compile_fx, config
+from torch._inductor import codecache, compile_fx, config, cpp_builder, cpu_vec_isa, pattern_matcher
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.compiler._cache import CacheArtifactManager
 from torch.utils._pytree import tree_map_only
 
 from fxmem._torch.compiled.frames import _routed, replaced
@@ -79,7 +82,7 @@ def without_kernels(
 ) -> Callable[..., Any]:
     """Return what Inductor makes of a graph, for a GPU with these `DeviceProperties` or for the CPU.
 
-    Inductor's own caches keep the result, in `folder`.
+    Inductor's own caches keep the result, in `folder` if that can be written.
     """
 
     def load(original: Any, lowering: Any, code: Any) -> Any:
@@ -97,9 +100,12 @@ def without_kernels(
     kernels = [getattr(backends, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn")]
     tag = repr((gpu, lines, kernels, attention_priority(), torch.backends.cudnn.enabled))
     with (
-        mock.patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder / torch.__version__)),
-        mock.patch.object(codecache, "torch_key", _own_key),
-        mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
+        _own_caches(folder / torch.__version__),
+        mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()]),  # it builds
+        mock.patch.multiple(cpp_builder, is_gcc=lambda: True, is_msvc_cl=lambda: False),
+        replaced(pattern_matcher.ReplacementPatternEntry, "apply", _if_a_gpu_would)
+        if gpu
+        else contextlib.nullcontext(),
         torch.compiler.config.patch(cache_key_tag=hashlib.sha256(tag.encode()).hexdigest()),  # type: ignore[attr-defined]
         torch._functorch.config.patch(
             force_non_lazy_backward_lowering=True, enable_remote_autograd_cache=False
@@ -107,6 +113,40 @@ def without_kernels(
         replaced(GraphLowering, "_compile_to_module_lines", load),
     ):
         return compile_fx.compile_fx(graph, inputs, lower, {**options, **_SETTINGS})  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def _own_caches(folder: Path) -> Iterator[None]:
+    def get_path(original: Any, name: str, extension: str, specified_dir: str = "") -> Any:
+        # An entry holds its wrapper, and torch would trust a damaged file of that for ever.
+        return original(name, extension, scratch if extension == "py" else specified_dir)
+
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(
+            os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder) if os.access(folder, os.W_OK) else scratch
+        ),
+        replaced(codecache, "get_path", get_path),
+        mock.patch.object(codecache, "torch_key", _own_key),
+        mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
+        CacheArtifactManager.with_fresh_cache(),  # which `save_cache_artifacts` would give the user
+    ):
+        yield
+
+
+def _if_a_gpu_would(original: Any, entry: Any, match: Any, *rest: Any) -> None:
+    """Handwritten attention is fused while it is still on the CPU, and a GPU's rules are stricter."""
+    if "query" in match.kwargs:
+        check = inspect.getclosurevars(entry.extra_check).nonlocals["extra_check"]
+        with contextlib.ExitStack() as stack:
+            for node in {each for matched in match.nodes for each in matched.all_input_nodes}:
+                moved = tree_map_only(FakeTensor, _on_cuda, node.meta.get("val"))
+                stack.enter_context(mock.patch.dict(node.meta, val=moved))
+            if not check(match):
+                return
+    original(entry, match, *rest)
 
 
 @functools.cache
@@ -141,14 +181,15 @@ def _move(graph: fx.GraphModule, device: torch.device, moved: Callable[[FakeTens
         part.recompile()
 
 
-def _to_cuda(graph: fx.GraphModule, inputs: list[Any]) -> list[Any]:
-    def moved(tensor: FakeTensor) -> FakeTensor:
-        with in_kernel_invocation_manager(tensor.fake_mode), torch.no_grad():
-            meta = tensor.detach()
-        return FakeTensor(tensor.fake_mode, meta, _CUDA)
+def _on_cuda(tensor: FakeTensor) -> FakeTensor:
+    with in_kernel_invocation_manager(tensor.fake_mode), torch.no_grad():
+        meta = tensor.detach()
+    return FakeTensor(tensor.fake_mode, meta, _CUDA)
 
-    _move(graph, _CUDA, moved)
-    return tree_map_only(FakeTensor, moved, list(inputs))
+
+def _to_cuda(graph: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+    _move(graph, _CUDA, _on_cuda)
+    return tree_map_only(FakeTensor, _on_cuda, list(inputs))
 
 
 @contextlib.contextmanager
@@ -175,6 +216,7 @@ def _told_of(gpu: dict[str, int]) -> Iterator[None]:
         stack.enter_context(mock.patch.object(DeviceProperties, "create", lambda device: properties))
         stack.enter_context(mock.patch("torch._inductor.scheduler.has_triton", lambda: True))
         stack.enter_context(mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: ""))
+        stack.enter_context(mock.patch("torch._inductor.utils.log.disabled", True))  # "Not enough SMs"
         yield
 
 

@@ -88,8 +88,9 @@ class Session:
 
     @functools.cached_property
     def _frames(self) -> Any:
+        frames = _private("frames").Frames(StandIn, self._gpu, self._skips, self._at_work)
         runtime.RUNNING.append(self._running)
-        return _private("frames").Frames(StandIn, self._gpu, self._skips, self._at_work)
+        return frames
 
     def _skips(self, code: CodeType) -> bool | None:
         if code.co_filename.startswith(_OPTIMIZERS) and code.co_name in ("wrapper", "_use_grad", "step"):
@@ -172,10 +173,16 @@ class Session:
 
 
 def calls_to_compile(model: nn.Module, how: bool | Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return, by path, the calls that `compile=how` adds: none to a model that has compiled parts."""
-    if how is None or how is False or any(is_compiled_in_place(m) or inside(m) for m in model.modules()):
+    """Return, by path, the calls that `compile=how` adds.
+
+    A model that has compiled parts gets none, unless `blocks=False` asks for the whole of it.
+    """
+    if how is None or how is False:
         return {}
     keywords = {} if how is True else dict(how)
+    parts = [model] if keywords.get("blocks") is False else model.modules()
+    if any(is_compiled_in_place(part) or inside(part) for part in parts):
+        return {}
     paths = (keywords.pop("blocks", False) and find_blocks(model)) or [""]
     try:
         torch.compile(len, **keywords)

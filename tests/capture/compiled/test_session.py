@@ -1,6 +1,8 @@
 """Compiled steps against real ones. Inductor's real runs have kernels that do nothing, so no C++ is built."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -88,8 +90,11 @@ def test_blocks_are_compiled_once_and_predicted_to_the_byte(idle_kernels, lowere
     monkeypatch.setenv("FXMEM_CACHE_DIR", str(tmp_path / "ours"))
     case, settings = blocks(4), (dict(os.environ), torch._inductor.config.get_config_copy())
     case.inputs.requires_grad_()
-    report = analyze(case, compile={"blocks": True})
+    with torch.compiler._cache.CacheArtifactManager.with_fresh_cache():
+        report = analyze(case, compile={"blocks": True})
+        assert torch.compiler.save_cache_artifacts() is None
     assert lowered == [True, True]  # forward and backward
+    assert not list(tmp_path.rglob("*.py"))  # torch would never replace a damaged one
     assert report.to_dict()["compiled"] and "compiled" in str(report).splitlines()[0]
     assert (dict(os.environ), torch._inductor.config.get_config_copy()) == settings
     assert os.listdir(tmp_path) == ["ours"] and os.listdir(tmp_path / "ours/compile") == [torch.__version__]
@@ -188,10 +193,59 @@ def test_the_users_compiled_code_stays_and_is_not_used_up():
     assert len(graphs) == 2
 
 
+def test_many_analyses_do_not_use_up_the_limit_on_all_entries():
+    graphs, case = [], blocks()
+    theirs = torch.compile(case.model[0], backend=lambda graph, _: graphs.append(graph) or graph)
+    with torch._dynamo.config.patch(accumulated_recompile_limit=3):
+        theirs(case.inputs)
+        for _ in range(2):
+            recorded(case.model[0], case.inputs, device="cpu", compile={"backend": "aot_eager"})
+        theirs(case.inputs[:5])
+    assert len(graphs) == 2
+
+
+def test_no_cpp_compiler_and_no_writable_cache_is_needed(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("FXMEM_CACHE_DIR", str(tmp_path / "file"))
+    monkeypatch.setattr("torch._inductor.cpp_builder.get_cpp_compiler", None)
+    monkeypatch.delattr(subprocess.Popen, "_execute_child")
+    recorded(Block(), torch.randn(8, 32), device="cpu", compile=True)
+
+
+class Handwritten(Attention):
+    def forward(self, x):
+        q = self.qkv(x)
+        return torch.matmul(q, q.transpose(-2, -1)).div(8.0).softmax(dim=-1).matmul(q)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gpu_fuses_no_float32_attention_without_tf32(dtype):
+    step = {"device": "A100-40GB", "dtype": dtype, "training": False, "compile": True}
+    operations = recorded(Handwritten(), torch.randn(2, 2, 128, 64, dtype=dtype), **step)
+    assert any("attention" in op.target.name() for op in operations) == (dtype is torch.bfloat16)
+
+
+def test_a_compiled_model_with_a_compiled_part_is_compiled_whole():
+    case = blocks(2)
+    whole = analyze(case, compile={"backend": "aot_eager"}).peak_bytes
+    case.model[0].compile(backend="aot_eager")
+    assert analyze(case).peak_bytes != whole
+    case.model = torch.compile(case.model, backend="aot_eager")
+    assert analyze(case).peak_bytes == whole
+
+
+def test_compiled_blocks_on_a_torch_without_the_private_modules(monkeypatch):
+    case = blocks()
+    by_block(case)
+    monkeypatch.setitem(sys.modules, "fxmem._torch.compiled.frames", None)
+    assert "EAGER" in analyze(case).warnings[0] and not RUNNING
+
+
 def test_a_torch_that_cannot_be_followed_gives_eagers_figure_and_says_so(monkeypatch):
     case = blocks()
     monkeypatch.delattr("torch._inductor.graph.GraphLowering._compile_to_module_lines")
-    report = analyze(case, compile=True)
+    with torch._dynamo.config.patch(suppress_errors=True):
+        report = analyze(case, compile=True)
     assert report.peak_bytes == analyze(case).peak_bytes and not report.to_dict()["compiled"]
     assert "EAGER" in report.warnings[0] and "_compile_to_module_lines" in report.warnings[0]
 
