@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -122,6 +123,14 @@ def run_gradient_hooks(tensor: Any) -> None:
     """Do what autograd does once it has accumulated the tensor's gradient."""
     for hook in (tensor._post_accumulate_grad_hooks or {}).values():
         hook(tensor)
+
+
+def backward_names_inputs() -> bool:
+    """Say whether this thread's running backward pass was told which tensors to differentiate."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not ENGINE_CODE:
+        frame = frame.f_back
+    return frame is not None and bool(frame.f_locals["args"][3])
 
 
 def sequence_number(node: Any) -> int:

@@ -15,7 +15,15 @@ from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.distributed import new_dtensor, spread_of
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.recorder.graph_builder import Entry
-from fxmem.capture.repeats.likeness import Incomparable, Labels, Likeness, Unlike, handle_of
+from fxmem.capture.repeats.likeness import (
+    Incomparable,
+    Labels,
+    Likeness,
+    Unlike,
+    generators,
+    handle_of,
+    trains_plainly,
+)
 from fxmem.capture.repeats.script import Mark, Script, Table
 from fxmem.capture.sandbox.reachable import ATOMS
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
@@ -88,6 +96,8 @@ class Call:
         self._own = {position: weakref.ref(handle_of(tensor).allocation) for position, tensor in own}
         self.weights = [self.storages[position] for position in self._parameters]
         self.labels = Labels(like.labels)
+        self._attributes, self._shared = like.attributes, like.shared
+        self._had = self._identities()
         self.operations: list[Operation] = []
         self.released: Collection[int] = ()  # by the backward of a copy
         self.edges = [chained]  # the positions of the storages that others may hold too
@@ -100,9 +110,20 @@ class Call:
         builder = self._recorder.builder
         return builder.known_source(handle_of(tensor)) if builder else None
 
+    def _identities(self) -> list[list[int]]:
+        return [[*map(id, attributes.values())] for attributes in self._attributes]
+
+    def _surroundings(self) -> Any:
+        """Return what the backward of a call that is run must leave as it is."""
+        return self._recorder.guesser.asked, generators(), self._shared(), self._identities()
+
     def _receive(self, gradient: Any) -> list[Any]:
         """Return what backward starts from: the output's gradient, and those that the parameters have."""
         if torch.is_grad_enabled() or not self.owes_backward or type(gradient) is not StandIn:
+            raise Incomparable
+        with no_function_modes():
+            is_same = self._had == self._identities() and all(map(trains_plainly, self._parameters.values()))
+        if not is_same or dispatch.backward_names_inputs():
             raise Incomparable
         self.owes_backward = self.group.is_open = False
         for position, reference in self._own.items():  # FSDP has gathered the weights anew
@@ -112,7 +133,7 @@ class Call:
 
     def _form(self, tensors: list[Any]) -> Any:
         layouts = [(handle_of(tensor).layout.exact, self._source(tensor) is None) for tensor in tensors]
-        return dispatch.is_view(tensors[0]), layouts
+        return dispatch.is_view(tensors[0]), layouts, self._shared()
 
     # A call that is run.
 
@@ -141,6 +162,7 @@ class Call:
             output.grad_fn.register_prehook(functools.partial(self._begin, output.output_nr))
             self._has_end = given.grad_fn is not None
             if given.grad_fn is not None:
+                self._origin = self._recorder.call_stack.site_of(given.grad_fn)
                 given.grad_fn.register_prehook(functools.partial(self._end, given.output_nr))
         return script, result, cached
 
@@ -162,12 +184,13 @@ class Call:
         try:
             tensors = self._receive(gradients[position])
             self._arrives, self._first = self._form(tensors), len(self.storages)
+            self._before = self._surroundings()
         except Incomparable:
             self.group.backward = self._mark = None
             return
         if self._has_end and self.group.copied:
             self.labels.hide()
-        self._mark, self._asked = Mark(self._recorder), self._recorder.guesser.asked
+        self._mark = Mark(self._recorder)
         for position in self._own:
             self._tables[0].positions.setdefault(self.storages[position], position)
         self._tables[0].extend(handle_of(tensor).allocation.storage for tensor in tensors)
@@ -201,7 +224,8 @@ class Call:
         }
         left = {result.storage for result in gradients.values()}
         if (
-            recorder.guesser.asked != self._asked
+            self._surroundings() != self._before
+            or script.operations[-1].site == self._origin  # a hook on the input has run
             or leaves.spread
             or not (leaves.storage in script.made or (leaves.storage == first and first in script.written))
             or not left <= {*script.made, *kept} - {leaves.storage}

@@ -6,6 +6,9 @@ import enum
 import functools
 import logging
 import operator
+import pickle
+import random
+import sys
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,7 +21,7 @@ from fxmem._torch import rewrite as private
 from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.dispatch import gradient_hooks, own_tensors
 from fxmem._torch.distributed import is_dtensor, is_setting, local_part, spread_of
-from fxmem._utils.bytecode import MISSING
+from fxmem._utils.bytecode import MISSING, Variable
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.sandbox.reachable import ATOMS, Reachable
 from fxmem.capture.stack_trace import is_users
@@ -64,6 +67,17 @@ def handle_of(tensor: Any) -> Handle:
     if type(local := local_part(tensor)) is not StandIn:
         raise Incomparable
     return local._fxmem
+
+
+def generators() -> Any:
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and pickle.dumps(numpy.random.get_state())
+
+
+def trains_plainly(tensor: Any) -> bool:
+    """Say whether this is a parameter whose gradient is accumulated, and no more."""
+    is_trained = isinstance(tensor, nn.Parameter) and tensor.requires_grad
+    return is_trained and set(gradient_hooks(tensor)) <= {"_name_gradient"}
 
 
 class Labels:
@@ -118,13 +132,28 @@ class Surroundings:
         self.hooked: set[nn.Module] = set()  # the blocks that are followed inside their own hooks
         self.paths = {module: path for path, module in model.named_modules()}
         self.labels: dict[int, set[str]] = {}
-        self._variables: dict[tuple[Any, ...], list[Any]] = {}
+        self._variables: dict[tuple[Any, ...], tuple[list[Any], list[tuple[Any, int]]]] = {}
 
     def variables(self, code: tuple[Any, ...]) -> list[Any]:
         """Return the globals, closures and class attributes that the user's own code among `code` names."""
-        if code not in self._variables:
-            self._variables[code] = Reachable(code).variables
-        return self._variables[code]
+        known = self._variables.get(code)
+        if known is None or any(len(attributes) != count for attributes, count in known[1]):
+            reached = Reachable(code)
+            owners = [
+                item
+                for item in reached.objects
+                if issubclass(type(item), (type, types.FunctionType))
+                and reached.is_own_module(item.__module__)
+            ]
+            found = [
+                Variable(owner if isinstance(owner, type) else vars(owner), name)
+                for owner in owners
+                for name, item in vars(owner).items()
+                if not name.startswith(("__", "_abc_")) and not hasattr(type(item), "__get__")
+            ]
+            counts = [(vars(owner), len(vars(owner))) for owner in owners]  # a step may add attributes
+            known = self._variables[code] = [*reached.variables, *found], counts
+        return known[0]
 
 
 class Likeness:
@@ -134,14 +163,23 @@ class Likeness:
     which it notes what its calls have taught it; or None.
     """
 
-    def __init__(self, around: Surroundings, block: nn.Module, args: Any = (), kwargs: Any = None) -> None:
+    def __init__(
+        self,
+        around: Surroundings,
+        block: nn.Module | None,
+        args: Any = (),
+        kwargs: Any = None,
+        code: tuple[Any, ...] = (),
+    ) -> None:
+        """Without a block, describe only the variables that `code` names."""
         self.key: list[Any] = []
         self.tensors: list[Any] = []  # the arguments first
         self.notes: list[dict[Any, Any]] = []
         self.labels: list[tuple[dict[str, Any], str]] = []  # left out of the key
-        self._around, self._prefix = around, f"{around.paths[block]}."
+        self.attributes: list[dict[str, Any]] = []  # of its modules
+        self._around, self._prefix = around, "." if block is None else f"{around.paths[block]}."
         self._seen: dict[Any, int] = {}
-        self._code: dict[Any, None] = {}
+        self._code: dict[Any, None] = dict.fromkeys(code)
         self._is_within = True  # else what is met belongs to all blocks
         self.cache: Any = None
         self.layer_class: type | None = None
@@ -149,10 +187,14 @@ class Likeness:
         with no_function_modes():
             self._add_argument((args, kwargs))
             self.arguments = len(self.tensors)
-            self._add_module(block)
-            self._is_within = False
-            for variable in around.variables(tuple(self._code)):
+            if block is not None:
+                self._add_module(block)
+            self._is_within, code = False, tuple(self._code)
+            for variable in around.variables(code):
+                if getattr(variable, "name", None) in ("id", "hash"):  # no two blocks give the same
+                    raise Incomparable
                 self._add(variable.get(), 0)
+        self.shared = lambda: Likeness(around, None, code=code).key  # as it is when called
 
     def cache_layer(self) -> dict[str, Any]:
         """Return the attributes of the block's layer of the KV cache, which the key leaves out."""
@@ -204,6 +246,7 @@ class Likeness:
                 raise Incomparable
             self._add(tuple([tuple(table.values()) for table in hooks]), 0)
         self._code[type(module)] = None
+        self.attributes.append(attributes)
         key += type(module), f"{path}.".removeprefix(self._prefix)
         labels = self._around.labels.get(id(attributes), ())
         for name, item in attributes.items():

@@ -10,9 +10,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import pickle
-import random
-import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +27,16 @@ from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import kv_cache
 from fxmem.capture.repeats.calls import Books, Call, Group
-from fxmem.capture.repeats.likeness import Incomparable, Likeness, Surroundings, Unlike, handle_of, labels_of
+from fxmem.capture.repeats.likeness import (
+    Incomparable,
+    Likeness,
+    Surroundings,
+    Unlike,
+    generators,
+    handle_of,
+    labels_of,
+    trains_plainly,
+)
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import ATOMS
@@ -247,10 +253,8 @@ class Repeats:
         own = (tensor for tensor in like.tensors[like.arguments :] if tensor.requires_grad)
         if len(tracked) > 1 or not given or not any(each is given[tracked[0]] for each in arguments):
             raise Incomparable
-        for tensor in own:
-            hooks = set(dispatch.gradient_hooks(tensor)) - {"_name_gradient"}
-            if hooks or not isinstance(tensor, nn.Parameter):
-                raise Incomparable
+        if not all(map(trains_plainly, own)):
+            raise Incomparable
         shared = like.storages()[: like.arguments]
         del shared[tracked[0]]
         missing = builder and [builder.known_source(handle_of(tensor)) is None for tensor in like.tensors]
@@ -291,7 +295,7 @@ class Repeats:
         like.tensors.clear()  # the block may let go of some
         labels = call.labels
         self.has_intervened |= bool(like.labels)
-        mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, _generators()), like.learnt()
+        mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, generators()), like.learnt()
         with contextlib.ExitStack() as stack:
             if is_first:
                 labels.hide()
@@ -305,7 +309,7 @@ class Repeats:
             after = Likeness(self._around, block, *arguments)
             if (
                 (after.key, after.storages()) != (like.key, storages)
-                or outside != (recorder.guesser.asked, _generators())
+                or outside != (recorder.guesser.asked, generators())
                 or settings != _settings()
                 or labels.have_changed()
             ):
@@ -332,11 +336,12 @@ class Repeats:
         copied = {op for group in groups for call in group.copied for op in call.operations}
         weights = {storage for group in groups for call in group.copied for storage in call.weights}
         inner = {call.storages[at] for group in groups for call in group.copied for at in call.edges[2:]}
+        views = {call.storages[call.edges[1]] for g in groups if g.output[0].is_view for call in g.copied}
         waiting: list[tuple[list[Storage], list[Storage]]] = []
         for group in groups:
             assert group.forward is not None
-            if any(call.owes_backward for call in (*group.run, *group.copied)) and not group.is_open:
-                raise Unlike("backward reaches only some blocks")
+            if any(call.owes_backward for call in (*group.run, *group.copied)):
+                raise Unlike("backward does not pass through all blocks")
             made = set(group.forward.made) - {group.output[0].storage}
             inner.update(call.storages[at] for call in group.run for at in made)
             for at in sorted(made - {*group.forward.released, *group.run[0].edges}):
@@ -349,6 +354,8 @@ class Repeats:
                     raise Unlike("a block's weight is used outside it")
                 if op not in inside and not inner.isdisjoint(op.reads):
                     raise Unlike("a block's activation is used outside it")
+                if not views.isdisjoint(op.writes):  # autograd treats that apart, and a copy returns no view
+                    raise Unlike("a view that a block returns is changed in place")
                 if waiting:
                     ends.update(dict.fromkeys(op.releases, op))
             if not moved.keys().isdisjoint(op.releases):
@@ -378,8 +385,3 @@ def _settings() -> Any:
     autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
     return autocast, modes, private.function_modes(), read_switches()
-
-
-def _generators() -> Any:
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and pickle.dumps(numpy.random.get_state())

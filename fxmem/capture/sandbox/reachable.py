@@ -153,7 +153,7 @@ class Reachable:
             for name in sorted(new):
                 self._add_variable(Variable(namespace, name), way)
 
-    def _is_own(self, module: Any) -> bool:
+    def is_own_module(self, module: Any) -> bool:
         """Say whether the module of this name is the user's."""
         file = _file_of(module)
         return _package(module) in self._projects or (is_users(file) and not is_installed(file))
@@ -216,7 +216,7 @@ class Reachable:
 
     def _visit_function(self, function: types.FunctionType, way: _Way) -> None:
         module = function.__globals__.get("__name__")
-        is_own = self._is_own(module)
+        is_own = self.is_own_module(module)
         way = way._replace(is_ours=not is_users(function.__code__.co_filename))
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             self._add_variable(Variable(cell, name), way)
@@ -235,14 +235,14 @@ class Reachable:
             self._add(function.__globals__, way)
 
     def _visit_namespace(self, namespace: dict[str, Any], way: _Way) -> None:
-        if self._is_own(namespace.get("__name__")):
+        if self.is_own_module(namespace.get("__name__")):
             way = _Way(is_data=way.is_data)
             self._namespaces.append((namespace, way))
             for name in sorted(self._names):
                 self._add_variable(Variable(namespace, name), way)
 
     def _visit_class(self, cls: type, way: _Way) -> None:
-        if not self._is_own(cls.__module__):
+        if not self.is_own_module(cls.__module__):
             return
         way = _Way(is_data=way.is_data)
         for base in cls.__bases__:
@@ -255,7 +255,7 @@ class Reachable:
 
     def _visit_object(self, item: Any, way: _Way) -> None:
         kind = type(item)
-        module, is_own = str(kind.__module__), self._is_own(kind.__module__)
+        module, is_own = str(kind.__module__), self.is_own_module(kind.__module__)
         is_stateful = issubclass(kind, _STATEFUL)
         attributes: Any = {}
         with contextlib.suppress(AttributeError):
@@ -280,7 +280,9 @@ class Reachable:
         if not way.is_ours:
             self.objects.append(attributes)
         # A library's base class may read any attribute.
-        is_own = is_own and all(self._is_own(base.__module__) or base is object for base in kind.__mro__)
+        is_own = is_own and all(
+            self.is_own_module(base.__module__) or base is object for base in kind.__mro__
+        )
         for name, entry in list(attributes.items()):
             if type(entry) not in ATOMS:
                 self._add_attribute(name, entry, way, Entry(attributes, name), is_own)

@@ -1,6 +1,7 @@
 """A capture that copies blocks equals the plain one, operation for operation."""
 
 import copy
+import functools
 import itertools
 import random
 
@@ -220,6 +221,88 @@ LOOKALIKES = {
 def test_blocks_that_only_look_alike(name):
     copies = copies_in(LOOKALIKES[name], X, device="cpu", optimizer=None)
     assert copies or name not in ("dtype", "frozen", "hook", "windows", "unused name", "hidden states")
+
+
+class Current:
+    """Gets its attribute only during a step."""
+
+
+def announcing(block, x, index, _):
+    Current.index = announcing.index = index
+    return block(x)
+
+
+def counting_hook(gradient):
+    SEEN.append(None)
+    return gradient.exp() * 2 if len(SEEN) % 7 == 4 else gradient * 2
+
+
+def hooking(hook):
+    def body(block, x):
+        (y := block.first(x).sin()).register_hook(functools.partial(hook, block))
+        return y.cos()
+
+    return body
+
+
+def by_id():
+    model = Model(lambda b, x: b.first(x).exp() if id(b) == special else b.first(x))
+    special = id(model.blocks[3])
+    return model
+
+
+def hook_afterwards(block, x, _):
+    y = block(x)
+    x.register_hook(lambda gradient: gradient / 2)
+    return y
+
+
+def flagged_model():
+    return Model(hooking(lambda block, gradient: gradient.exp() * 2 if block.window else gradient * 2))
+
+
+def before_backward(change):
+    def step(model, batch, optimizer):
+        loss = model(batch)
+        change(model.blocks[3])
+        loss.backward()
+        model.blocks[3].window = None
+
+    return step
+
+
+def differentiating(*names):
+    def step(model, batch, optimizer):
+        model(batch).backward(inputs=[model.get_parameter(name) for name in names])
+
+    return step
+
+
+def announced(read):
+    return lambda: Model(lambda b, x: b.first(x).exp() if read() == 3 else b.first(x), announcing)
+
+
+LATE = {
+    "id": (by_id, None),
+    "class attribute": (announced(lambda: Current.index), None),
+    "function attribute": (announced(lambda: announcing.index), None),
+    "counter in backward": (lambda: Model(hooking(lambda _, gradient: counting_hook(gradient))), None),
+    "hook on an input": (lambda: Model(between=only_in(5, hook_afterwards)), None),
+    "view changed in place": (
+        lambda: Model(lambda b, x: b.first(x * 2), only_in(3, lambda block, x, _: block(x).relu_())),
+        None,
+    ),
+    "flag": (flagged_model, before_backward(lambda block: setattr(block, "window", 4))),
+    "hook on a weight": (Model, before_backward(lambda block: block.first.bias.register_hook(torch.neg))),
+    "one weight": (Model, differentiating("blocks.3.first.weight")),
+    "two weights": (Model, differentiating("blocks.3.first.weight", "embed.weight")),
+}
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_differences_that_a_block_does_not_hold_when_it_is_called(name):
+    make, step = LATE[name]
+    copies_in(make, X, device="cpu", optimizer=step and "sgd", step=step)
 
 
 @pytest.mark.parametrize("way", ["cache", "checkpointing", "regions"])
