@@ -191,9 +191,10 @@ class Part:
             raise Incomparable
         self._arrived.append(len(self._tables[0].items))
         self._add([tensor])
-        handle = tensor._fxmem
-        first = self._tables[0].items.index(handle.allocation.storage)
-        self._forms.append((handle.layout.exact, first, torch.is_grad_enabled() and not self._forms))
+        storages = self._tables[0]
+        # In one block it is the input itself, and in another one that was recomputed or fetched.
+        storages.positions[storages.items[-1]] = self._arrived[-1]
+        self._forms.append((tensor._fxmem.layout.exact, torch.is_grad_enabled() and not self._forms))
 
     # A call that is run.
 

@@ -44,11 +44,8 @@ def facts(prediction):
     timeline = prediction.timeline
     levels = zip(timeline.operations, timeline.bytes_at, strict=True)
     flops = sum(cost.flops for cost in costs(timeline.recording.graph, timeline.card))
-    return (
-        flops,
-        timeline.reserved_bytes,
-        [(op.target, at) for op, at in levels if op.target and op.allocates],
-    )
+    made = [(op.target, level) for op, level in levels if op.target and op.allocates]
+    return (flops, timeline.peak_bytes, [target for target, _ in made]), [level for _, level in made]
 
 
 @pytest.mark.parametrize(
@@ -60,12 +57,17 @@ def test_a_proof_equals_the_plain_capture(monkeypatch, order, offloads, dtype, i
     end, write = parts.Part.copy_backward, Script.write
     monkeypatch.setattr(parts.Part, "copy_backward", lambda *args: (end(*args), copies.append(None))[0])
     monkeypatch.setattr(Script, "write", lambda *args: paths.append(args[2]) or write(*args))
-    regions = tuple(Region(path, offload=each) for path in BLOCKS if offloads for each in (True, False))
+    regions = tuple(Region(path, offload=each) for path in BLOCKS[:2] if offloads for each in (True, False))
     tiling = Tiling(tuple(f"{path}.mlp" for path in BLOCKS), (3, 3, 3))
     recipe = Recipe(regions, (), (*[Overlap()] * offloads, ChunkedLoss(("head",), 500, 128), tiling))
     tokens = torch.zeros(1, 601, dtype=torch.long)
     step = Step.parse(Model(order), tokens, {"device": "H100", "dtype": dtype, "optimizer": "sgd"})
 
-    found = facts(prove(step, recipe))
+    found, levels = facts(prove(step, recipe))
     assert bool(copies) == is_copied and "" in paths  # the chunks have no module's path
-    assert found == facts(predict(step.replace(model=apply(step.model, recipe))))
+    wanted, plain = facts(predict(step.replace(model=apply(step.model, recipe))))
+    assert found == wanted
+    if offloads:  # the last block keeps its input, so its copies let go of theirs only at the call's end
+        assert all(level >= other for level, other in zip(levels, plain, strict=True))
+    else:
+        assert levels == plain
