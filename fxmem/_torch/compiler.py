@@ -36,11 +36,11 @@ class Compilation:
 
     def set_memory_budget(self, share: float) -> None:
         """Compile this graph under an `activation_memory_budget` of its own."""
-        output = self._output
+        from fxmem._torch.compiled.partition import under_budget
+
         if "memory budget" not in self.notes:
             self.notes["memory budget"] = share
-            setting = torch._functorch.config.patch(activation_memory_budget=share)
-            output.compiler_fn = setting(output.compiler_fn)
+            self._output.compiler_fn = under_budget(self._output.compiler_fn, share)
 
     def require(self, condition: Callable[[], bool], text: str) -> None:
         """Compile again when a condition no longer holds."""

@@ -10,6 +10,8 @@ import fxmem
 from benchmarks.meter import true_peak
 from benchmarks.workloads import Case, build, trainer
 from fxmem.planning import planner
+from fxmem.recipes import Recipe
+from fxmem.rewrite import apply
 from fxmem.rewrite.techniques.memory_budget import MemoryBudget
 
 COMPILE = {"backend": "aot_eager"}
@@ -46,6 +48,29 @@ def test_a_compiled_step_keeps_its_budget_with_eagers_gradients(regions, monkeyp
     for model in (plain, lean(case)):
         model(case.inputs).sum().backward()
     for ours, theirs in zip(case.model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+class Unrepeatable(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.shift = nn.Linear(4, 64), nn.Linear(64, 4), nn.Buffer(torch.ones(64))
+
+    def forward(self, x):
+        hidden = nn.functional.dropout(self.up(x).sin(), 0.3).sin()
+        hidden = (hidden * hidden.new_empty(len(x), 1).bernoulli_(0.7) + torch.randn(64)).sin()
+        hidden = (hidden + self.shift.view(1, -1)).sin()
+        self.shift.add_(1)
+        return self.down(hidden).sin()
+
+
+def test_a_budget_repeats_no_draw_and_no_read_of_a_changed_buffer():
+    plain, inputs = Unrepeatable(), torch.randn(256, 4)
+    lean = apply(copy.deepcopy(plain), Recipe(techniques=(MemoryBudget(("",), 5),)))
+    for model in (plain, torch.compile(lean, **COMPILE)):
+        torch.manual_seed(0)
+        model(inputs).sum().backward()
+    for ours, theirs in zip(lean.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 

@@ -153,7 +153,8 @@ def _if_a_gpu_would(original: Any, entry: Any, match: Any, *rest: Any) -> None:
 def _own_key() -> bytes:
     """Stands for torch's hash of all its source, which takes a second. The folder has the version."""
     package = Path(__file__).parents[2]
-    files = Path(__file__), *package.glob("capture/cuda/*.py"), *package.glob("devices/cuda/attention*.py")
+    patterns = "_torch/compiled/*.py", "capture/cuda/*.py", "devices/cuda/attention*.py"
+    files = [file for pattern in patterns for file in package.glob(pattern)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).digest()
 
 

@@ -23,8 +23,8 @@ class MemoryBudget(Technique):
     percent: int  # of what the compiler would save for backward
 
     def __post_init__(self) -> None:
-        if type(self.percent) is not int or not 0 <= self.percent <= 100:
-            raise PlanError(f"{self.key} must be a percentage, not {self.percent!r}.")
+        if type(self.percent) is not int or not 0 < self.percent <= 100:
+            raise PlanError(f"{self.key} must be a percentage above 0, not {self.percent!r}.")
 
     @property
     def modules(self) -> tuple[str, ...]:
