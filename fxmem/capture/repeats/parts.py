@@ -111,7 +111,7 @@ class Part:
     """
 
     def __init__(
-        self, recorder: Recorder, like: Likeness, key: Any, describe: Callable[[], Likeness]
+        self, recorder: Recorder, like: Likeness, key: Any, describe: Callable[..., Likeness]
     ) -> None:
         self._recorder, self._describe, self._likeness = recorder, describe, like.key
         self._path: str = recorder.call_stack.stack[-1]

@@ -40,7 +40,7 @@ class TiledCall:
         self._inputs = [Input(tensor, False, private.saved_tensor_hooks()) for tensor in tensors]
         if len(tensors) == 1:
             site = self._site
-            self._part = Part.of(module, tensors[0], (kind, self._form, self._lengths, site.proven))
+            self._part = Part.of(module, tensors[0], (kind, self._form, *self._lengths, site.proven))
         weights = _Weights(module, narrow_only=self._part is None)
         run = functools.partial(self._run_tiles, module, weights, len(tensors))
         if self._part is None:
