@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import enum
+import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,6 +25,14 @@ class Status(enum.IntEnum):
 class Parser(argparse.ArgumentParser):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords, allow_abbrev=False)  # a later flag would break a script's abbreviation
+
+    def parse_known_args(self, *args: Any, **keywords: Any) -> Any:
+        """Refuse an unknown flag in the command that got it, whose flags and help are the ones to name."""
+        options, rest = super().parse_known_args(*args, **keywords)
+        if flag := next((word.partition("=")[0] for word in rest if word.startswith("--")), None):
+            close = difflib.get_close_matches(flag, re.findall(r"--[\w-]+", self.format_usage()), 1, 0.75)
+            self.error(f"unknown flag {flag}" + (f" (did you mean {close[0]}?)" if close else ""))
+        return options, rest
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")

@@ -82,3 +82,9 @@ def test_diff_names_what_grew_and_fails_beyond_the_threshold(capsys, tmp_path):
         parts = small.run_peaks | {"evaluation": int(share * small.peak_bytes)}
         Path(files[1]).write_text(json.dumps(small.to_dict() | {"run_peaks": parts}))
         assert main(["diff", *files]) == status and "evaluation" in capsys.readouterr().out
+
+
+def test_a_mistyped_flag_is_answered_with_the_closest_of_its_command(capsys):
+    assert main(["plan", "--budgt", "8GiB", "train.py:build"]) == 2
+    expected = "fxmem: unknown flag --budgt (did you mean --budget?). See `fxmem plan --help`.\n"
+    assert capsys.readouterr().err == expected
