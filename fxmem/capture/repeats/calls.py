@@ -96,7 +96,7 @@ class Call:
         self._own = {position: weakref.ref(handle_of(tensor).allocation) for position, tensor in own}
         self.weights = [self.storages[position] for position in self._parameters]
         self.labels = Labels(like.labels)
-        self._attributes, self._shared = like.attributes, like.shared
+        self._attributes, self._shared, self._state = like.attributes, like.shared, like.state
         self._had = self._identities()
         self.operations: list[Operation] = []
         self.released: Collection[int] = ()  # by the backward of a copy
@@ -115,7 +115,7 @@ class Call:
 
     def _surroundings(self) -> Any:
         """Return what the backward of a call that is run must leave as it is."""
-        return self._recorder.guesser.asked, generators(), self._shared(), self._identities()
+        return self._recorder.guesser.asked, generators(), self._state(), self._identities()
 
     def _receive(self, gradient: Any) -> list[Any]:
         """Return what backward starts from: the output's gradient, and those that the parameters have."""

@@ -171,7 +171,7 @@ class Likeness:
         kwargs: Any = None,
         code: tuple[Any, ...] = (),
     ) -> None:
-        """Without a block, describe only the variables that `code` names."""
+        """With `code`, leave out the block's tensors. Without a block, describe that code's variables."""
         self.key: list[Any] = []
         self.tensors: list[Any] = []  # the arguments first
         self.notes: list[dict[Any, Any]] = []
@@ -180,6 +180,7 @@ class Likeness:
         self._around, self._prefix = around, "." if block is None else f"{around.paths[block]}."
         self._seen: dict[Any, int] = {}
         self._code: dict[Any, None] = dict.fromkeys(code)
+        self._skips_tensors = bool(code)
         self._is_within = True  # else what is met belongs to all blocks
         self.cache: Any = None
         self.layer_class: type | None = None
@@ -194,7 +195,9 @@ class Likeness:
                 if getattr(variable, "name", None) in ("id", "hash"):  # no two blocks give the same
                     raise Incomparable
                 self._add(variable.get(), 0)
-        self.shared = lambda: Likeness(around, None, code=code).key  # as it is when called
+        # As they are when called: the variables, and these with the block's attributes.
+        self.shared = lambda: Likeness(around, None, code=code).key
+        self.state = lambda: Likeness(around, block, code=code).key
 
     def cache_layer(self) -> dict[str, Any]:
         """Return the attributes of the block's layer of the KV cache, which the key leaves out."""
@@ -275,6 +278,8 @@ class Likeness:
         return is_function and "<locals>" in item.__qualname__ and not is_users(item.__code__.co_filename)
 
     def _add_tensor(self, tensor: Any, depth: int) -> None:
+        if self._skips_tensors:
+            return
         handle, attributes = handle_of(tensor), vars(tensor)
         storage, gradient = handle.allocation.storage, tensor.grad if tensor.is_leaf else None
         if not self._is_within:

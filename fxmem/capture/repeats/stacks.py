@@ -137,8 +137,10 @@ class Repeats:
                 kinds.append(Likeness(self._around, block).key)
             except Incomparable:
                 kinds.append(None)
-        copiable = {}
-        for block, kind, following in reversed(list(zip(stack, kinds, [*kinds[1:], None], strict=True))):
+        copiable, classes = {}, Counter(map(type, stack))
+        # A head or a last norm in the stack hands back a gradient of another form than a block does.
+        blocks = [kind if classes[type(each)] > 2 else None for each, kind in zip(stack, kinds, strict=True)]
+        for block, kind, following in reversed(list(zip(stack, blocks, [*blocks[1:], None], strict=True))):
             if kind is not None:
                 copiable[block] = following is not None and kind in later
                 if following is not None and not copiable[block]:

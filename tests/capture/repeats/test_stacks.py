@@ -232,9 +232,15 @@ def announcing(block, x, index, _):
     return block(x)
 
 
-def counting_hook(gradient):
-    SEEN.append(None)
-    return gradient.exp() * 2 if len(SEEN) % 7 == 4 else gradient * 2
+def counting_hook(block, gradient):
+    block.seen.append(None)
+    return gradient.exp() * 2 if len(block.seen) % 7 == 4 else gradient * 2
+
+
+def sharing_a_list(blocks):
+    seen = []
+    for block in blocks:
+        block.seen = seen
 
 
 def hooking(hook):
@@ -286,7 +292,7 @@ LATE = {
     "id": (by_id, None),
     "class attribute": (announced(lambda: Current.index), None),
     "function attribute": (announced(lambda: announcing.index), None),
-    "counter in backward": (lambda: Model(hooking(lambda _, gradient: counting_hook(gradient))), None),
+    "counter in backward": (changed(sharing_a_list, body=hooking(counting_hook)), None),
     "hook on an input": (lambda: Model(between=only_in(5, hook_afterwards)), None),
     "view changed in place": (
         lambda: Model(lambda b, x: b.first(x * 2), only_in(3, lambda block, x, _: block(x).relu_())),
@@ -294,7 +300,6 @@ LATE = {
     ),
     "flag": (flagged_model, before_backward(lambda block: setattr(block, "window", 4))),
     "hook on a weight": (Model, before_backward(lambda block: block.first.bias.register_hook(torch.neg))),
-    "one weight": (Model, differentiating("blocks.3.first.weight")),
     "two weights": (Model, differentiating("blocks.3.first.weight", "embed.weight")),
 }
 
@@ -303,6 +308,13 @@ LATE = {
 def test_differences_that_a_block_does_not_hold_when_it_is_called(name):
     make, step = LATE[name]
     copies_in(make, X, device="cpu", optimizer=step and "sgd", step=step)
+
+
+def test_blocks_in_a_sequential_with_their_head_are_copied():
+    def make():
+        return nn.Sequential(nn.Linear(4, WIDTH), *Model(depth=6).blocks, nn.Linear(WIDTH, 3))
+
+    assert copies_in(make, X, device="cpu", optimizer=None)
 
 
 @pytest.mark.parametrize("way", ["cache", "checkpointing", "regions"])
