@@ -36,11 +36,15 @@ class Compilation:
 
     def set_memory_budget(self, share: float) -> None:
         """Compile this graph under an `activation_memory_budget` of its own."""
-        from fxmem._torch.compiled.partition import under_budget
+        self.recompute_safely(activation_memory_budget=share)
 
-        if "memory budget" not in self.notes:
-            self.notes["memory budget"] = share
-            self._output.compiler_fn = under_budget(self._output.compiler_fn, share)
+    def recompute_safely(self, **budget: float) -> None:
+        """Keep backward from repeating what would give another result."""
+        from fxmem._torch.compiled.partition import recomputing_safely
+
+        if (note := f"recomputes {[*budget]}") not in self.notes:
+            self.notes[note] = None
+            self._output.compiler_fn = recomputing_safely(self._output.compiler_fn, **budget)
 
     def require(self, condition: Callable[[], bool], text: str) -> None:
         """Compile again when a condition no longer holds."""

@@ -64,9 +64,11 @@ class Unrepeatable(nn.Module):
         return self.down(hidden).sin()
 
 
-def test_a_budget_repeats_no_draw_and_no_read_of_a_changed_buffer():
-    plain, inputs = Unrepeatable(), torch.randn(256, 4)
-    lean = apply(copy.deepcopy(plain), Recipe(techniques=(MemoryBudget(("",), 5),)))
+@pytest.mark.parametrize("regions", [True, False])
+def test_no_draw_and_no_read_of_a_changed_buffer_is_repeated(regions):
+    plain, inputs = nn.Sequential(Unrepeatable(), Unrepeatable()), torch.randn(256, 4)
+    lean, budget = copy.deepcopy(plain), Recipe(techniques=(MemoryBudget(("",), 5),))
+    lean = fxmem.transform(lean) if regions else apply(lean, budget)
     for model in (plain, torch.compile(lean, **COMPILE)):
         torch.manual_seed(0)
         model(inputs).sum().backward()

@@ -1,6 +1,6 @@
-"""An `activation_memory_budget` that gives right gradients.
+"""Recomputation by the compiler that gives right gradients.
 
-Under torch's own, backward draws random numbers anew, and reads buffers that forward has changed since.
+Left alone, it reads buffers that forward has changed since, and under a budget draws random numbers anew.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fxmem._torch.compiled.frames import Backend, replaced
 
 
-def under_budget(backend: Backend, share: float) -> Backend:
+def recomputing_safely(backend: Backend, **budget: float) -> Backend:
     @functools.wraps(backend)
     def compile_graph(*args: Any, **kwargs: Any) -> Any:
         settings: Any = torch.compiler.config
         with (
-            torch._functorch.config.patch(activation_memory_budget=share),
+            torch._functorch.config.patch(budget),
             settings.patch(cache_key_tag=f"{settings.cache_key_tag} fxmem"),
             replaced(partitioners, "choose_saved_values_set", _choose),
         ):
@@ -33,8 +33,9 @@ def under_budget(backend: Backend, share: float) -> Backend:
 
 def _choose(original: Any, graph: fx.Graph, *args: Any, **kwargs: Any) -> Any:
     changed = [node.args[0] for node in graph.nodes if node.target is torch.ops.aten.copy_.default]
-    for node in (*filter(_draws, graph.nodes), *(each for given in changed for each in _readers(given))):
-        if not partitioners.must_recompute(node):  # a checkpoint region sees to its own
+    draws = [node for node in graph.nodes if _draws(node) and not partitioners.must_recompute(node)]
+    for node in (*draws, *(each for given in changed for each in _readers(given))):
+        if "batch_norm" not in str(node.target):  # where it updates its statistics, it does not use them
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     return original(graph, *args, **kwargs)
 

@@ -15,6 +15,7 @@ import torch
 import torch.utils.checkpoint
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.compiler import Compilation, ask
 from fxmem.rewrite.checkpoint.region_call import RegionCall
 from fxmem.rewrite.checkpoint.site import Site
 from fxmem.rewrite.state.hooks import is_sharded
@@ -34,12 +35,17 @@ def checkpoint(site: Site, state: State, function: Callable[..., Any], /, *args:
     # checkpoint eagerly, which recomputes both; but a break inside a loop makes it give up this whole frame.
     results: list[Any] = []
     while torch.compiler.is_compiling() and not results:
+        ask(_recompute_safely)
         results.append(
             torch.utils.checkpoint.checkpoint(
                 lambda *args: private.with_side_effects(function, args, kwargs), *args, use_reentrant=False
             )
         )
     return results[0] if results else _run(site, state, function, args, kwargs)
+
+
+def _recompute_safely(compilation: Compilation) -> None:
+    compilation.recompute_safely()
 
 
 @private.uncompiled
