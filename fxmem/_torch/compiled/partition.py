@@ -46,7 +46,7 @@ def _draws(node: fx.Node) -> bool:
         return False
     for at, argument in enumerate(target._schema.arguments):
         if argument.name == "dropout_p":  # attention
-            return (*node.args[at:], node.kwargs.get(argument.name, 0))[0] != 0
+            return bool((*node.args[at:], node.kwargs.get(argument.name))[0])
     return True
 
 
