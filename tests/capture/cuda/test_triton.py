@@ -274,7 +274,7 @@ def test_regions_around_kernels_that_overwrite_give_eagers_gradients(function, e
     torch.manual_seed(0)
     model = Overwrites(function, inside)
     expected = gradients(copy.deepcopy(model))
-    config = fxmem.Config(mode=fxmem.OptimizationMode.AGGRESSIVE)
+    config = fxmem.Config(mode=fxmem.OptimizationMode.AGGRESSIVE, use_tiling=False)
     step = {} if example is None else {"device": "cpu", "optimizer": None}
     transformed = fxmem.transform(model, example, config=config, **step)
     assert example is None or transformed.plan.regions

@@ -113,5 +113,5 @@ def test_optimize_trains_as_eager_does(mode):
         model, optimizer, fxmem.Config(mode=fxmem.OptimizationMode[mode]), budget="min"
     ) as handle:
         train(model, optimizer)
-        assert handle.plan.regions
+        assert handle.plan.peak_bytes < handle.plan.baseline_peak_bytes
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
