@@ -59,6 +59,7 @@ def test_a_notebook_is_saved_with_its_outputs_and_no_path_of_a_machine(path):
     assert re.findall(machine, path.read_text(encoding="utf-8")) == []
 
 
+@pytest.mark.slow
 def test_the_quickstart_draws_trains_and_measures_a_lower_peak(tmp_path, monkeypatch, capsys, request):
     threads = torch.get_num_threads()
     request.addfinalizer(lambda: torch.set_num_threads(threads))

@@ -32,6 +32,7 @@ def test_a_saved_model_keeps_its_plan(plan):
     assert torch.load(file, weights_only=False).plan == plan
 
 
+@pytest.mark.slow
 def test_another_process_makes_the_same_plan(plan):
     code = (
         "import fxmem, json; from tests.planning.models import stack;"

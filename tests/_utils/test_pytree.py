@@ -142,6 +142,7 @@ def of_a_tuple():
 
 
 @pytest.mark.parametrize("name", CONTAINERS)
+@pytest.mark.slow(after=8)
 def test_every_container_gives_what_a_tuple_gives(name, of_a_tuple):
     pair = CONTAINERS[name](x=torch.ones(1), y=torch.ones(2))
     doubled = map_tensors(lambda tensor: tensor * 2, pair)

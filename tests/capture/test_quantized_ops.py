@@ -49,6 +49,7 @@ def test_the_peak_is_that_of_a_real_run_and_the_model_stays_as_it_was(folder, ki
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8", "torchao"])
+@pytest.mark.slow(after=1)
 def test_a_transformed_model_recomputes_and_has_eagers_gradients(folder, kind, caplog):
     model, batch = adapted(loaded(folder, kind), lora_dropout=0.1), tokens(4, 64)
     lean = fxmem.transform(model, batch, budget="80%", device="cpu")

@@ -262,6 +262,7 @@ def test_a_mistyped_name_gets_the_nearest(capsys):
     assert "resnet50" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_documented_commands_run(capsys):
     pytest.importorskip("torchvision")
     page = (Path(__file__).parents[2] / "docs" / "reference" / "command-line.md").read_text(encoding="utf-8")

@@ -57,6 +57,7 @@ def test_qlora_is_the_step_of_a_stock_sft_trainer(as_json, tmp_path):
     assert again["peak_bytes"] == found["peak_bytes"] and "Assumed" not in as_json.errors
 
 
+@pytest.mark.slow
 def test_each_flag_moves_the_activations_its_own_way(as_json):
     trainers.config(architectures=["LlamaForCausalLM"]).save_pretrained(".")
 
@@ -69,6 +70,7 @@ def test_each_flag_moves_the_activations_its_own_way(as_json):
     assert held("--lora-targets", "q_proj, v_proj") < stock < held("--lora-dropout", ".05")
 
 
+@pytest.mark.slow
 def test_liger_spares_the_trainer_of_transformers_its_logits(as_json):
     pytest.importorskip("liger_kernel")
     trainers.config(vocab_size=32000, architectures=["LlamaForCausalLM"]).save_pretrained(".")
@@ -85,6 +87,7 @@ def test_with_no_trainer_it_is_the_librarys_loop(as_json):
     assert as_json("analyze", "--quantization", "int8", "--inference")["breakdown"]["gradients"] == 0
 
 
+@pytest.mark.slow
 def test_fit_takes_the_same_flags(as_json):
     flags = ["--lora", "4", "--lora-targets", "q_proj", "--trainer", "transformers", *STEP]
     peak = as_json("analyze", *flags)["peak_bytes"]

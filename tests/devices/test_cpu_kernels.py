@@ -59,6 +59,7 @@ def small_buffers():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow(after=4)
 def test_outputs_and_peaks_are_the_real_kernels(family, dtype):
     def run():
         for case in getattr(cpu_cases, family).values():

@@ -536,6 +536,7 @@ REBUILDS = {
 
 @pytest.mark.parametrize("kind", ["traced", "traced with casts", "one region"])
 @pytest.mark.parametrize("name", REBUILDS)
+@pytest.mark.slow(after=7)
 def test_a_pass_that_builds_a_new_graph_module_keeps_weights_regions_and_casts(name, kind):
     lean, _ = KINDS[kind]()
     keys, new = list(lean.state_dict()), REBUILDS[name](lean)

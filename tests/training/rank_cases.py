@@ -181,16 +181,19 @@ def the_saving_is_kept(engine):
 class Penalized(Model):
     def finish(self, logits, tokens):
         loss, _ = super().finish(logits, tokens)
-        return loss + (logits.square().mean() if len(tokens) > 4 else 0), None
+        if len(tokens) > 4:
+            loss = loss + (logits.sort().values if self.sorts else logits).square().mean()
+        return loss, None
 
 
-@case
-def one_rank_alone_may_need_the_logits_of_a_sharded_head():
+@case(deferred=(False,), whole=(True,))
+def one_rank_alone_may_need_the_logits_of_a_sharded_head(sorts):
     model = Penalized()
+    model.sorts = sorts
     plain = copy.deepcopy(model)
     with logged() as warnings:
         assert_trains_as(plain, fsdp(rewritten(model), "head"))
-    assert ["`square`" in text for text in warnings] == [True] * dist.get_rank()
+    assert ["`sort`" in text for text in warnings] == [True] * dist.get_rank() * sorts
 
 
 class ScaledHead(nn.Module):

@@ -154,6 +154,7 @@ def test_the_first_training_batch_is_planned_for_with_warnings_about_what_was_as
     )
 
 
+@pytest.mark.slow
 def test_a_larger_batch_is_planned_for_before_it_runs():
     model, (inputs, target) = mlp(16, 6), batch(256)
     optimizer, step = adamw(model), {"loss": F.cross_entropy, "target": target}

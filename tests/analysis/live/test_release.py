@@ -176,6 +176,7 @@ def test_the_users_settings_and_scheduler_stay():
 
 @pytest.mark.parametrize("park", [True, False])
 @pytest.mark.parametrize("cls", [torch.optim.AdamW, torch.optim.Adagrad, FUSED])
+@pytest.mark.slow(after=2)
 def test_updates_in_backward_go_on_after_a_release(cls, park, device):
     model, inputs = network().to(device), torch.randn(4, 64, device=device)
     plain = copy.deepcopy(model)

@@ -31,6 +31,7 @@ def test_trls_fused_head_never_holds_the_logits():
     assert report.peak_bytes < 2 * LOGITS and not report.warnings
 
 
+@pytest.mark.slow
 def test_a_llama_with_ligers_kernels_against_a_real_run():
     pytest.importorskip("liger_kernel")
     command = [sys.executable, "-m", "tests.capture.cuda.liger_run"]

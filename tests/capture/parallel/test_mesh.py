@@ -62,6 +62,7 @@ def collectives(report):
         ("Qwen3-MoE, shard and expert", 0),
     ],
 )
+@pytest.mark.slow(after=8)
 def test_the_predicted_peak_is_that_of_a_real_rank(name, rank):
     measured = json.loads(MEASURED.read_text())
     if measured["torch"].split(".")[:2] != torch.__version__.split(".")[:2]:

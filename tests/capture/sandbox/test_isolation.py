@@ -119,6 +119,7 @@ def interrupt_at_random(turns):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_ctrl_c_at_random_moments_changes_nothing():
     program = f"import runpy, sys; runpy.run_path(sys.argv[1])[{interrupt_at_random.__name__!r}](24)"
     done = subprocess.run(

@@ -95,7 +95,6 @@ def edited(path, folder, change):
     return folder / "edited.json"
 
 
-@pytest.mark.slow
 def test_the_cpu_suite_passes_and_skips_only_what_needs_a_gpu(cpu_file):
     run = Run.load(cpu_file)
     assert problems(run.results) == {}

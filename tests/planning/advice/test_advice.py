@@ -91,6 +91,7 @@ def test_each_snippet_really_gives_its_peak(make, kinds):
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA")
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_learns_how_many_cards_it_needs(tmp_path):
     names, device = language(32), card(2048, (7, 5))
     big = {"ids": (ids := torch.randint(500, (2048, 128))), "labels": ids}

@@ -44,6 +44,7 @@ def suggested(target, *kinds, inputs=MISSING, **keywords):
     return Combiner(starting_point(step, predict(step), True), lambda stage: None).suggest(*kinds)
 
 
+@pytest.mark.slow
 def test_remedies_are_combined_until_a_trainer_fits_and_the_printed_run_has_that_peak(load, monkeypatch):
     monkeypatch.setattr(timeline, "host_memory_bytes", lambda: 7 * 2**20)
     trainer = trainers.trainer_of("plain", "run", LENGTHS, load(attn_implementation="eager"))

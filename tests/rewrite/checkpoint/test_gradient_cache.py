@@ -290,6 +290,7 @@ class Encoder(nn.Sequential):
         return {"hidden": hidden, "pooled": self[2](hidden).mean(1)}
 
 
+@pytest.mark.slow
 def test_fit_counts_the_cache_and_the_loss_but_no_output_that_is_not_read():
     def example():
         return Encoder(*tower(width=256)), torch.randn(250, 16, 4), torch.randn(250, 4)

@@ -252,6 +252,7 @@ def test_the_graph_runs_on_cuda(graph_calls):
     assert calls and all(calls)
 
 
+@pytest.mark.slow
 def test_graphs_that_hold_no_region_never_raise_a_plans_peak():
     backbone = hf.ResNetConfig(embedding_size=16, hidden_sizes=[16] * 4, depths=[1] * 4)
     widths = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "num_queries": 4}

@@ -288,6 +288,7 @@ def test_a_child_that_is_only_called_may_be_replaced_but_not_one_whose_class_was
 
 @pytest.mark.parametrize("make", [architectures.llama, architectures.vit, architectures.transformer])
 @pytest.mark.parametrize("step", [{"autocast": "bf16"}, {"dtype": "bf16"}])
+@pytest.mark.slow(after=2)
 def test_the_legality_analysis_for_a_gpu_finds_graphs_that_hold_on_any_device(make, step, caplog):
     model, inputs = make()
     on_gpu = Step.parse(model, inputs, step, "A100-80GB")

@@ -90,6 +90,7 @@ def fit(model, folder, count=4, **settings):
     ],
     ids=["no forward", "forward and metrics", "manual optimization"],
 )
+@pytest.mark.slow(after=1)
 def test_a_wrapped_module_trains_and_logs_alike(make, settings, tmp_path):
     plain = make()
     model = fxmem.wrap(copy.deepcopy(plain), AGGRESSIVE)

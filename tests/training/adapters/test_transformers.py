@@ -48,6 +48,7 @@ def assert_same_weights(trainer, plain, tolerance=1e-6):
     torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_it_evaluates_accumulates_saves_and_resumes_with_the_same_weights(tmp_path):
     settings = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
     settings |= {"optim": "adamw_torch", "adam_epsilon": 1e-3, "learning_rate": 1e-2}
@@ -75,6 +76,7 @@ def test_it_evaluates_accumulates_saves_and_resumes_with_the_same_weights(tmp_pa
     assert second.model.generate(torch.tensor([[3]]), min_new_tokens=2, max_new_tokens=2).shape == (1, 3)
 
 
+@pytest.mark.slow
 def test_lora_from_model_init_trains_alike(tmp_path):
     peft = pytest.importorskip("peft")
     lora = peft.LoraConfig(task_type="CAUSAL_LM", r=2, lora_dropout=0.1, init_lora_weights=False)

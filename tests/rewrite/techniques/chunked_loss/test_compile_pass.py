@@ -126,6 +126,7 @@ def test_parts_can_be_compiled(part, fullgraph):
     assert has_logits == bool(warnings) == (part == "head" and fullgraph)
 
 
+@pytest.mark.slow
 def test_the_savings_of_the_loss_and_of_regions_are_kept():
     def peak(rewrite):
         def build():
@@ -146,6 +147,7 @@ def test_inductor():
     assert outcome(model, rewritten, lambda lean: compiled(lean, "inductor")) == (False, [])
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_is_one_graph_with_regions_and_no_logits():
     pytest.importorskip("transformers")
     # Compiled, it makes a mask for any batch. The blocks' graphs hold if the example had one too.

@@ -281,6 +281,7 @@ def test_the_peak_falls_as_analyze_says():
 
 @pytest.mark.parametrize("option", ["autocast", "dtype"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow(after=2)
 def test_a_card_holds_no_logits_and_multiplies_in_16_bits(option, dtype):
     model, inputs = gemma(4000)[0], tokens(4, 64)
     report = fxmem.analyze(lean(look(model, inputs), rows=100), inputs, device="A100-80GB", **{option: dtype})
