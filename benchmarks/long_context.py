@@ -1,6 +1,6 @@
 """The longest context of a QLoRA step on one GPU, predicted.
 
-python -m benchmarks.long_context [MODEL:GPU ...]
+python -m benchmarks.long_context [MODEL:GPU[:ATTENTION] ...]
 """
 
 import sys
@@ -23,9 +23,9 @@ MODELS = {
 CONFIG = fxmem.Config(mode="aggressive", offload_limit_bytes=256 * 2**30)
 
 
-def qlora(config):
+def qlora(config, attention=None):
     """NF4 weights and rank-32 adapters, with all else in bf16."""
-    model = fxmem.build_model(config, dtype="bf16", quantization="nf4", lora=32)
+    model = fxmem.build_model(config, dtype="bf16", quantization="nf4", lora=32, attention=attention)
     for parameter in model.parameters():
         if parameter.dtype is torch.float32:
             parameter.data = parameter.data.bfloat16()
@@ -40,11 +40,10 @@ def batch(length):
 if __name__ == "__main__":
     print("| Model | GPU | Tokens | Peak (GiB) | Host (GiB) | Extra FLOPs |")
     for pair in sys.argv[1:] or [f"{name}:{gpu}" for name in MODELS for gpu in ("RTX 4090", "H100")]:
-        name, gpu = pair.split(":")
+        name, gpu, *attention = pair.split(":")
         step = {"device": gpu, "expandable_segments": True}
-        found = fxmem.fit(
-            qlora(MODELS[name]), batch(4096), vary="length", max_size=2**20, config=CONFIG, **step
-        )
+        model = qlora(MODELS[name], *attention)
+        found = fxmem.fit(model, batch(4096), vary="length", max_size=2**20, config=CONFIG, **step)
         sizes = (f"{size / 2**30:.1f}" for size in (found.peak_bytes, found.plan.host_bytes))
         print(
             "|",

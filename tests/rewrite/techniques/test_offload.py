@@ -144,16 +144,19 @@ def test_tensors_in_flight_are_predicted(reentrant, monkeypatch):
         return Checkpointed(reentrant).cuda(), torch.randn(2**13, 16, device="cuda")
 
     def build():
+        others.append(torch.cuda.memory_reserved())  # of earlier tests, whose free parts may serve this one
         model, x = make()
         lean = fxmem.transform(model, plan=plan)
         return lambda: (lean.zero_grad(), lean(x).backward())
 
+    others = []
     plan = fxmem.plan(*make(), budget="min", config=offloading(64 * MIB), optimizer=None)
     report = fxmem.analyze(fxmem.transform(make()[0], plan=plan), make()[1], optimizer=None)
-    predicted = report.peak_bytes, report.reserved_bytes
+    allocated, reserved = report.peak_bytes, report.reserved_bytes
     del report
     peak = true_peak(build, "cuda")
-    assert (peak, torch.cuda.max_memory_reserved()) == pytest.approx(predicted, rel=0.02)
+    assert peak == pytest.approx(allocated, rel=0.02)
+    assert reserved <= torch.cuda.max_memory_reserved() <= reserved + others[0]
     assert plan.host_bytes and peak < 0.7 * plan.baseline_peak_bytes
 
 
