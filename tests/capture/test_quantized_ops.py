@@ -21,6 +21,7 @@ def gradients(model, batch):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "double", "int8", "torchao"])
+@pytest.mark.slow(after=1)
 def test_the_peak_is_that_of_a_real_run_and_the_model_stays_as_it_was(folder, kind):
     # The meter sees a copy being made, but no mapped file. Each copy holds 4-bit scales twice.
     model, batch = copy.deepcopy(adapted(loaded(folder, kind))), tokens()
@@ -63,6 +64,7 @@ def test_a_transformed_model_recomputes_and_has_eagers_gradients(folder, kind, c
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.slow
 def test_fit_and_optimize_work_after_kbit_preparation(folder):
     base = peft.prepare_model_for_kbit_training(loaded(folder, "nf4", torch.bfloat16), False)
     model, batch = adapted(base), tokens(4, 64)

@@ -152,6 +152,7 @@ def language_model(kind):
     ],
     ids=["sampling", "beams", "no cache", "static cache", "sliding window"],
 )
+@pytest.mark.slow(after=1)
 def test_generation_meets_its_full_cache(kind, keywords):
     prompts = torch.randint(1, 64, (32, 4))
     mask = (torch.arange(4) >= torch.arange(32)[:, None] % 2).long()

@@ -34,6 +34,7 @@ def as_json(capsys):
     return run
 
 
+@pytest.mark.slow
 def test_qlora_is_the_step_of_a_stock_sft_trainer(as_json, tmp_path):
     model = fxmem.build_model(".", quantization="nf4")
     keywords = {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")}

@@ -16,6 +16,7 @@ def test_single_layers_are_exact_to_the_byte(case):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow(after=1)
 def test_whole_models_are_within_their_targets_and_under_the_bound(name):
     (case,) = (case for case in CASES if case["name"] == name)
     assert [(found.quantity, found.error) for found in compare(case) if not found.holds] == []

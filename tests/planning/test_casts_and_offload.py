@@ -39,6 +39,7 @@ def test_no_mode_turns_casts_on_and_a_request_is_honoured_on_the_cpu():
     assert Casts.of(asked.recipe) == Casts(torch.bfloat16)
 
 
+@pytest.mark.slow
 def test_offloading_goes_below_recomputation_within_the_hosts_limit():
     model, x = big_stack(batch=16384)
     step = {"device": "A100-40GB", "budget": "min"}
@@ -53,6 +54,7 @@ def test_offloading_goes_below_recomputation_within_the_hosts_limit():
     assert (report.peak_bytes, report.host_bytes) == (plans[2].peak_bytes, plans[2].host_bytes)
 
 
+@pytest.mark.slow
 def test_the_link_decides_between_offloading_and_recomputing():
     model, x = big_stack(batch=16384)
     for link, offloads in ((1e9, False), (1e13, True)):
@@ -119,6 +121,7 @@ def test_a_live_process_group_shares_the_default_limit(no_launcher):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_a_plan_offloads_only_its_ranks_share(monkeypatch, no_launcher):
     monkeypatch.setattr(host_limit, "host_memory_bytes", lambda: 8192 * MIB)
     model, x = big_stack(batch=16384)

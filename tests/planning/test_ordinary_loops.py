@@ -46,6 +46,7 @@ def own_step(original, model, batch, optimizer):
 
 
 @pytest.mark.parametrize("way", ["closure", "method", "step", "after a run"])
+@pytest.mark.slow(after=1)
 def test_a_loss_may_read_what_forward_left_on_the_original_model(way):
     model = Penalized(nn.Sequential(*(Penalized(mlp()) for _ in range(3))))
     eager = copy.deepcopy(model)

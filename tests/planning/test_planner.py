@@ -91,6 +91,7 @@ def test_a_peak_in_the_optimizer_gets_no_region_and_an_explanation():
     assert any("optimizer's step" in warning for warning in plan.warnings)
 
 
+@pytest.mark.slow
 def test_an_impossible_budget_names_what_can_be_met():
     model, x = stack()
     step = {"loss": F.mse_loss, "target": torch.randn_like(x), "device": "cpu"}
@@ -115,6 +116,7 @@ def test_the_three_modes():
         fxmem.plan(model, x, budget="40%", config=Config(mode="conservative"), device="cpu")
 
 
+@pytest.mark.slow
 def test_a_named_card_is_the_target_when_there_is_no_budget():
     with torch.device("meta"):
         model, x = stack(depth=6, width=1024, batch=65536)
@@ -215,6 +217,7 @@ def test_requests_that_cannot_be_honoured(cause, keywords):
         fxmem.transform(stack()[0], **keywords)
 
 
+@pytest.mark.slow
 def test_a_model_that_checks_values_of_its_weights_is_planned_and_advised_on():
     class Checked(nn.Module):
         def __init__(self):
@@ -238,6 +241,7 @@ def test_a_model_that_checks_values_of_its_weights_is_planned_and_advised_on():
     assert "checkpointing" in fxmem.analyze(model, batch, device="cpu").advice
 
 
+@pytest.mark.slow
 def test_a_budget_for_a_padded_example_holds_for_a_batch_with_no_padding(caplog):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2, "vocab_size": 32}

@@ -43,6 +43,7 @@ def sites(model, x, recomputed):
 
 
 @pytest.mark.parametrize("budget", [None, "80%", "min"])
+@pytest.mark.slow(after=1)
 def test_operations_keep_their_module_and_line_in_generated_code_and_when_repeated(budget):
     model, x = nn.Sequential(*(Block() for _ in range(4))), torch.randn(2048, 16)
     lean = fxmem.transform(model, x, budget=budget) if budget else fxmem.transform(model)

@@ -282,6 +282,7 @@ def test_a_save_that_fails_leaves_the_file_as_it_was(report, tmp_path, name, key
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "mine")]
 
 
+@pytest.mark.slow
 def test_analysing_needs_none_of_the_drawing_libraries(tmp_path):
     script = """
 import sys

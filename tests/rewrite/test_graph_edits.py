@@ -233,6 +233,7 @@ def test_an_edited_call_of_the_own_forward_takes_all_of_its_arguments():
 
 
 @every_kind
+@pytest.mark.slow(after=1)
 def test_an_edit_inside_a_region_reaches_that_module_alone_and_is_recomputed(kind):
     lean, reference = KINDS[kind]()
     held = held_bytes(copy.deepcopy(lean), X)
@@ -493,6 +494,7 @@ def test_a_partitioner_may_move_any_node_into_a_submodule(options):
         assert torch.equal(seeded(model.eval(), X), seeded(reference.eval(), X))
 
 
+@pytest.mark.slow
 def test_labels_that_were_the_examples_ids_have_a_placeholder_of_their_own():
     model, inputs = architectures.llama()
     ids = inputs["input_ids"]
@@ -560,6 +562,7 @@ def test_shapes_show_after_shape_propagation():
 
 
 @pytest.mark.parametrize("kind", ["traced", "traced with casts"])
+@pytest.mark.slow(after=1)
 def test_an_edited_model_compiles(kind):
     lean, reference = KINDS[kind]()
     compiled = torch.compile(doubled(lean).eval(), backend="eager", fullgraph=kind == "traced")

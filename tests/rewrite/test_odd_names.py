@@ -52,6 +52,7 @@ def test_a_name_stays_text_in_generated_code(name):
     assert torch.equal(fx.Interpreter(lean).run(*batch.values()), model(**batch))
 
 
+@pytest.mark.slow
 def test_planning_and_reports_take_any_name(tmp_path):
     class Drawing(Odd):
         def forward(self, **given):

@@ -283,6 +283,7 @@ class Masked(nn.Module):
         return x.sum()
 
 
+@pytest.mark.slow
 def test_kinds_of_call_that_alternate_are_planned_for_and_traced_once(plannings, monkeypatch, caplog):
     model, x, mask = fxmem.wrap(Masked(), budget="80%"), torch.randn(ROWS, 8), torch.ones(2, 4)
     batches = [{"x": x, "attention_mask": mask}, {"x": x, "attention_mask": mask.tril()}, {"x": x}]

@@ -87,6 +87,7 @@ def test_a_gpus_allocator_keeps_to_the_plan(config, rows, width, gpu, monkeypatc
 
 
 @pytest.mark.parametrize("config", [None, LOWEST, HALF], ids=["pieces", "in backward", "float16"])
+@pytest.mark.slow(after=1)
 def test_analyze_inside_the_block_predicts_the_step_on_the_cpu_and_on_a_card(config):
     model, (inputs, target) = mlp(384, 2), batch(4, 384)
     optimizer, step = adamw(model), {"loss": F.cross_entropy, "target": target}
@@ -101,6 +102,7 @@ def test_analyze_inside_the_block_predicts_the_step_on_the_cpu_and_on_a_card(con
     assert predicted == handle.plan.peak_bytes < handle.plan.baseline_peak_bytes == plain
 
 
+@pytest.mark.slow
 def test_analyze_before_the_first_batch_sees_its_plan_and_does_not_settle_it():
     model, (inputs, target) = mlp(), batch(512)
     optimizer = adamw(model)
@@ -210,6 +212,7 @@ def test_copies_and_saved_files_made_inside_the_block_are_of_the_plain_model():
         turn(twin, its_optimizer, inputs, target)
 
 
+@pytest.mark.slow
 def test_an_inner_block_takes_over_and_hands_back():
     def loop(model, optimizer):
         steps(1, 256)(model, optimizer)

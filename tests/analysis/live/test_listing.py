@@ -38,6 +38,7 @@ def allocated(profiler):
     return sum(event.nbytes() for event in events if event.name() == "[memory]")
 
 
+@pytest.mark.slow
 def test_all_that_an_adam_epoch_leaves_is_explained():
     def epoch():
         for _ in range(3):
@@ -97,6 +98,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.slow
 def test_random_graphs_are_listed_to_the_byte_of_the_allocator():
     chance, before = random.Random(0), fxmem.live_tensors()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -145,6 +147,7 @@ class Slotted:
     __slots__ = ("empty", "kept")
 
 
+@pytest.mark.slow
 def test_other_tensors_are_named_by_what_holds_them(monkeypatch):
     def fail():
         batch = torch.ones(7)

@@ -207,6 +207,7 @@ def test_checkpointing_that_does_nothing():
 
 
 @pytest.mark.parametrize("start", ["eval", "sample", "train"])
+@pytest.mark.slow(after=1)
 def test_a_budget_holds_in_eval_mode_where_the_models_checkpointing_is_off(start):
     x = torch.randn(4096, 64)
     budget = fxmem.analyze(Checkpointed(), x, device="cpu").peak_bytes + 3 * 2**19

@@ -30,6 +30,7 @@ def llama(attention, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("attention", ["flash_attention_2", "flex_attention"])
+@pytest.mark.slow(after=1)
 def test_transformers_needs_no_more_than_with_sdpas_flash_kernel(attention, batch):
     sdpa = fxmem.analyze(llama("sdpa"), BATCHES["full"], device=GPU)
     report = fxmem.analyze(llama(attention), BATCHES[batch], device=GPU)

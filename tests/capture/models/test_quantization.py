@@ -60,6 +60,7 @@ def test_backward_keeps_no_dense_copy_and_the_report_says_what_is_not_known(step
     assert any("awq weights" in line and "is not known" in line for line in report.warnings)
 
 
+@pytest.mark.slow
 def test_a_packed_model_is_planned():
     model = fxmem.build_model(llama(num_hidden_layers=2), quantization=transformers.GPTQConfig(4), lora=2)
     assert fxmem.plan(model, tokens(8, 32), budget="85%", device="cpu").regions

@@ -133,6 +133,7 @@ def test_products_read_weights_only_while_they_are_gathered():
     assert all(storage.nbytes == LAYER and lives[storage].covers(index) for index, storage in reads)
 
 
+@pytest.mark.slow
 def test_units_are_the_blocks_or_what_is_named():
     default = language(FSDP(2))
     assert warns(default, "2 x Block and the root")
@@ -222,6 +223,7 @@ def test_activations_cannot_reuse_the_blocks_of_sharded_gradients():
     assert report.reserved_bytes > report.peak_bytes - report.breakdown["gradients"] + shards
 
 
+@pytest.mark.slow
 def test_a_plan_keeps_its_regions_inside_the_units():
     model, tokens = Transformer(depth=3, vocabulary=8), torch.zeros(4, 128, dtype=torch.long)
     step = {"loss": token_loss, "target": tokens, "device": "cpu", "parallel": FSDP(4)}

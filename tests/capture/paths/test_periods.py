@@ -367,6 +367,7 @@ class Tasks(nn.Module):
         return self.heads[task](self.body(x)).square().mean()
 
 
+@pytest.mark.slow
 def test_parameters_that_another_batch_may_reach_are_in_the_bound_and_the_budget():
     def start(plan=None):
         model, x = Tasks() if plan is None else fxmem.transform(Tasks(), plan=plan), torch.randn(512, WIDTH)

@@ -114,6 +114,7 @@ def test_a_step_that_does_not_fit_learns_how_many_cards_it_needs(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*CUDA")
+@pytest.mark.slow
 def test_weights_too_large_for_a_card_are_sharded_and_remedies_are_combined(tmp_path):
     def make(width=8):
         block = lambda: nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))  # noqa: E731
@@ -148,6 +149,7 @@ def test_a_step_whose_reserve_alone_is_too_large_gets_expandable_segments():
     assert first.fits and first.gives_up == "nothing" and first.peak_bytes == roomy.peak_bytes
 
 
+@pytest.mark.slow
 def test_a_step_of_ones_own():
     def step(model, batch, optimizer):
         output = model(**batch)

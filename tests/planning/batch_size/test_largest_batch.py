@@ -67,6 +67,7 @@ def test_a_few_large_samples_take_at_most_three_analyses_beside_the_examples(see
     assert len(caplog.records) <= 3 + seed % 2
 
 
+@pytest.mark.slow
 def test_the_transform_takes_a_larger_batch_and_really_keeps_the_budget():
     model, (x, step) = stack(), data(8)
     found = fxmem.fit(model, x, budget="4MiB", config=fxmem.Config(), device="cpu", **step)
@@ -76,6 +77,7 @@ def test_the_transform_takes_a_larger_batch_and_really_keeps_the_budget():
     assert fxmem.measure(lean, x, device="cpu", **step).peak_bytes <= 4 * 2**20 + SCALARS
 
 
+@pytest.mark.slow
 def test_without_a_config_the_transform_is_searched_later_and_no_weight_is_held():
     model, (x, step) = stack(), data(8)
     found, weight = fxmem.fit(model, x, budget="4MiB", device="cpu", **step), weakref.ref(model[0][0].weight)
@@ -119,6 +121,7 @@ def test_a_card_is_filled_without_making_a_batch_that_large():
     assert found.batch_size > 500_000 and fits(found.batch_size) and not fits(int(found.batch_size * 1.02))
 
 
+@pytest.mark.slow
 def test_the_longest_sequence_stops_at_the_budget_or_at_the_positions():
     model = gpt2()
     budget = fxmem.analyze(model, tokens(2, 131), device="cpu").peak_bytes

@@ -124,6 +124,7 @@ def _with_other_weights(model, x):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("budget", [None, "min"])
 @pytest.mark.parametrize("call", [_vmapped, _with_tangent, _with_other_weights])
+@pytest.mark.slow(after=1)
 def test_backward_may_come_after_a_transform_has_ended(call, budget):
     model, x = Stack(), batches(size=256)[0]
     rewritten = fxmem.transform(model, x, budget=budget, device="cpu") if budget else blockwise(model)

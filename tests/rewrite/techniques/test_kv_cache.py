@@ -52,6 +52,7 @@ def test_other_lengths_and_padded_batches_train_alike_and_save(make, rewrite):
 
 
 @in_each_way
+@pytest.mark.slow(after=1)
 def test_a_cache_that_was_asked_for_is_filled_once(make, rewrite):
     batch = tokens(padded=True) | {"use_cache": True}
     rewritten, _ = check(make()[0], [batch] * 2, rewrite)
@@ -73,6 +74,7 @@ def test_hidden_states_and_attentions_come_once_and_the_saving_stays(make, rewri
 
 
 @in_each_way
+@pytest.mark.slow(after=1)
 def test_it_saves_and_loads_as_the_original_does(make, rewrite, tmp_path):
     model, inputs = make()
     rewritten = rewrite(model)
@@ -169,6 +171,7 @@ def test_an_outer_module_gets_the_cache_that_it_asks_for_or_an_error():
     assert torch.equal(blockwise(model)(ids), model(ids))
 
 
+@pytest.mark.slow
 def test_a_wrapped_model_never_trains_without_its_prompt():
     model, ids = llama()[0], tokens(8, 64)["input_ids"]
     fxmem.wrap(model, budget="min")

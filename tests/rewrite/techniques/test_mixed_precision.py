@@ -70,6 +70,7 @@ def test_the_graph_shows_the_casts_and_runs_as_the_model_does():
 
 
 @pytest.mark.parametrize("make", [architectures.llama, architectures.t5, architectures.resnet])
+@pytest.mark.slow(after=1)
 def test_regions_do_not_change_what_casts_compute(make, caplog):
     model, inputs = make()
     found = look(model, inputs, torch.bfloat16)

@@ -225,6 +225,7 @@ def test_a_head_of_ones_own_gets_the_backbones_result_with_and_without_a_cache(g
     assert calls == [True, False]
 
 
+@pytest.mark.slow
 def test_a_plan_under_a_budget_has_the_graph_and_keeps_its_peak_under_autocast(graph_calls):
     model, batch = causal("llama"), masked(4, 48, True)
     step = {"device": "cpu", "autocast": torch.bfloat16}

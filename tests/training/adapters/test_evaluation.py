@@ -200,6 +200,7 @@ def test_a_wrapped_trainer_moves_predictions_to_the_host_and_computes_the_same(d
     assert fxmem.detach(trainer).args.eval_accumulation_steps is None
 
 
+@pytest.mark.slow
 def test_a_wrapped_trainer_names_the_evaluation_batch_that_fits(tmp_path):
     def make(size):
         return evaluated(tmp_path, per_device_eval_batch_size=size, prediction_loss_only=True)

@@ -55,6 +55,7 @@ def peak(trainer, **step):
     ],
     ids=["Trainer", "SFT", "DPO", "DPO with LoRA", "Trainer with other arguments"],
 )
+@pytest.mark.slow(after=1)
 def test_the_peak_is_that_of_a_real_run(kind, settings, tmp_path):
     report = fxmem.analyze(trainer_of(kind, tmp_path, **settings()))
     trainer, true = trained(lambda: trainer_of(kind, tmp_path, **settings()))
@@ -152,6 +153,7 @@ def test_other_arguments_give_the_step_of_a_trainer_made_with_them(tmp_path):
     assert predict(changed).peak_bytes == pytest.approx(expected, abs=20_000)
 
 
+@pytest.mark.slow
 def test_fit_finds_the_largest_batch_that_really_fits(tmp_path):
     def make(size):
         return trainer_of("plain", tmp_path, (30,) * 12, llama(**ONE_LAYER), per_device_train_batch_size=size)
@@ -203,6 +205,7 @@ def test_wrap_holds_the_budget_from_the_first_step_with_eagers_weights(kind, wei
     assert vars(fxmem.detach(trainer)).keys() == vars(plain).keys()
 
 
+@pytest.mark.slow
 def test_the_budget_holds_for_a_batch_that_has_no_padding(tmp_path, caplog):
     def make():
         settings = {"per_device_train_batch_size": 2, "train_sampling_strategy": "sequential", "optim": "sgd"}
@@ -260,6 +263,7 @@ def test_a_stream_is_taken_to_reach_max_length(tmp_path):
     assert "max_length=64" in report.warnings[0]
 
 
+@pytest.mark.slow
 def test_grpo_counts_the_cache_of_the_last_token_and_calls_no_reward_function(tmp_path):
     def make(**keywords):
         model = llama(hidden_size=64, intermediate_size=16, num_hidden_layers=1, head_dim=512)

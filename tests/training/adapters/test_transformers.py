@@ -89,6 +89,7 @@ def test_lora_from_model_init_trains_alike(tmp_path):
     assert_same_weights(trainer, plain)
 
 
+@pytest.mark.slow
 def test_under_bf16_the_plan_is_the_true_peak_and_copies_and_detach_keep_the_autocast(tmp_path):
     trainers = []
 
@@ -113,6 +114,7 @@ def test_under_bf16_the_plan_is_the_true_peak_and_copies_and_detach_keep_the_aut
     assert torch.equal(twin(tokens).logits, expected)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_its_own_loss_keeps_its_logits(tmp_path):
     class Penalizing(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):

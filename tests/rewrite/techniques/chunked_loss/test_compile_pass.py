@@ -87,6 +87,7 @@ def test_logits_that_are_needed_are_made_with_a_warning(finish, reason):
     assert reason in warning
 
 
+@pytest.mark.slow
 def test_tied_weights_and_sizes_that_vary():
     batches = [tokens(), tokens(5, 7), tokens(3, 11)]
     assert outcome(Model(depth=0, tied=True), batches=batches) == (False, [])
@@ -107,6 +108,7 @@ class OwnProduct(Model):
 @pytest.mark.parametrize(
     ("build", "head"), [(lambda: ending_with(broken), "head"), (lambda: OwnProduct(depth=0), "")]
 )
+@pytest.mark.slow(after=1)
 def test_a_model_with_a_graph_break_of_its_own_stays_chunked(build, head):
     found = outcome(build(), lambda model: chunked(model, head), lambda m: compiled(m, fullgraph=False))
     assert found == (False, [])

@@ -264,6 +264,7 @@ def test_a_loss_installed_in_place_goes_with_its_forwards():
 
 
 @pytest.mark.parametrize("example", [None, tokens(4, 64)])
+@pytest.mark.slow(after=1)
 def test_the_config_turns_it_on_in_transform_and_optimize(example):
     model, inputs, config = Gpt(4000), tokens(4, 64), fxmem.Config(mode="aggressive")
     reference, before = copy.deepcopy(model), [set(vars(module)) for module in model.modules()]
