@@ -74,7 +74,7 @@ class Placement(TorchFunctionMode):
             Tensor.type: self._type,
             Tensor.pin_memory: lambda function, args, kwargs: args[0],  # host memory is not counted
             Tensor.is_pinned: lambda function, args, kwargs: False,
-            torch.device: lambda function, args, kwargs: function(*args, **kwargs),
+            torch.device: _named_device,
             private.PARSE_TO: lambda function, args, kwargs: function(*args, **kwargs),
             **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), self._from_data),
             **dict.fromkeys((Tensor.new_tensor, Tensor.new), self._from_data_like),
@@ -202,3 +202,8 @@ def cuda_placement(recorder: Recorder, device: torch.device, has_real: bool) -> 
             stack.enter_context(real.in_custom_functions())
         stack.enter_context(mode)
         yield
+
+
+def _named_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A bare index is a GPU's, also where torch was built without CUDA."""
+    return function("cuda", *args) if len(args) == 1 and type(args[0]) is int else function(*args, **kwargs)
