@@ -23,15 +23,14 @@ from fxmem.rewrite.state.arg_spec import tensors_in
 from fxmem.rewrite.state.hooks import is_sharded
 from fxmem.rewrite.techniques.base import Call, Wrapper
 from fxmem.rewrite.techniques.chunked_loss import compile_pass as compiling
-from fxmem.rewrite.techniques.chunked_loss.lazy_logits import (
+from fxmem.rewrite.techniques.chunked_loss.deferral import (
     Deferral,
-    DeferredLogits,
     DeferredOp,
     Listener,
     in_a_checkpoint,
     ordinary_tensors,
-    write_back,
 )
+from fxmem.rewrite.techniques.chunked_loss.lazy_logits import DeferredLogits, project, take_over, write_back
 from fxmem.rewrite.techniques.chunked_loss.rules import PRODUCTS, Logits, is_projection
 
 logger = logging.getLogger("fxmem")
@@ -136,7 +135,7 @@ class LossSite(Wrapper, Listener):
                 return call.make("the model runs inside a checkpoint")
             if self.findings is not None:
                 self.findings.left.append(_shape(call.logits))
-            return outside.take_over(call, done)
+            return take_over(outside, call, done)
 
         def unless_unmade(tensor: DeferredLogits) -> torch.Tensor | None:
             return tensor if tensor.holder[0].deferral.has_left else tensor.holder[0].real
@@ -251,7 +250,7 @@ class _Projections(TorchFunctionMode):
         logits = None if "out" in kwargs else PRODUCTS[function](*args, **kwargs)
         if logits and (has_gradient or (self.site.in_every_call and self.site.is_worth_deferring(logits))):
             with ordinary_tensors():
-                return self.deferral.project(function, *self.deferral.own((args, kwargs)))
+                return project(self.deferral, function, *self.deferral.own((args, kwargs)))
         return function(*args, **kwargs)
 
 
