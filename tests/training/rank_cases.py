@@ -5,9 +5,9 @@ import copy
 import faulthandler
 import functools
 import json
-import math
 import runpy
 import sys
+import time
 import traceback
 from pathlib import Path
 from unittest import mock
@@ -343,10 +343,31 @@ def split_layers_give_the_plain_gradients_though_ranks_differ_in_their_regions()
     assert not warnings
 
 
+def peak_of_the_worst_rank(step):
+    """The profiler misses releases on gloo's threads, so they get time to let go before each wait."""
+    from benchmarks.meter import peak_and_remainder
+
+    wait = torch.ops._c10d_functional.wait_tensor
+
+    def wait_later(seconds, tensor):
+        dist.barrier()
+        time.sleep(seconds)
+        return wait(tensor)
+
+    for seconds in (0.002, 0.005, 0.01, 0.02, 0.05, 0.1):
+        with mock.patch.object(
+            torch.ops._c10d_functional, "wait_tensor", functools.partial(wait_later, seconds)
+        ):
+            figures = torch.tensor(peak_and_remainder(lambda: step))
+        dist.all_reduce(figures, dist.ReduceOp.MAX)
+        peak, missed = figures.tolist()
+        if not missed:
+            return peak
+    pytest.fail(f"The profiler missed the release of {missed} bytes.")
+
+
 @case
 def optimize_finds_split_layers_and_keeps_its_budget():
-    from benchmarks.meter import true_peak
-
     model, batch = Model(depth=3), tokens(16, 64)
     plain, model = (split(each, sequence=True) for each in (copy.deepcopy(model), model))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
@@ -362,13 +383,8 @@ def optimize_finds_split_layers_and_keeps_its_budget():
         torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
         optimizer.step()
         optimizer.zero_grad()
-        peaks = torch.tensor([math.inf, math.inf])
-        for _ in range(20):  # the profiler may miss a release on gloo's threads
-            peaks[dist.get_rank()] = true_peak(lambda: step)
-            dist.all_reduce(peaks, dist.ReduceOp.MIN)
-            if peaks.max() <= handle.plan.peak_bytes:
-                break
-    assert 0.97 * handle.plan.peak_bytes < peaks.max() <= handle.plan.peak_bytes
+        peak = peak_of_the_worst_rank(step)
+    assert 0.97 * handle.plan.peak_bytes < peak <= handle.plan.peak_bytes
     assert handle.plan.peak_bytes < 0.95 * handle.plan.baseline_peak_bytes
 
 
