@@ -30,6 +30,11 @@ class Look(NamedTuple):
         return tuple(each[1] for each in self.kind if type(each[1]) is bool)
 
 
+def autocast_now() -> torch.dtype | None:
+    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def by_name(module: nn.Module, args: Any, kwargs: Any) -> dict[Any, Any]:
     names = positional_names(type(module).forward)
     if not kwargs and len(args) <= len(names):

@@ -2,66 +2,39 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import threading
 import weakref
-from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
 from fxmem._torch import autograd
-from fxmem._utils.units import format_bytes
-from fxmem.budgets import Budget
-from fxmem.capture.assumed_loss import AssumedLoss
 from fxmem.capture.parallel import live_parallel
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
-from fxmem.capture.train_loop import as_call
 from fxmem.errors import BudgetError, CaptureError
-from fxmem.planning.planner import unplanned_recipe
-from fxmem.planning.recapture import prove
-from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import DECLINES, Forward
-from fxmem.rewrite.techniques.mixed_precision import Casts
-from fxmem.step import Step
-from fxmem.training import example_inputs, planning_copy
-from fxmem.training.joint_plan import Arrangement
 from fxmem.training.loop.call_log import CallLog
-from fxmem.training.loop.calls import Look, by_name, look_at
-from fxmem.training.loop.checks import Checks
+from fxmem.training.loop.calls import Look, autocast_now, by_name, look_at
+from fxmem.training.loop.described import DescribedSteps
+from fxmem.training.loop.joining import Joining
 from fxmem.training.loop.rounds import Call
 from fxmem.training.managed_model import ONLY_BLOCKS
 from fxmem.training.model_patch import FAILED, RUNNING, Outdated, Watcher
 from fxmem.training.optimizer.backward_roots import ENTRY
-from fxmem.training.planning_copy import device_of, networks_of
-from fxmem.training.replan import GROWTH, Coverage, Weights, elements_of, is_covered
+from fxmem.training.replan import is_covered
 
 _ACCUMULATES = (
     "A forward pass met gradients that were still there, which the figures leave out. If the loop "
     "accumulates, or zeroes them only after the forward pass, pass accumulation=2."
 )
-_ESTIMATED = "The code between calls was estimated. Pass sample_input= and step= for an exact figure."
 _MOST_RETRIES = 4  # of calls whose outermost graph declines them. Two make it run its own forward.
-
-
-class _Last(threading.local):
-    scope: weakref.ref[LoopScope] | None = None  # the one whose network this thread called last
-
-
-_last = _Last()
 _following: weakref.WeakSet[LoopScope] = weakref.WeakSet()  # those that see each backward
 
 
-class LoopScope(Checks):
+class LoopScope(DescribedSteps, Joining):
     """A loop of single calls is planned for call by call, and any other by the rounds in its log."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._blocks: Recipe | None = None
-        self._was_called = False
-        self._above_blocks: Arrangement | None = None  # a sample's, if every block as a region takes less
-        self.is_described = False  # the calls that run now are those of `plan_described`
         self._running: tuple[Any, ...] = ()
         self._steady: tuple[Any, ...] | None = None  # the `_state` after the last call of a plain loop
         super().__init__(*args, **kwargs)
@@ -78,92 +51,6 @@ class LoopScope(Checks):
     def _suspend(self, quietly: bool) -> None:
         self._keep_log(None)
         super()._suspend(quietly)
-
-    def _forget_the_loop(self) -> None:
-        self._blocks = None
-        if self._log is not None:
-            self._log.unlearn(())
-
-    def _retrace(self) -> None:
-        super()._retrace()
-        self._blocks, modules = None, set(self.model.modules())
-        if (log := self._log) is not None:
-            whole = [r for r in log.rounds if all(e.module() in modules for e in r if isinstance(e, Call))]
-            if len(whole) < len(log.rounds):
-                log.unlearn(tuple(whole))
-
-    def _is_settling(self) -> bool:
-        return bool(self._sampled) and self._log is not None and self._log.is_in_first_step
-
-    def _distrust(self) -> None:
-        super()._distrust()
-        self._growth = Coverage(self._has_limit)  # of the rounds' first calls
-        self._described: dict[Hashable, list[tuple[example_inputs.Shapes, Arrangement]]] = {}
-
-    def plan_described(
-        self, network: nn.Module, kind: Hashable, batch: Any, describe: Callable[[Step], tuple[Step, Step]]
-    ) -> None:
-        """Have a plan for a step on one network. `describe` gives the step, and one call of it."""
-        if stepper := self._stepper():
-            stepper.before_forward()
-        self._settle()
-        self._review("forward")
-        shapes, has_limit = example_inputs.shapes_of(batch), self._has_limit
-        count = max(self._options.accumulation, 1 + any(each.have_gradients() for each in self._gradients))
-        kind = (kind, count, _autocast_now(), self._hook_count) if has_limit else ()
-        known = self._described.get(kind, [])
-        found = next((a for its, a in known if not has_limit or is_covered(shapes, its, a.resizes)), None)
-        if found is None:
-            options = dataclasses.replace(self._options, step=None, accumulation=count)
-            options = planning_copy.as_it_runs(self.model, options)
-            with contextlib.nullcontext() if has_limit else contextlib.suppress(CaptureError):
-                found = self._arrange_described(*describe(Step(network, None, options, self._card(batch))))
-            if found is None:
-                return self._run_on_blocks()
-            described = {**self._described, kind: [*known, (shapes, found)]}
-            self._distrust()
-            self.arrangement, self._weights, self._is_share_open = found, Weights(self.model), False
-            self._described = described
-        self._follow(found, "forward")
-
-    def _arrange_described(self, whole: Step, call: Step) -> Arrangement:
-        """The planner sees no regions in calls that backward makes, so they are found in a plain call."""
-        position, budget = networks_of(self.model).index(whole.model), self._budget_now()
-        run: Any = whole.options.step
-        dtype = call.options.autocast
-
-        def arranged(step: Step, budget: Budget | None, present: Arrangement | None) -> Arrangement:
-            subject = planning_copy.of_example(self.model, step.example_input, step.options)
-            return self._arrange(dataclasses.replace(subject, keeps_mode=True), budget, present)
-
-        def once(networks: Any, example: Any, _: Any) -> None:
-            args, kwargs = as_call(example[0])
-            with torch.autocast("cpu" if whole.card is None else "cuda", dtype, enabled=dtype is not None):
-                AssumedLoss()(networks[position](*args, **kwargs)).backward()
-
-        if self._is_list:
-            whole = whole.replace(step=lambda networks, *rest: run(networks[position], *rest))
-            call = call.replace(
-                example_input=(call.example_input,),
-                step=once,
-                loss=None,
-                target=None,
-                accumulation=1,
-                autocast=None,
-            )
-        if not self._has_limit:
-            return arranged(whole, None, arranged(call, budget, None))
-        with contextlib.suppress(BudgetError):
-            return arranged(whole, budget, self.arrangement)
-        lowest = arranged(call, Budget(), None)
-        with contextlib.suppress(BudgetError):
-            return arranged(whole, budget, lowest)
-        needed = arranged(whole, None, lowest).plan.upper_bound_bytes
-        raise BudgetError(
-            f"The budget is below the lowest peak found with gradient caching, {format_bytes(needed)}. Try a "
-            "smaller micro_batch=, or a smaller batch if the loss on all of its samples takes that much.",
-            needed,
-        )
 
     def _keep_log(self, log: CallLog | None) -> None:
         self._log = log
@@ -245,7 +132,7 @@ class LoopScope(Checks):
         """Plan for a call, if it needs that. Say whether the log has it."""
         entry, batch = self._called_entry, self._run.batch if self._run and self._run.is_followed else None
         own = by_name(module, args, kwargs) if entry == "forward" else (args, kwargs)
-        look, autocast = look_at(own if batch is None else batch), _autocast_now()
+        look, autocast = look_at(own if batch is None else batch), autocast_now()
         if log is not None and log.is_empty:
             if torch.is_grad_enabled():
                 self._watch_round()
@@ -313,79 +200,6 @@ class LoopScope(Checks):
                 elif not self._is_list:
                     self.notes.append(_ACCUMULATES)
 
-    def _run_on_blocks(self) -> None:
-        """Until a round that no plan has seen is over, every block is a region."""
-        self._apply(self._every_block(), "forward")
-
-    def _plan_sample(self, subject: planning_copy.PlanningCopy) -> None:
-        """A sample does not say how many calls come before a backward, so the first round leaves room."""
-        super()._plan_sample(subject)
-        if self._log is None or not self._has_limit or subject.options.step or self.arrangement is None:
-            return
-        blocks, plan = self._every_block(), self.arrangement.plan
-        if blocks.regions and {*map(type, blocks.techniques)} <= {*map(type, plan.recipe.techniques)}:
-            step = Step(subject.model, subject.example, subject.options, self._card(subject.example))
-            with planning_copy.unnoticed(subject), contextlib.suppress(CaptureError):
-                is_lower = prove(step, blocks).upper_bound_bytes < plan.peak_bytes
-                self._above_blocks = self.arrangement if is_lower else None
-
-    def _every_block(self) -> Recipe:
-        if self._blocks is None:
-            subject = planning_copy.of_example(self.model, None, self._options)
-            step = Step(subject.model, None, subject.options, self._card(None))
-            self._blocks, _ = unplanned_recipe(
-                step, self._planning_config(), fit_card=False, scaled_loss=True
-            )
-        return self._blocks
-
-    def _plan_with_room(self, log: CallLog, shapes: example_inputs.Shapes) -> bool:
-        """Plan ahead for batches that grow by little at a time. Say whether that keeps the limit."""
-        known, growth = log.rounds, self._growth
-        is_creeping = growth.last is not None and elements_of(shapes) < GROWTH * elements_of(growth.last)
-        growth.resizes = log.resizes
-        for roomy in growth.ahead_of(shapes) if is_creeping else ():
-            if not log.foresee(True, roomy):
-                break
-            try:
-                self._plan_rounds(log)
-            except (BudgetError, CaptureError):
-                log.unlearn(known)
-                growth.refuse(roomy)
-            else:
-                return True
-        return False
-
-    def _plan_round(self, log: CallLog, shapes: example_inputs.Shapes) -> None:
-        """Plan for the rest of a round, as an earlier one went on."""
-        known = log.rounds
-        if not log.is_covered and known and len(log.events) == 1:
-            has_room, self._growth.last = self._plan_with_room(log, shapes), shapes
-            if has_room:
-                return None
-        for grows in (True, False):
-            if not log.is_covered and not log.foresee(grows):
-                return self._run_on_blocks()
-            try:
-                return self._plan_rounds(log)
-            except (BudgetError, CaptureError) as error:
-                log.unlearn(known)
-                if not grows or isinstance(error, BudgetError):  # else a size grew that is not the batch's
-                    raise
-
-    def _plan_rounds(self, log: CallLog) -> None:
-        if self._planned_rounds is not log.rounds:
-            model, subject = self.model, self._replayed(log.rounds)
-            present = self.arrangement if self._has_limit else None
-            try:
-                found = self._arrange(subject, self._budget_now(), present)
-            except BudgetError as error:
-                raise BudgetError(f"{error}\n  {_ESTIMATED}", error.lowest_peak_bytes) from None
-            self.arrangement, self._weights, self._planned_rounds = found, Weights(model), log.rounds
-            self.coverage, self._kept, self._is_share_open = Coverage(self._has_limit), {}, False
-            log.resizes = found.resizes
-        assert self.arrangement is not None
-        self._follow(self.arrangement, "forward")
-
     def _before_backward(self, log: CallLog) -> None:
         if not self._sampled:
             self._note_gradients()
@@ -430,54 +244,6 @@ class LoopScope(Checks):
                 raise
             self.notes.append(f"{ONLY_BLOCKS} {error}")
             self._failures.append(self.notes[-1])
-
-    def _joined(self) -> LoopScope | None:
-        """Return a new scope for this one's networks and another's, if their calls show them in one loop."""
-        if not self._has_limit or self.policy.scaled or self._options.parallel is not None:
-            return None
-        other, before = _last.scope() if _last.scope else None, self._was_called
-        _last.scope, self._was_called = weakref.ref(self), True
-        if other is self or other is None or other._log is None or not other._is_whole():
-            return None
-        assert self._log is not None
-        if not (before or other._log.is_open()) or device_of(other.model) != device_of(self.model):
-            return None
-        logs = other._log, self._log
-        members = tuple(member for scope in (other, self) for member in scope._members or [scope])
-        for scope in (other, self):
-            if scope._members:
-                scope.stop(quietly=False)
-        budgets = [member._budget for member in members if member._budget is not None]
-        sizes, shares = (
-            [getattr(b, name) for b in budgets if getattr(b, name)] for name in ("nbytes", "share")
-        )
-        first, networks = members[0], [network for member in members for network in networks_of(member.model)]
-        optimizers = [optimizer for member in members for optimizer in member.optimizers]
-        settings = {
-            "device": first._options.device,
-            "accumulation": max(m._options.accumulation for m in members),
-        }
-        joint = LoopScope(
-            networks, optimizers or None, first._planning_config(casts=False), None, None, settings
-        )
-        joint._budget = Budget(nbytes=min(sizes)) if sizes else Budget(share=min(shares)) if shares else None
-        joint._casts = tuple(c for member in members for c in member._casts or [Casts.of(member._recipe)])
-        joint._members, joint._has_limit, joint.name = members, True, first.name
-        joint.notes = list(dict.fromkeys(note for member in members for note in member.notes))
-        joint._watcher.sees_compiled = True
-        joint._distrust()
-        joint.start()
-        assert joint._log is not None
-        joint._log.take_over(logs)
-        for member in members:
-            member.joint = joint
-        _last.scope = weakref.ref(joint)
-        return joint
-
-
-def _autocast_now() -> torch.dtype | None:
-    device = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
 def _run_backward(
