@@ -156,7 +156,7 @@ def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
     with compiling_context(step, guesser) as (run, compiler), run.driver() as driver:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
-        run.turn = install(recorder, lambda: compiler.is_used)
+        run.turn = install(recorder, compiler)
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         driver.step()

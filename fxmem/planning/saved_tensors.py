@@ -154,7 +154,7 @@ def _listen(
     with capture_context(step, guesser) as run, run.driver() as driver:
         recorder = run.recorder
         run.loop.build_optimizer()
-        run.turn = install(recorder, lambda: False)
+        run.turn = install(recorder, None)
         driver.step()
         run.turn = contextlib.nullcontext  # the listener has to hear every block
 

@@ -16,7 +16,7 @@ from fxmem.capture.compiled.unknowns import of_tuning
 from fxmem.capture.cuda.launches import launch
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.tensors.standin import GPU
-from fxmem.graph import NO_SCRATCH, Operation, Site, Storage
+from fxmem.graph import NO_SCRATCH, Site, Storage
 
 __all__ = [
     "Kernel",
@@ -41,7 +41,6 @@ class Running:
 
     recorder: Recorder
     modules: frozenset[str]
-    operations: list[Operation] = dataclasses.field(default_factory=list)  # those of generated code
 
 
 RUNNING: list[Running] = []
@@ -59,7 +58,7 @@ def on_stand_ins(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]
                 return call(args)
         finally:
             recorder.call_stack.refine = None
-            RUNNING[-1].operations += recorder.tracker.operations[first:]
+            recorder.generated.update(recorder.tracker.operations[first:])
             for op in recorder.tracker.operations[first:]:
                 _name(op.writes, op.target.overloadpacket.__name__)
 

@@ -15,7 +15,7 @@ import torch
 from torch import fx, nn
 
 from fxmem._torch import dispatch, flex
-from fxmem._torch.compiler import backend_of, inside, is_forced_eager
+from fxmem._torch.compiler import backend_of, inside, is_forced_eager, settings_of
 from fxmem._utils.progress import Progress
 from fxmem._utils.units import MIB
 from fxmem.capture.blocks import find_blocks
@@ -78,6 +78,9 @@ class Session:
 
     def __init__(self, step: Step, run: CaptureContext) -> None:
         self.is_used = False
+        self.modules: dict[nn.Module, str] = {}  # those whose calls are compiled, and their settings
+        self.traced = 0  # frames
+        self.skipped: set[str] = set()  # the files of ours that ran inside compiled functions
         self._card, self._parallel, self._recorder = step.card, step.options.parallel, run.recorder
         self._gpu = (step.gpus() or [step.named_gpu()])[0] if step.card else None
         self._callbacks: dict[str, Any] = {}
@@ -96,7 +99,10 @@ class Session:
         if code.co_filename.startswith(_OPTIMIZERS) and code.co_name in ("wrapper", "_use_grad", "step"):
             self._recorder.warnings.append(_EAGER_OPTIMIZER)  # Dynamo would make its state out of sight
             return True
-        return code.co_name not in _RELAYS if code.co_filename.startswith(_UNCOMPILED) else None
+        if not code.co_filename.startswith(_UNCOMPILED):
+            return None
+        self.skipped.add(code.co_filename)
+        return code.co_name not in _RELAYS
 
     def switch(self, stay_eager: Callable[[Any], Any], callback: Any) -> Any:
         """Return the callback with which a compiled function turns Dynamo on."""
@@ -127,7 +133,7 @@ class Session:
     @contextlib.contextmanager
     def _at_work(self, task: str) -> Iterator[None]:
         self._progress(f"{task}, after {self._graphs} graphs")
-        self._recorder.busy = True
+        self._recorder.busy, self.traced = True, self.traced + 1
         try:  # the random state that the compiler puts aside is no part of the step
             with for_this_thread(self._recorder.loader, "count", lambda _, state: state):
                 yield
@@ -169,7 +175,7 @@ class Session:
                 "torch.compile finds nothing to compile here, so the step runs eagerly."
             )
         if self._card is not None:
-            unknowns.add_to(recording, self._running.operations, self._settings)
+            unknowns.add_to(recording, self._recorder.generated, self._settings)
 
 
 def calls_to_compile(model: nn.Module, how: bool | Mapping[str, Any] | None) -> dict[str, Any]:
@@ -198,6 +204,13 @@ def compile_in_place(model: nn.Module, how: bool | Mapping[str, Any] | None) -> 
         vars(model.get_submodule(path))[dispatch.CALL_OVERRIDE] = call
 
 
+def _settings(call: Any) -> str:
+    try:
+        return repr(settings_of(call))
+    except Exception:  # it is like no other
+        return repr(call)
+
+
 @contextlib.contextmanager
 def _following() -> Iterator[None]:
     try:
@@ -221,6 +234,8 @@ def compiling_context(step: Step, guesser: Guesser) -> Iterator[tuple[CaptureCon
         session = stack.enter_context(contextlib.closing(Session(step, run)))
         if how is not False:
             stack.enter_context(for_this_thread(*dispatch.dynamo_switch(), session.switch))
+            session.modules = {each: "" for each in model.modules() if inside(each)}
+            session.modules |= {model.get_submodule(path): _settings(call) for path, call in calls.items()}
         for path, call in calls.items():
             module = model.get_submodule(path)
             call = run.recorder.call_stack.watched(module, path, call)

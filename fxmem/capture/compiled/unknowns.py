@@ -23,11 +23,11 @@ def of_tuning(copied: int) -> Scratch:
     return Scratch(unknown=_FLUSH_BYTES + copied, reason=_TUNING)
 
 
-def add_to(recording: Recording, generated: Sequence[Operation], settings: Collection[str]) -> None:
+def add_to(recording: Recording, generated: Collection[Operation], settings: Collection[str]) -> None:
     """Raise the upper bound of a step of which `generated` ran, under those of `SETTINGS` that are on."""
-    if not (ours := set(generated)):
+    if not generated:
         return
-    nodes = [node for node in recording.graph.nodes if operation(node) in ours]
+    nodes = [node for node in recording.graph.nodes if operation(node) in generated]
     for node in nodes:
         op = operation(node)
         if op.target.name().partition(".")[0] not in _MATMULS:
@@ -41,7 +41,7 @@ def add_to(recording: Recording, generated: Sequence[Operation], settings: Colle
         ):
             _allow(op, nbytes, _PADDING)
     if "triton.cudagraphs" in settings:
-        pool = _pool_bytes([operation(node) for node in recording.graph.nodes], ours)
+        pool = _pool_bytes([operation(node) for node in recording.graph.nodes], generated)
         for node in recording.graph.nodes:
             if operation(node).target is not None:
                 _allow(operation(node), pool, _POOL)

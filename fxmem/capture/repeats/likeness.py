@@ -130,6 +130,7 @@ class Surroundings:
     def __init__(self, model: nn.Module, *, is_parallel: bool) -> None:
         self.is_parallel = is_parallel  # torch's hooks inside blocks are then compared like attributes
         self.hooked: set[nn.Module] = set()  # the blocks that are followed inside their own hooks
+        self.compiled: dict[nn.Module, str] = {}  # and with which settings
         self.paths = {module: path for path, module in model.named_modules()}
         self.labels: dict[int, set[str]] = {}
         self._variables: dict[tuple[Any, ...], tuple[list[Any], list[tuple[Any, int]]]] = {}
@@ -251,6 +252,10 @@ class Likeness:
         self._code[type(module)] = None
         self.attributes.append(attributes)
         key += type(module), f"{path}.".removeprefix(self._prefix)
+        if module in self._around.compiled:
+            if self.cache is not None:  # Dynamo would trace what follows the cache
+                raise Incomparable
+            key.append(self._around.compiled[module])
         labels = self._around.labels.get(id(attributes), ())
         for name, item in attributes.items():
             if name in _STANDARD or name.startswith(_FSDP_STATE):
@@ -292,7 +297,7 @@ class Likeness:
         self.key.append(gradient is None or (handle_of(gradient).layout.exact, spread_of(gradient)))
         self.key += spread_of(tensor), gradient_hooks(tensor)
         for name, item in attributes.items():
-            if name not in ("_fxmem", "_local_tensor", "_spec"):
+            if name not in ("_fxmem", "_local_tensor", "_spec", "_dynamo_static_input_type"):
                 self.key.append(name)
                 self._add(item, depth + 1)
 

@@ -155,6 +155,10 @@ class Script:
         tracker.operations += operations
         tracker.last = operations[-1]
         recorder.draws += self.draws
+        if generated := recorder.generated:
+            generated.update(
+                new for new, op in zip(operations, self.operations, strict=True) if op in generated
+            )
         if builder is not None:
             entries += [builder.placeholder(storages[at], layout, ()) for at, layout in self._views]
             start, source = len(entries), entries.__getitem__

@@ -20,9 +20,9 @@ from torch import nn
 
 from fxmem._torch import dispatch
 from fxmem._torch import rewrite as private
-from fxmem._torch.compiler import inside
 from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.switches import read_switches
+from fxmem.capture.compiled.session import Session
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import kv_cache
@@ -40,7 +40,6 @@ from fxmem.capture.repeats.likeness import (
 from fxmem.capture.repeats.script import Mark
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.reachable import ATOMS
-from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.graph import Operation, Phase, Storage
 from fxmem.parallel import FSDP, Mesh
 from fxmem.step import Step
@@ -51,7 +50,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 logger = logging.getLogger("fxmem")
 _T = TypeVar("_T")
-Install = Callable[[Recorder, Callable[[], bool]], Callable[[], contextlib.AbstractContextManager[None]]]
+Install = Callable[[Recorder, Session | None], Callable[[], contextlib.AbstractContextManager[None]]]
 
 
 def stacks_in(module: nn.Module) -> Iterator[list[nn.Module]]:
@@ -80,21 +79,18 @@ def _suits(parallel: Any) -> bool:
 def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> _T:
     """Make a capture in which alike blocks are copied, or else a plain one.
 
-    `record` gets a function to call with its recorder, and with a test of whether it has compiled anything.
+    `record` gets a function to call with its recorder, and with what follows its compiled code, if anything.
     The result surrounds each turn of its loop.
     """
     model, options = step.model, step.options
     stacks = list(stacks_in(model)) if isinstance(model, nn.Module) else []
-    is_compiled = stacks and (
-        options.compile or any(is_compiled_in_place(m) or inside(m) for m in model.modules())
-    )
-    if stacks and not (is_compiled or guesser.real_values or not _suits(options.parallel)):
+    if stacks and not guesser.real_values and _suits(options.parallel):
         forwards: list[Any] = [vars(module).get("forward") for module in model.modules()]
         ours = (each for each in forwards if type(each).__module__.startswith("fxmem."))
         found = (each.likeness() for each in ours if hasattr(each, "likeness"))
         saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
         try:
-            return record(lambda recorder, compiles: Repeats(recorder, compiles, model, stacks).turn)
+            return record(lambda recorder, compiler: Repeats(recorder, compiler, model, stacks).turn)
         except Unlike as reason:
             logger.debug("Every block is run, since %s.", reason)
         for notes, before in saved:
@@ -110,20 +106,25 @@ class Repeats:
     def __init__(
         self,
         recorder: Recorder,
-        compiles: Callable[[], bool],
+        compiler: Session | None,
         model: nn.Module,
         stacks: list[list[nn.Module]],
     ) -> None:
         self._recorder, self._thread = recorder, threading.get_ident()
-        self._compiles = compiles
+        self._compiler = compiler
         self._around = Surroundings(model, is_parallel=recorder.distributed is not None)
         self._copiable: dict[nn.Module, bool] = {}  # of the blocks that are followed
         self._owners: dict[Storage, nn.Module] = {}
         self._books: Books | None = None  # during a turn
         self._groups: list[Group] = []
         self._last_output: Storage | None = None
-        self._is_inside = self.has_intervened = False
+        self._is_inside = self._was_called = self.has_intervened = False
+        compiled = self._around.compiled = compiler.modules if compiler else {}
         for stack in stacks:
+            if compiled and self._around.is_parallel:  # the hooks that are followed would be compiled
+                continue
+            if any(stack[0] in module.modules() for module in compiled if module is not stack[0]):
+                continue
             self._around.hooked.update(filter(_is_unit, stack))
             self._around.labels |= labels_of(stack)
             self._choose(stack)
@@ -193,8 +194,8 @@ class Repeats:
         self._books, self._groups = Books(self._recorder), []
         try:
             yield
-            if self._compiles():
-                raise Unlike("the step compiles")
+            if self._copiable and self._compiles_across_blocks():
+                raise Unlike("the step compiles more than single blocks")
             if any(group.copied for group in self._groups):
                 if tracker.readings != readings:
                     raise Unlike("the step reads how much memory is in use")
@@ -207,8 +208,16 @@ class Repeats:
         finally:
             self._books, self._groups, self._last_output = None, [], None
 
+    def _compiles_across_blocks(self) -> bool:
+        if self._compiler is None or not self._compiler.is_used:
+            return False
+        return self._around.is_parallel or not self._was_called or __file__ in self._compiler.skipped
+
     def _call(self, block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or not self._may_follow(block):
+        if torch.compiler.is_dynamo_compiling():
+            return run(*args, **kwargs)
+        self._was_called = True
+        if not self._may_follow(block):
             return run(*args, **kwargs)
         previous, self._last_output = self._last_output, None
         try:
@@ -295,7 +304,7 @@ class Repeats:
         is_first, storages, settings = not group.run, like.storages(), _settings()
         group.run.append(call)
         like.tensors.clear()  # the block may let go of some
-        labels = call.labels
+        labels, traced = call.labels, self._compiler and self._compiler.traced
         self.has_intervened |= bool(like.labels)
         mark, outside, learnt = Mark(recorder), (recorder.guesser.asked, generators()), like.learnt()
         with contextlib.ExitStack() as stack:
@@ -314,6 +323,8 @@ class Repeats:
                 or outside != (recorder.guesser.asked, generators())
                 or settings != _settings()
                 or labels.have_changed()
+                # Dynamo tells these calls apart, and gives up on a function after a few.
+                or (not is_first and self._compiler and self._compiler.traced != traced)
             ):
                 raise Incomparable
             if is_first:

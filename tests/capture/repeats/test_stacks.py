@@ -335,3 +335,13 @@ def test_a_llama(way):
 def test_sharded_and_split_blocks():
     plan = {"blocks.*.first": "colwise", "blocks.*.second": "rowwise"}
     assert copies_in(Model, X, device="H100", optimizer="sgd", parallel=Mesh(shard=2, tensor=2, tp_plan=plan))
+
+
+def test_compiled_blocks_are_copied_among_their_like():
+    def compile_four(blocks):
+        for block in blocks[:4]:
+            block.compile(backend="aot_eager")
+
+    make, keywords = changed(compile_four, body=BODIES["drops its input"], depth=10), {"optimizer": "sgd"}
+    record_all(Step.parse(make(), X, keywords))  # the compiler's first imports hold frames for longer
+    assert copies_in(make, X, **keywords) == 10
