@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from fxmem.devices.catalogue import Card
-from fxmem.graph import Phase, operation
+from fxmem.graph import Operation, Phase, operation
 from fxmem.parallel import Mesh
 
 # Plans must agree between machines, so these are fixed. Only their ratios matter. They are round figures
@@ -87,29 +87,33 @@ def bubble(mesh: Mesh) -> float:
 
 
 def _cost(node: fx.Node, card: Card | None) -> Cost:
-    effects = operation(node)
+    def call() -> Any:
+        return *fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]), node.meta["val"]
+
+    return cost_of(operation(node), (source.meta["val"] for source in node.all_input_nodes), call, card)
+
+
+def cost_of(
+    effects: Operation, tensors: Iterable[torch.Tensor], call: Callable[[], Any], card: Card | None
+) -> Cost:
+    """Return the cost of an operation that reads `tensors`. `call()` gives arguments, keywords and result."""
     if not (effects.allocates or effects.writes):
         return Cost(0, _CALL_SECONDS)
-    read = [source.meta["val"] for source in node.all_input_nodes]
+    read, packet = list(tensors), effects.target.overloadpacket
     moved = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in read)
     moved += sum(storage.nbytes for storage in (*effects.allocates, *effects.writes) if storage.counted)
-    flops = _flops(node)
+    flops = _flops(packet, *call()) if packet in flop_registry or packet.__name__ in _FLOPS else 0
     if card is None:
         return Cost(flops, _CALL_SECONDS + max(flops / _CPU_FLOPS, moved / _CPU_BANDWIDTH))
     rate = card.fp32_flops
     if flops and read[0].element_size() <= 2:
         rate = card.half_flops
-    elif "convolution" in node.name:  # cuDNN uses TF32 by default, and cuBLAS does not
+    elif "convolution" in packet.__name__:  # cuDNN uses TF32 by default, and cuBLAS does not
         rate = card.tf32_flops
     return Cost(flops, max(_CALL_SECONDS, flops / rate, moved / card.bandwidth))
 
 
-def _flops(node: fx.Node) -> int:
-    packet = operation(node).target.overloadpacket
-    if packet not in flop_registry and packet.__name__ not in _FLOPS:
-        return 0
-    args: Any = fx.node.map_arg(node.args, lambda source: source.meta["val"])
+def _flops(packet: Any, args: Any, kwargs: Any, result: Any) -> int:
     if packet.__name__ in _FLOPS:
         return _FLOPS[packet.__name__](*args)
-    kwargs: Any = fx.node.map_arg(node.kwargs, lambda source: source.meta["val"])
-    return int(flop_registry[packet](*args, **kwargs, out_val=node.meta["val"]))
+    return int(flop_registry[packet](*args, **kwargs, out_val=result))

@@ -10,13 +10,16 @@ from fxmem.errors import CaptureError
 from fxmem.parallel import Mesh
 from fxmem.rewrite import LegalRegions, find_legal_regions
 from fxmem.rewrite.legality.trace_check import ForwardGraph
+from fxmem.rewrite.techniques.base import Technique
 from fxmem.step import Step
 
 
-def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> LegalRegions:
+def legal_regions_for_step(
+    step: Step, config: Config, scales_loss: bool, techniques: tuple[Technique, ...] | None = None
+) -> LegalRegions:
     """Find the legal regions of the unwrapped model. One may lie in an FSDP unit, never around it."""
     if step.options.parallel is None:
-        return find_legal_regions(step, config, scales_loss)
+        return find_legal_regions(step, config, scales_loss, techniques=techniques)
     layout = parallel_layout(step.options.parallel)
     units = layout.boundaries(step.model)
     alone = step.replace(parallel=None, dtype=layout.compute_dtype() or step.options.dtype)
@@ -24,7 +27,7 @@ def legal_regions_for_step(step: Step, config: Config, scales_loss: bool) -> Leg
     if isinstance(parallel, Mesh) and parallel.tensor * parallel.context > 1:
         found = _of_split_layers(alone, config, scales_loss)
     else:
-        found = find_legal_regions(alone, config, scales_loss)
+        found = find_legal_regions(alone, config, scales_loss, techniques=techniques)
     holders = {path[:index] for path in units for index, letter in enumerate(path) if letter == "."}
     found.wholes -= holders
     found.offloads -= (holders | {""}) if units else set()

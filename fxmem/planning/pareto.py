@@ -53,7 +53,7 @@ class ParetoFrontier:
 
     def curve(self, limits: Limits, known: Iterable[Estimate]) -> list[Estimate]:
         """Return ever lower peaks at ever higher cost. The curve is nowhere worse than those `known`."""
-        estimates = list(map(self.estimate, dict.fromkeys([(), *self._solved(limits)])))
+        estimates = self._estimates([(), *self._solved(limits)], limits)
         if any(estimate.host_bytes > limits.host_bytes for estimate in estimates):
             lowest = min(estimates, key=lambda estimate: estimate.peak)
             # To send a block's input alone is slower than to send all that it saves, but needs far less room.
@@ -71,6 +71,18 @@ class ParetoFrontier:
             if worth_it and (limits.matmuls or not estimate.extra_flops):
                 curve.append(estimate)
         return curve
+
+    def _estimates(self, sets: list[tuple[Region, ...]], limits: Limits) -> list[Estimate]:
+        """Leave out the sets that are slower than one whose peak none can beat."""
+        found = [(regions, self.effects(regions)) for regions in dict.fromkeys(sets)]
+        if limits.host_bytes:
+            return [self._estimate(*each) for each in found]
+        estimates = []
+        for each in sorted(found, key=lambda each: self._slowdown(each[1])):
+            estimates.append(last := self._estimate(*each))
+            if last.peak <= self.simulator.floor and (limits.matmuls or not last.extra_flops):
+                break
+        return estimates
 
     def _solved(self, limits: Limits) -> list[tuple[Region, ...]]:
         chains = (Chain(self.simulator, self.legal, calls, turn, limits) for calls, turn in self._passes())
@@ -95,14 +107,19 @@ class ParetoFrontier:
 
     def estimate(self, regions: Iterable[Region]) -> Estimate:
         regions = tuple(regions)
-        simulator, effects = self.simulator, self.effects(regions)
+        return self._estimate(regions, self.effects(regions))
+
+    def _estimate(self, regions: tuple[Region, ...], effects: list[Effect]) -> Estimate:
+        simulator, plain_flops = self.simulator, self._plain.flops[-1]
         peak = simulator.peak(effects, simulator.changes(effects), [(0, simulator.end)])
-        plain_flops, plain_seconds = self._plain.flops[-1], self._plain.seconds[-1]
         flops = sum(effect.flops for effect in effects) + max(simulator.flops[-1] - plain_flops, 0)
-        seconds = sum(effect.seconds for effect in effects) + max(simulator.seconds[-1] - plain_seconds, 0)
-        seconds += REGION_SECONDS * sum(self.legal.tiles.values())
         host_bytes = sum(effect.host_bytes for effect in effects)
-        return Estimate(regions, peak, flops / max(plain_flops, 1), seconds / plain_seconds, host_bytes, self)
+        return Estimate(regions, peak, flops / max(plain_flops, 1), self._slowdown(effects), host_bytes, self)
+
+    def _slowdown(self, effects: list[Effect]) -> float:
+        plain = self._plain.seconds[-1]
+        seconds = sum(effect.seconds for effect in effects) + max(self.simulator.seconds[-1] - plain, 0)
+        return (seconds + REGION_SECONDS * sum(self.legal.tiles.values())) / plain
 
     def spare_bytes(self, estimate: Estimate, shape: tuple[int, ...]) -> int | None:
         """Return the room below the estimate's peak while tensors of a shape are made; None if none is."""

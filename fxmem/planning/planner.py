@@ -23,6 +23,7 @@ from fxmem.planning.recapture import Proof, prove
 from fxmem.planning.saved_tensors import record_saved_tensors
 from fxmem.plans import CurvePoint, Plan, PlannedRegion, fingerprint_of
 from fxmem.recipes import Recipe, Region
+from fxmem.rewrite.techniques import Tiling
 from fxmem.rewrite.techniques.pinned_pages import SMALL_COPIES_BYTES
 from fxmem.step import Step
 
@@ -69,7 +70,8 @@ class Planner:
         self._legal = legal_regions_for_step(step, config, scaled_loss)
         ways = [self._legal]
         if self._legal.tiles:  # they cost time, so they have to earn their place
-            ways.insert(0, legal_regions_for_step(step, replace(config, use_tiling=False), scaled_loss))
+            others = tuple(each for each in self._legal.techniques if not isinstance(each, Tiling))
+            ways.insert(0, legal_regions_for_step(step, config, scaled_loss, others))
         progress("finding what backward needs")
         real_values = step.options.real_values or self._baseline.timeline.recording.has_real_sizes
         self._frontiers: list[ParetoFrontier] = []

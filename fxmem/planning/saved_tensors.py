@@ -2,12 +2,13 @@
 
 In an ordinary capture a tensor dies when both Python and autograd have let go of it. Here autograd is
 given a token in its place, so that the two times are recorded apart. Times count the step's operations.
+What is heard goes into the record as operations of its own, so a block that is copied brings it along.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,12 +16,13 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import dispatch
-from fxmem.analysis.roofline import Cost, costs
+from fxmem.analysis.roofline import Cost, cost_of
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
+from fxmem.capture.recorder.graph_builder import Entry, call_at, value_of
 from fxmem.capture.repeats.parts import copying_parts
 from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
-from fxmem.graph import Category, Operation, Site, Storage
+from fxmem.graph import Category, Operation, Phase, Site, Storage
 from fxmem.rewrite import LegalRegions
 from fxmem.rewrite.state.arg_spec import leaves
 from fxmem.step import Step
@@ -68,6 +70,16 @@ class SavedTensorTrace:
     calls: list[ModuleCall]  # inner ones first
 
 
+class _Note(NamedTuple):
+    """The target of an operation that stands for something that the listener has heard."""
+
+    kind: str
+    node: int = 0  # of a mark
+
+
+_START, _STOP, _SAVE, _USE = map(_Note, ("start", "stop", "save", "use"))
+
+
 class _Listener:
     """Takes down saves, calls and marks during the steady step."""
 
@@ -75,37 +87,31 @@ class _Listener:
 
     def __init__(self) -> None:
         self.run: CaptureContext | None = None
-        self.first = 0
-        self.saves: list[Save] = []
-        self.tokens: dict[Storage, Save] = {}
-        self.uses: dict[Storage, list[int]] = {}
-        self.calls: list[ModuleCall] = []
-        self.open: list[ModuleCall] = []
 
-    def now(self) -> Point:
+    def _note(
+        self, note: _Note, path: str | None, values: Iterable[Any] = (), token: Allocation | None = None
+    ) -> None:
         assert self.run is not None
-        return Point(len(self.run.operations) - self.first, len(self.saves))
-
-    def storages(self, values: Iterable[Any]) -> tuple[Storage, ...]:
-        assert self.run is not None
-        return tuple(self.run.storage_of(value) for value in values if isinstance(value, StandIn))
+        recorder = self.run.recorder
+        recorder.tracker.settle()
+        held = (recorder.handle_of(v).allocation if isinstance(v, StandIn) else v for v in values)
+        reads = tuple([each.storage for each in held if type(each) is Allocation])
+        made = (token.storage,) if token else ()
+        recorder.tracker.append(Operation(note, Phase.FORWARD, Site(path), reads, allocates=made))
 
     def mark(self, path: str, index: int, values: Iterable[Any]) -> None:
-        if self.open and self.open[-1].path == path and index == len(self.open[-1].cuts):
-            self.open[-1].cuts.append(self.now())
-            self.open[-1].reads.append(self.storages(values))
+        if self.run is not None and dispatch.current_autograd_node() is None:
+            self._note(_Note("mark", index), path, values)
 
     def around(self, path: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if dispatch.current_autograd_node() is not None:  # the model's own checkpoint recomputes it
                 return call(*args, **kwargs)
-            record = ModuleCall(path, self.now(), self.now(), self.storages(leaves((args, kwargs))))
-            self.open.append(record)
+            self._note(_START, path, leaves((args, kwargs)))
             try:
                 return call(*args, **kwargs)
             finally:
-                self.open.pop().stop = self.now()
-                self.calls.append(record)
+                self._note(_STOP, path)
 
         return watched
 
@@ -113,30 +119,27 @@ class _Listener:
         assert self.run is not None
         if not isinstance(tensor, StandIn):
             return tensor
-        save = Save(self.run.storage_of(tensor), self.now().time)
+        self.run.recorder.tracker.settle()
         handle = self.run.recorder.handle_of(tensor)
-        held, token = handle.allocation, self._token(handle.allocation)
-        self.saves.append(save)
-        self.tokens[token.storage] = save
-        return save, token, handle.layout, held if held.storage in self.uses else None
+        held = handle.allocation
+        return self._token(_SAVE, held), handle.layout, held if held.storage.name == _USE.kind else None
 
     def unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, torch.Tensor):
             return packed
-        save, allocation, layout, _ = packed
-        now, token = self.now().time, self._token(allocation)
-        save.unpacked = now if save.unpacked is None else save.unpacked
-        save.uses.append(self.uses.setdefault(token.storage, [now, now]))
-        return laid_out(token, layout)
+        return laid_out(self._token(_USE, packed[0]), packed[1])
 
-    def _token(self, held: Allocation) -> Allocation:
+    def _token(self, note: _Note, held: Allocation) -> Allocation:
         assert self.run is not None
-        storage = Storage(0, Category.ACTIVATIONS, held.storage.value, Site(), "saved")
-        return self.run.recorder.allocate(storage, held.device, held.value)
+        storage = Storage(0, Category.ACTIVATIONS, held.storage.value, Site(), note.kind)
+        token = self.run.recorder.allocate(storage, held.device, held.value)
+        self._note(note, None, [held], token)
+        return token
 
 
 def record_saved_tensors(step: Step, legal: LegalRegions) -> SavedTensorTrace:
-    """Capture the model with a mark before every graph node."""
+    """Capture the model with a mark before every graph node. The step must be known to end."""
+    step = step.replace(max_operations=sys.maxsize)  # the notes would count
     attempt = functools.partial(_record, step, legal)
     return copying_parts(lambda: past_checks(attempt, step))
 
@@ -150,31 +153,68 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
 def _listen(
     step: Step, legal: LegalRegions, listener: _Listener, guesser: Guesser, install: Install
 ) -> SavedTensorTrace:
-    model = step.model
+    listener.run = None
     with capture_context(step, guesser) as run, run.driver() as driver:
         recorder = run.recorder
         run.loop.build_optimizer()
         run.turn = install(recorder, None)
         driver.step()
-        run.turn = contextlib.nullcontext  # the listener has to hear every block
 
         recorder.start_step(build_graph=True)
         assert recorder.builder is not None
-        listener.run, listener.first = run, len(run.operations)
+        listener.run, first = run, len(run.operations)
         residents = list(recorder.tracker.alive)
         for path in legal.wholes | legal.offloads | legal.graphs.keys():
-            attributes = vars(model.get_submodule(path))
+            attributes = vars(step.model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):
             while driver.advance():
                 driver.step()
         recorder.tracker.settle()
-        operations = run.operations[listener.first :]
-        gone = set(recorder.builder.start.releases)
-        graph = recorder.builder.finish(())
-        # The model refers to the listener, so leaving the capture context resets that too.
-        saves, tokens, calls = list(listener.saves), dict(listener.tokens), list(listener.calls)
-        uses = dict(listener.uses)
+        trace = SavedTensorTrace([], _costs(recorder.builder.entries, step), [], [], [])
+        gone = _read_notes([recorder.builder.start, *run.operations[first:]], trace)
+    trace.residents = [storage for storage in residents if storage not in gone]
+    return trace
+
+
+def _costs(entries: list[Entry], step: Step) -> list[Cost]:
+    """Cost each operation without the nodes of a graph, and once for all its copies, which share its form."""
+    known: dict[int, Cost] = {}
+    calls = [(at, entry) for at, entry in enumerate(entries) if entry.operation.target is not None]
+    for at, entry in calls:
+        if id(entry.form) not in known:
+            read, call = map(value_of, dict.fromkeys(entry.sources)), functools.partial(call_at, entries, at)
+            known[id(entry.form)] = cost_of(entry.operation, read, call, step.card)
+    return [known[id(entry.form)] for _, entry in calls]
+
+
+def _read_notes(record: list[Operation], trace: SavedTensorTrace) -> set[Storage]:
+    """Sort a record into the trace's operations, saves and calls. Return what is released before them all."""
+    operations, saves = trace.operations, trace.saves
+    tokens: dict[Storage, Save] = {}
+    uses: dict[Storage, list[int]] = {}
+    running: list[ModuleCall] = []
+    for op in record[1:]:
+        note, time = op.target, len(operations)
+        if type(note) is not _Note:
+            operations.append(op)
+            continue
+        (operations[-1] if operations else record[0]).releases += op.releases
+        now, path = Point(time, len(saves)), op.site.module or ""
+        if note is _SAVE:
+            saves.append(tokens.setdefault(op.allocates[0], Save(op.reads[0], time)))
+        elif note is _USE:
+            save = tokens[op.reads[0]]
+            save.unpacked = time if save.unpacked is None else save.unpacked
+            save.uses.append(uses.setdefault(op.allocates[0], [time, time]))
+        elif note is _START:
+            running.append(ModuleCall(path, now, now, op.reads))
+        elif note is _STOP:
+            running[-1].stop = now
+            trace.calls.append(running.pop())
+        elif running and running[-1].path == path and note.node == len(running[-1].cuts):
+            running[-1].cuts.append(now)
+            running[-1].reads.append(op.reads)
 
     for save in saves:
         save.dropped = len(operations) - 1
@@ -186,5 +226,4 @@ def _listen(
                 uses[storage][1] = time
     for save in saves:
         save.dropped = max([save.dropped, *(last for _, last in save.uses)])
-    residents = [storage for storage in residents if storage not in gone]
-    return SavedTensorTrace(operations, costs(graph, step.card), residents, saves, calls)
+    return set(record[0].releases)

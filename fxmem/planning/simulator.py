@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
+from operator import sub
 
 from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.graph import Category, Operation, Phase, Storage
@@ -86,14 +87,18 @@ class Simulator:
                 self._savers[save.storage].append(index)
 
         self._last: dict[Storage, int] = {}
-        changes = [0] * (end + 1)
+        changes, for_backward = [0] * (end + 1), [0] * (end + 1)
         for storage in (*(s for s in saved.residents if s.counted), *fixed, *self.born):
             drops = (saved.saves[index].dropped for index in self._savers.get(storage, ()))
             self._last[storage] = max(self._released.get(storage, end - 1), max(drops, default=0))
             changes[self.born.get(storage, fixed.get(storage, 0))] += storage.nbytes
             changes[self._last[storage] + 1] -= storage.nbytes
+            for_backward[self._released.get(storage, end - 1) + 1] += storage.nbytes
+            for_backward[self._last[storage] + 1] -= storage.nbytes
         self._alive = list(accumulate(changes[:-1]))
         self.levels = [alive + scratch for alive, scratch in zip(self._alive, self._scratch, strict=True)]
+        # No regions give a lower peak, since all that they can free is what autograd alone holds.
+        self.floor = max(map(sub, self.levels, accumulate(for_backward)), default=0)
 
     def effect(
         self, start: Point, stop: Point, reads: Iterable[Storage], inner: Sequence[Effect] = ()

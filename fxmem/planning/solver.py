@@ -6,12 +6,18 @@ for backward weighs on every later stretch, and on no earlier one.
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
+_Way = tuple[
+    int, float, int, Any
+]  # its peak and cost, the number of its first option, and the way from there
+_PEAK = itemgetter(0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +35,15 @@ class Option(Generic[T]):
 class Solution(NamedTuple):
     peak: int
     cost: float
-    chosen: Any  # a linked list: (choice, rest) or None
+    way: _Way
+    offered: list[Any]  # each option's choice
 
     def choices(self) -> list[Any]:
-        result, link = [], self.chosen
-        while link is not None:
-            result.append(link[0])
-            link = link[1]
+        result, (_, _, number, rest) = [], self.way
+        while rest is not None:
+            if (choice := self.offered[number]) is not None:
+                result.append(choice)
+            _, _, number, rest = rest
         return result
 
 
@@ -45,41 +53,39 @@ def solve(options: Iterable[Option[T]], start: int, stop: int, tail: int, most: 
     `tail` is the peak of what runs between the chain's forward and its backward. The result is exact as
     long as no position has more than `most` such ways; the lowest peak is exact in any case.
     """
-    leaving: dict[int, list[Option[T]]] = defaultdict(list)
+    leaving: dict[int, list[tuple[int, Option[T]]]] = defaultdict(list)
+    offered: list[T | None] = []
     for option in options:
-        leaving[option.start].append(option)
-    best = {stop: [Solution(tail, 0.0, None)]}
+        leaving[option.start].append((len(offered), option))
+        offered.append(option.choice)
+    best: dict[int, list[_Way]] = {stop: [(tail, 0.0, 0, None)]}
     for position in sorted(leaving, reverse=True):
-        found = []
-        for option in leaving[position]:
-            own, kept, cost, choice = option.peak, option.kept, option.cost, option.choice
-            # From the cheapest down: once this stretch sets the peak, paying more later gains nothing.
-            for peak, later_cost, chosen in reversed(best.get(option.stop, ())):
-                found.append(
-                    (max(own, peak + kept), later_cost + cost, chosen if choice is None else (choice, chosen))
-                )
-                if peak + kept <= own:
-                    break
+        found: list[_Way] = []
+        for number, option in leaving[position]:
+            kept, cost, later = option.kept, option.cost, best.get(option.stop, [])
+            # Once this stretch sets the peak, paying more later gains nothing.
+            if below := bisect_right(later, option.peak - kept, key=_PEAK):
+                found.append((option.peak, later[below - 1][1] + cost, number, later[below - 1]))
+            found += [(way[0] + kept, way[1] + cost, number, way) for way in later[below:]]
         if found:
             best[position] = _thinned(_unbeaten(found), most)
-    return best[start]
+    return [Solution(way[0], way[1], way, offered) for way in best[start]]
 
 
-def _unbeaten(found: list[tuple[int, float, Any]]) -> list[Solution]:
-    found.sort(key=lambda way: way[:2])
-    result: list[Solution] = []
-    cheapest = float("inf")
+def _unbeaten(found: list[_Way]) -> list[_Way]:
+    found.sort()
+    result, cheapest = [], float("inf")
     for way in found:
         if way[1] < cheapest:
             cheapest = way[1]
-            result.append(Solution(*way))
+            result.append(way)
     return result
 
 
-def _thinned(ways: list[Solution], most: int) -> list[Solution]:
+def _thinned(ways: list[_Way], most: int) -> list[_Way]:
     """Keep the lowest way, and the cheapest in each of equal bands of peak."""
     if len(ways) <= most:
         return ways
-    lowest, span = ways[0].peak, ways[-1].peak - ways[0].peak
-    bands = {(way.peak - lowest) * (most - 1) // (span + 1): way for way in ways[1:]} if most > 1 else {}
+    lowest, span = ways[0][0], ways[-1][0] - ways[0][0]
+    bands = {(way[0] - lowest) * (most - 1) // (span + 1): way for way in ways[1:]} if most > 1 else {}
     return [ways[0], *bands.values()]

@@ -118,6 +118,25 @@ class GraphBuilder:
         return entry
 
 
+def value_of(entry: Entry) -> Any:
+    """Return an entry's number, or a meta tensor like its tensor, which must not be changed."""
+    if entry.storage is None:
+        return entry.result
+    return entry.storage.value if entry.result is None else entry.result.meta
+
+
+def call_at(entries: list[Entry], position: int) -> tuple[Any, Any, Any]:
+    """Return the arguments, the keywords and the result of an operation, with meta tensors."""
+    entry = entries[position]
+    values, sources = {source: value_of(source) for source in entry.sources}, iter(entry.sources)
+    args, result = _filled(entry.form[1], sources, values), value_of(entry)
+    if type(result) is range:
+        following = entries[position + 1 : position + 1 + len(result)]
+        parts = {e.form[1][1]: value_of(e) for e in following if e.sources == (entry,)}
+        result = tuple(map(parts.get, result))
+    return args, {key: _filled(item, sources, values) for key, item in entry.form[2].items()}, result
+
+
 def _fill(entries: list[Entry], given: int, left: list[Entry], end: Operation, graph: fx.Graph) -> None:
     graph.on_generate_code(lambda _: spell_out_keywords)
     nodes: dict[Entry, fx.Node] = {}
@@ -166,7 +185,7 @@ def _call(graph: fx.Graph, entry: Entry, nodes: dict[Entry, fx.Node]) -> fx.Node
     return add_call(graph, entry.operation.target or operator.getitem, name, args, kwargs)
 
 
-def _filled(item: Any, sources: Any, nodes: dict[Entry, fx.Node]) -> Any:
+def _filled(item: Any, sources: Any, nodes: dict[Entry, Any]) -> Any:
     if type(item) in (list, tuple):
         return type(item)([part if type(part) is int else _filled(part, sources, nodes) for part in item])
     return nodes[next(sources)] if item is _TENSOR else item

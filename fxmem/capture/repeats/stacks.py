@@ -82,6 +82,17 @@ def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> 
     `record` gets a function to call with its recorder, and with what follows its compiled code, if anything.
     The result surrounds each turn of its loop.
     """
+
+    def attempt(stacks: list[list[nn.Module]]) -> _T:
+        if not stacks:
+            return record(lambda *_: contextlib.nullcontext)
+        return record(lambda recorder, compiler: Repeats(recorder, compiler, step.model, stacks).turn)
+
+    return with_stacks(attempt, step, guesser)
+
+
+def with_stacks(attempt: Callable[[list[list[nn.Module]]], _T], step: Step, guesser: Guesser) -> _T:
+    """Attempt a capture with the stacks whose blocks may be copied, and with none if that raises `Unlike`."""
     model, options = step.model, step.options
     stacks = list(stacks_in(model)) if isinstance(model, nn.Module) else []
     if stacks and not guesser.real_values and _suits(options.parallel):
@@ -90,18 +101,20 @@ def repeating(record: Callable[[Install], _T], step: Step, guesser: Guesser) -> 
         found = (each.likeness() for each in ours if hasattr(each, "likeness"))
         saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
         try:
-            return record(lambda recorder, compiler: Repeats(recorder, compiler, model, stacks).turn)
+            return attempt(stacks)
         except Unlike as reason:
             logger.debug("Every block is run, since %s.", reason)
         for notes, before in saved:
             notes.clear()
             notes.update(before)
         vars(guesser).update(vars(Guesser(guesser.scenario, guesser.real_values)))
-    return record(lambda *_: contextlib.nullcontext)
+    return attempt([])
 
 
 class Repeats:
     """Stands between the blocks of a model, whose tensors are stand-ins, and their callers."""
+
+    _MODES = 1  # the recorder; another dispatch mode would miss what is copied
 
     def __init__(
         self,
@@ -251,9 +264,9 @@ class Repeats:
             and threading.get_ident() == self._thread
             and self._recorder.call_stack.stack
             and dispatch.current_autograd_node() is None
-            and dispatch.count_modes() == 1
+            and dispatch.count_modes() == self._MODES
             and private.saved_tensor_hooks_allowed()
-            and not private.saved_tensor_hooks()
+            and all(map(_only_observes, private.saved_tensor_hooks() or ()))
             and not private.has_global_call_hooks()
         )
 
@@ -378,6 +391,11 @@ class Repeats:
             if end is None or others:
                 raise Unlike("blocks leave tensors behind")
             end.releases += tuple(unseen)
+
+
+def _only_observes(hook: Any) -> bool:
+    """Such a hook writes all that it learns into the record, so a copy leaves nothing out."""
+    return hasattr(getattr(hook, "__self__", None), "fxmem_only_observes")
 
 
 def _is_unit(block: nn.Module) -> bool:

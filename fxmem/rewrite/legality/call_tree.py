@@ -46,6 +46,11 @@ class Event:
     settings: Settings | None = None  # None for an operation
     body: Event | None = None  # of a module with hooks: the call of its `forward`
     spoils_regions: bool = False  # by a hook that changes values, a changed argument, or an effect
+    like: Event | None = None  # of a block that was not run: the call that stands for it
+
+    def has_a_spoiler(self) -> bool:
+        inside = self.inside if self.like is None else [self.like]
+        return self.spoils_regions or any(map(Event.has_a_spoiler, inside))
 
     def walk(self) -> Iterator[Event]:
         """Yield the module calls below this one, outermost first."""
@@ -100,14 +105,14 @@ class _Effects(EffectWatch):
 
 
 @contextmanager
-def _unprofiled() -> Iterator[None]:
-    """Pause the watch for effects, which makes Python several times slower."""
+def unprofiled() -> Iterator[Any]:
+    """Pause the watch for effects, which makes Python several times slower. Yield it, if it was on."""
     profiler = sys.getprofile()
     pauses = isinstance(getattr(profiler, "__self__", None), _Effects)
     try:
         if pauses:
             sys.setprofile(None)
-        yield
+        yield profiler if pauses else None
     finally:
         if pauses:
             sys.setprofile(profiler)
@@ -119,7 +124,8 @@ class Observer(private.DispatchMode):
     def __init__(self, run: CaptureContext, for_regions: bool) -> None:
         super().__init__()
         self.run, self._for_regions = run, for_regions
-        self.calls: dict[int, list[Event]] = {}  # of each module's `forward`, by the module's id
+        # Of each module's `forward`, by the module's id. In a block that was not run they are its twin's.
+        self.calls: dict[int, list[Event]] = {}
         self.current = Event(None, (), 0)
         self._obstacles: dict[int, bool] = {}
         self.exposures: list[Exposure] = []
@@ -128,7 +134,7 @@ class Observer(private.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         event = Event(func, (args, kwargs or {}), len(self.run.operations))
         guesses = len(self.run.guesses)
-        with _unprofiled():
+        with unprofiled():
             event.result = func(*args, **(kwargs or {}))
         if func is aten._cudnn_rnn.default:
             layers, _, dropout, train = args[9:13]
@@ -168,7 +174,7 @@ class Observer(private.DispatchMode):
         recorder = self.run.recorder
         was_busy, recorder.busy = recorder.busy, True
         try:
-            with _unprofiled():
+            with unprofiled():
                 return RegionState(objects, owners, every_attribute=bool(objects), copy_small=False)
         finally:
             recorder.busy = was_busy
@@ -186,7 +192,7 @@ class Observer(private.DispatchMode):
             if current_autograd_node() is not None:  # the model's own checkpoint recomputes this call
                 return call(*args, **kwargs)
             parent, guesses = self.current, len(self.run.guesses)
-            with _unprofiled():
+            with unprofiled():
                 settings = Settings.now()
             event = Event(module, _frozen((args, kwargs)), len(self.run.operations), settings=settings)
             objects = [leaf for leaf in leaves(event.arguments) if not _is_data(leaf)] * self._for_regions
@@ -207,7 +213,7 @@ class Observer(private.DispatchMode):
             if is_body and parent.target is module:
                 parent.body = event
             if is_body or not hooked:
-                self.calls.setdefault(id(module), []).append(event)
+                self.calls.setdefault(id(module), []).append(event.like or event)
             elif event.body is not None and any(vars(module)[key] for key in private.FORWARD_HOOKS):
                 outer, inner = (leaves((e.arguments, e.result)) for e in (event, event.body))
                 event.spoils_regions |= len(outer) != len(inner) or not all(map(is_, outer, inner))

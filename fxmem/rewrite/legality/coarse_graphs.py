@@ -48,7 +48,7 @@ def with_coarse_graphs(step: Step, recipe: Recipe) -> Recipe:
     inlinable = {*map(id, holders.values())} - rewritten
     traces: list[Trace] = []
 
-    def add_traces(observer: Observer) -> None:
+    def add_traces(observer: Observer, _: object) -> None:
         traces.clear()
         covered = set(taken)
         for path, module in holders.items():

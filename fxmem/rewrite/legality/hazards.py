@@ -62,6 +62,12 @@ class Hazards:
     def allows_call(self, call: Event) -> bool:
         return self.limits(call.start, [([call], tensors_in(call.arguments))]) == [1]
 
+    def spares(self, call: Event, storages: Iterable[Storage]) -> bool:
+        """Do the verdicts inside a call, which deals with these storages, depend on nothing outside it?"""
+        if self._bypassed or self._touches_logits(call.start, call.stop, tensors_in(call.arguments)):
+            return False
+        return all(self._last_write.get(storage, -1) < call.stop for storage in storages)
+
     def allows_offload(self, call: Event) -> bool:
         """Nothing runs twice, so values, effects and caches do not matter. Uncounted writes do."""
         stretch = call.start, call.stop, list(tensors_in(call.arguments))
@@ -126,8 +132,4 @@ class Hazards:
 
 
 def _spoils(event: Event) -> bool:
-    return event.guesses or _has_a_spoiler(event)
-
-
-def _has_a_spoiler(event: Event) -> bool:
-    return event.spoils_regions or any(map(_has_a_spoiler, event.inside))
+    return event.guesses or event.has_a_spoiler()

@@ -16,12 +16,14 @@ from torch import nn
 from fxmem._torch import rewrite as private
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.blocks import find_blocks, is_layer
+from fxmem.capture.repeats.stacks import with_stacks
 from fxmem.config import Config
 from fxmem.errors import RewriteError
 from fxmem.graph import is_within
 from fxmem.recipes import Recipe, Region, Trace
 from fxmem.rewrite.graph_module import apply
 from fxmem.rewrite.install import install
+from fxmem.rewrite.legality.alike_blocks import AlikeBlocks
 from fxmem.rewrite.legality.call_tree import Observer
 from fxmem.rewrite.legality.hazards import Hazards
 from fxmem.rewrite.legality.trace_check import ForwardGraph, Prover, forward_graph_of
@@ -134,18 +136,24 @@ class LegalRegions:
 
 
 def find_legal_regions(
-    step: Step, config: Config, scales_loss: bool = False, *, traces: bool = True
+    step: Step,
+    config: Config,
+    scales_loss: bool = False,
+    *,
+    traces: bool = True,
+    techniques: tuple[Technique, ...] | None = None,
 ) -> LegalRegions:
     """Find what can be rewritten in a model, which stays as it is. The example input may be None.
 
-    The techniques come first: code that branches on a dtype traces differently under casts. Without `traces`,
-    only whole calls are regions.
+    The techniques are proposed first, unless they are given: code that branches on a dtype traces differently
+    under casts. Without `traces`, only whole calls are regions.
     """
     check_model(step.model)
     subject, _ = structural_copy(step.model)
     modules, blocks = dict(subject.named_modules()), find_blocks(subject)
     context = Context(step, config, blocks, scales_loss, apply, warnings=[])
-    result = LegalRegions(step.model, blocks, set(), {}, propose_techniques(context), context.warnings)
+    techniques = propose_techniques(context) if techniques is None else techniques
+    result = LegalRegions(step.model, blocks, set(), {}, techniques, context.warnings)
     if step.example_input is None:
         _from_structure(result, modules, traces)
     else:
@@ -155,30 +163,51 @@ def find_legal_regions(
 
 
 def observe(
-    step: Step, recipe: Recipe, with_observer: Callable[[Observer], None], for_regions: bool = True
+    step: Step,
+    recipe: Recipe,
+    with_observer: Callable[[Observer, Callable[[Hazards], None]], None],
+    for_regions: bool = True,
 ) -> None:
-    """Watch a structural copy run with the recipe's casts and cache, and no regions."""
+    """Watch a structural copy run with the recipe's casts and cache, and no regions.
+
+    `with_observer` also gets a check to make before it takes one block's verdicts for another's. It is
+    called anew if that fails.
+    """
     subject = step.model
     root = install(subject, Recipe(techniques=tuple(t for t in recipe.techniques if t.serves_regions)))
     if root.wrappers or root.own is not type(subject).forward:
         subject.forward = root
 
-    def attempt(guesser: Guesser) -> None:
+    def watch(guesser: Guesser, stacks: list[list[nn.Module]]) -> None:
         with capture_context(step, guesser) as run:
             observer = Observer(run, for_regions)
+            alike = AlikeBlocks(observer, subject, stacks)
+            run.turn = alike.turn
             observer.observe(subject, Casts.of(recipe))
-            with_observer(observer)
+            with_observer(observer, alike.check)
+
+    def attempt(guesser: Guesser) -> None:
+        if step.options.step is not None:  # its backward cannot be copied while every tensor is held
+            return watch(guesser, [])
+        return with_stacks(functools.partial(watch, guesser), step, guesser)
 
     past_checks(attempt, step)
 
 
 def _from_example(
-    result: LegalRegions, modules: dict[str, nn.Module], traces: bool, observer: Observer
+    result: LegalRegions,
+    modules: dict[str, nn.Module],
+    traces: bool,
+    observer: Observer,
+    check: Callable[[Hazards], None],
 ) -> None:
+    result.wholes, result.offloads, result.graphs = set(), set(), {}
     replaced = [
         each for technique in result.techniques for each in technique.replaces(observer.run.operations)
     ]
     hazards = Hazards(observer.run, modules[""], replaced, observer.exposures)
+    check(hazards)
+    allows_call = functools.cache(hazards.allows_call)
     wrapped = [path for technique in result.techniques for path in technique.modules]
     prover = Prover(observer, hazards, [modules[path] for path in (*result.blocks, *wrapped)])
     inlined = {id(inner) for path in result.tiles for inner in modules[path].modules()}
@@ -186,7 +215,7 @@ def _from_example(
         if id(module) in inlined:
             continue
         calls = [call for call in observer.calls.get(id(module), []) if call.settings.grad]  # type: ignore[union-attr]
-        if path and calls and all(map(hazards.allows_call, calls)):
+        if path and calls and all(map(allows_call, calls)):
             result.wholes.add(path)
         if path in result.wholes or (calls and all(map(hazards.allows_offload, calls))):
             result.offloads.add(path)

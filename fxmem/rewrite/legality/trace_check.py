@@ -16,6 +16,7 @@ from torch import nn
 
 from fxmem._utils.bytecode import mentions
 from fxmem.capture.blocks import is_layer
+from fxmem.capture.repeats.likeness import Unlike
 from fxmem.rewrite.legality.call_tree import Event, LoopScope, Observer, Transcript, flatten
 from fxmem.rewrite.legality.hazards import Hazards
 from fxmem.rewrite.state.arg_spec import layout_of, leaves, tensors_in
@@ -78,6 +79,7 @@ class Prover:
         self._observer, self._hazards = observer, hazards
         self._blocks = set(map(id, blocks))
         self._proofs: dict[type, list[_Proof]] = {}
+        self._verdicts: dict[Event, tuple[Traced, list[int]] | str] = {}
 
     def graph(self, path: str, module: nn.Module) -> ForwardGraph | None:
         """Return the module's graph, if one graph does all that its calls in training did."""
@@ -87,7 +89,7 @@ class Prover:
         first, limits = None, []
         for call in calls:
             try:
-                traced, call_limits = self._match(module, call) or self._prove(module, call)
+                traced, call_limits = self._verdict(module, call)
             except Refusal as refusal:
                 logger.debug("%s keeps its own forward: %s.", path or "The model", refusal)
                 return None
@@ -100,6 +102,21 @@ class Prover:
             limits.append(call_limits)
         assert first is not None
         return forward_graph_of(path, module, first, [min(stops) for stops in zip(*limits, strict=True)])
+
+    def _verdict(self, module: nn.Module, call: Event) -> tuple[Traced, list[int]]:
+        """The call may be a twin's. The trace's guard must then hold for the module itself as well."""
+        if call not in self._verdicts:
+            try:
+                self._verdicts[call] = self._match(call.target, call) or self._prove(call.target, call)
+            except Refusal as refusal:
+                self._verdicts[call] = str(refusal)
+        if isinstance(found := self._verdicts[call], str):
+            raise Refusal(found, None)
+        if call.target is not module:
+            inlined = (id(module.get_submodule(path)) for path in found[0].inlined)
+            if not (found[0].guard(module) and self._blocks.isdisjoint(inlined)):
+                raise Unlike("a block does not pass the guard of its twin's graph")
+        return found
 
     def _match(self, module: nn.Module, call: Event) -> tuple[Traced, list[int]] | None:
         inputs: list[torch.Tensor] = []
