@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -61,6 +62,11 @@ def quantize(model: Any, settings: Any, notes: list[str]) -> None:
         _with_transformers(model, settings)
     elif data.get("dequantize"):
         notes.append(f"The {method} weights are dequantized as they load, and count at full size.")
+    elif method == "compressed-tensors":
+        _add_scales(model, data)
+        notes.append(
+            f"transformers decompresses {method} weights in the first forward; they count at full size."
+        )
     elif method not in _STORED_BYTES:
         notes.append(f"fxmem does not know {method} quantization; the weights count at full size.")
     else:
@@ -96,8 +102,8 @@ def _with_transformers(model: Any, settings: Any) -> None:
     quantizer.postprocess_model(model)
 
 
-def _pack(model: Any, method: str, data: dict[str, Any]) -> None:
-    """Give the weights that the format quantizes their stored size. Its kernels need not be installed."""
+def _matrices(model: Any, method: str, data: dict[str, Any]) -> Iterator[tuple[str, Any, str, int, int]]:
+    """Yield the path, module, name, rows and columns of each weight that the config does not leave out."""
     from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
@@ -118,11 +124,51 @@ def _pack(model: Any, method: str, data: dict[str, Any]) -> None:
                 rows, columns = weight.shape[-2:]
                 if isinstance(module, Conv1D) or getattr(module, "is_transposed", False):
                     rows, columns = columns, rows
-                nbytes = math.prod(weight.shape[:-2]) * _STORED_BYTES[method](data, rows, columns)
-                packed = PackedWeight(torch.empty(nbytes, dtype=torch.uint8, device="meta"), weight.detach())
-                setattr(module, key, nn.Parameter(packed, requires_grad=False))
+                yield path, module, key, rows, columns
+
+
+def _pack(model: Any, method: str, data: dict[str, Any]) -> None:
+    """Give the weights that the format quantizes their stored size. Its kernels need not be installed."""
+    for path, module, key, rows, columns in _matrices(model, method, data):
+        if (own := _settings_at(path, data)) is not None:
+            weight = getattr(module, key)
+            nbytes = math.prod(weight.shape[:-2]) * _STORED_BYTES[method](own, rows, columns)
+            packed = PackedWeight(torch.empty(nbytes, dtype=torch.uint8, device="meta"), weight.detach())
+            setattr(module, key, nn.Parameter(packed, requires_grad=False))
     if method == "gptq":  # peft's prepare_model_for_kbit_training then leaves the other weights as they are
         model.quantization_method = method
+
+
+def _settings_at(path: str, data: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a module's settings, or None if it stays at full size.
+
+    Sources: transformers' `GPTQConfig`, and `dynamic_get` of GPTQModel, where the first match decides.
+    """
+    chosen = [name for names in data.get("modules_in_block_to_quantize") or () for name in names]
+    # A checkpoint names each expert's layers, which transformers fuses into one module.
+    is_chosen = (path.endswith(name) or (path.endswith("experts") and "experts." in name) for name in chosen)
+    if chosen and not any(is_chosen):
+        return None
+    for pattern, changes in (data.get("dynamic") or {}).items():
+        if re.match(pattern.removeprefix("-:").removeprefix("+:"), path):
+            return (
+                None if pattern.startswith("-:") else {**data, **(changes if type(changes) is dict else {})}
+            )
+    return data
+
+
+def _add_scales(model: Any, data: dict[str, Any]) -> None:
+    """A decompressed weight keeps its scales. The finest scheme stands for all."""
+    schemes = [each for group in (data.get("config_groups") or {}).values() if (each := group.get("weights"))]
+    for _, module, key, rows, columns in _matrices(model, "compressed-tensors", data) if schemes else ():
+        weight = getattr(module, key)
+        row = max(
+            _groups(columns, _number(each, "group_size", default=-1))
+            * (_HALF + (not each.get("symmetric", True)))
+            for each in schemes
+        )
+        scales = weight.new_empty(math.prod(weight.shape[:-2]) * rows * row, dtype=torch.uint8)
+        module.register_parameter(f"{key}_scale", nn.Parameter(scales, requires_grad=False))
 
 
 def _number(data: Mapping[str, Any], *keys: str, default: int | None = None) -> int:
@@ -155,17 +201,6 @@ def _fp8(data: Mapping[str, Any], rows: int, columns: int) -> int:
     return rows * columns + _groups(rows, high) * _groups(columns, wide) * scale
 
 
-def _compressed_tensors(data: Mapping[str, Any], rows: int, columns: int) -> int:
-    """Where its groups of layers differ, the widest stands for all."""
-    schemes = [group.get("weights") for group in (data.get("config_groups") or {}).values()]
-    if not any(schemes):
-        raise InputError("its quantization_config gives no weights in config_groups.")
-    scheme = max(filter(None, schemes), key=lambda scheme: _number(scheme, "num_bits"))
-    scales = rows * _groups(columns, _number(scheme, "group_size", default=-1))
-    zeros = 0 if scheme.get("symmetric", True) else scales
-    return (rows * columns + zeros) * scheme["num_bits"] // 8 + scales * _HALF
-
-
 # The bytes of one matrix of `rows` outputs and `columns` inputs, as the format's checkpoints hold it.
 _STORED_BYTES = {
     "gptq": _gptq,
@@ -173,5 +208,4 @@ _STORED_BYTES = {
     "fp8": _fp8,
     "fbgemm_fp8": lambda data, rows, columns: rows * (columns + _WORD),
     "mxfp4": lambda data, rows, columns: rows * _groups(columns, 32) * 17,  # 16 bytes and an exponent
-    "compressed-tensors": _compressed_tensors,
 }

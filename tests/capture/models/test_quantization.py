@@ -5,7 +5,6 @@ import fxmem
 from tests.capture.quantized_models import llama, tokens, transformers
 
 LAYER = "model.layers.0.mlp.up_proj"  # 512 outputs, 128 inputs
-W4A16 = {"group_0": {"weights": {"num_bits": 4, "group_size": 64, "symmetric": True}}}
 
 
 @pytest.mark.parametrize(
@@ -21,13 +20,43 @@ W4A16 = {"group_0": {"weights": {"num_bits": 4, "group_size": 64, "symmetric": T
             [(32, 512, 4), (1, 128, 4), (1, 512, 2), (128, 1, 4)],
         ),
         ({"quant_method": "awq", "bits": 4, "group_size": 128}, [(128, 64, 4), (1, 64, 4), (1, 512, 2)]),
-        ({"quant_method": "compressed-tensors", "config_groups": W4A16}, [(512, 16, 4), (512, 2, 2)]),
     ],
 )
 def test_a_weight_has_its_stored_size(stored, tensors):
     model = fxmem.build_model(llama(quantization_config=stored))
     assert model.get_submodule(LAYER).weight.packed.nbytes == sum(a * b * c for a, b, c in tensors)
     assert type(model.lm_head.weight) is torch.nn.Parameter
+
+
+@pytest.mark.parametrize(
+    ("weights", "measured"),
+    [
+        ({"num_bits": 4, "group_size": 64, "symmetric": True}, 1_099_360),
+        ({"num_bits": 4, "group_size": 32, "symmetric": False}, 1_132_128),
+        ({"num_bits": 8, "type": "float"}, 1_089_408),
+    ],
+)
+def test_compressed_tensors_count_as_they_are_after_a_forward(weights, measured):
+    """Measured on checkpoints of compressed-tensors 0.21, each of whose layers also holds its shape."""
+    stored = {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, vocab_size=64, dtype="bfloat16", quantization_config=stored)
+    model = fxmem.build_model(config)
+    assert 0 <= measured - sum(t.nbytes for t in (*model.parameters(), *model.buffers())) <= 14 * 16
+
+
+@pytest.mark.parametrize(
+    ("choice", "bits"),
+    [
+        ({"dynamic": {"lm_head": {}, "-:.*attn.*": {}, r"+:.*\.down_proj": {"bits": 8}}}, [32, 4, 8]),
+        ({"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]}, [4, 4, 32]),
+    ],
+)
+def test_gptq_quantizes_the_layers_that_its_config_chooses(choice, bits):
+    stored = {"quant_method": "gptq", "bits": 4, **choice}
+    block = fxmem.build_model(llama(quantization_config=stored), dtype="fp32").model.layers[0]
+    weights = [layer.weight for layer in (block.self_attn.q_proj, block.mlp.up_proj, block.mlp.down_proj)]
+    assert [8 * getattr(weight, "packed", weight).nbytes // weight.numel() for weight in weights] == bits
 
 
 def test_fp8_has_the_size_of_transformers_own_layers():
