@@ -53,19 +53,18 @@ class Scope(Arranging):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._declined: set[str] = set()  # since the last call
         self._is_outdated = False
-        self._own_call: tuple[list[torch.dtype], tuple[bool, ...], bool] | None = (
-            None  # its dtypes, flags, autocast
-        )
+        # The dtypes, flags and autocast of a call of the model itself.
+        self._own_call: tuple[list[torch.dtype], tuple[bool, ...], bool] | None = None
         super().__init__(*args, **kwargs)
 
     def _forget(self) -> None:
         super()._forget()
-        self._expected: tuple[example_inputs.Shapes, Arrangement] | None = (
-            None  # for a capture before any batch
-        )
+        # For a capture before any batch.
+        self._expected: tuple[example_inputs.Shapes, Arrangement] | None = None
         self._is_provisional = False  # the plan is for a call in eval mode, with gradients on
         self._failures: list[str] = []
         self._weights: Weights | None = None
+        self._ever_trained: set[int] = set()
         self._hooks, self._hook_count = Hooks(self.model), 0
         self._attributes = Attributes(networks_of(self.model) if self._has_limit else [])
         self._gradients = [Weights(network) for network in networks_of(self.model)]
@@ -135,7 +134,8 @@ class Scope(Arranging):
             self._distrust()
         if self._is_outdated:
             self._retrace()
-        if self._weights is not None and self._weights.are_more_trained():
+        networks = (each() for each in self._networks if self._has_limit)
+        if self._weights is not None and self._weights.are_more_trained(self._ever_trained, networks):
             self._distrust()
             self._forget_the_loop()
             self._weights = Weights(self.model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -87,16 +87,25 @@ class Weights:
         first = self._first() if self._first else None
         return first is not None and first.device != self.device
 
-    def are_more_trained(self) -> bool:
-        thawed = _count_trained(self._frozen) if self._frozen else 0
-        return thawed > 0 and thawed + _count_trained(self._trained) > len(self._trained)
+    def are_more_trained(self, seen: set[int], networks: Iterable[Any]) -> bool:
+        """Say whether more are trained now, or in one of the `networks` others than it has ever trained.
+
+        `seen` keeps the ids of those. A loop that goes back and forth is thus planned for only once.
+        """
+        if not (thawed := _trained_ids(self._frozen) if self._frozen else None):
+            return False
+        seen.update(id(each()) for each in self._trained)
+        new, own = thawed - seen, ({*map(id, network.parameters())} for network in networks)
+        is_other = bool(new) and any(ids & new and ids & seen for ids in own)
+        seen |= new
+        return is_other or len(thawed) + len(_trained_ids(self._trained)) > len(self._trained)
 
     def have_gradients(self) -> bool:
         return bool([1 for each in self._some if (p := each()) is not None and p.grad is not None])
 
 
-def _count_trained(references: list[weakref.ref[nn.Parameter]]) -> int:
-    return len([p for each in references if (p := each()) is not None and p.requires_grad])
+def _trained_ids(references: list[weakref.ref[nn.Parameter]]) -> set[int]:
+    return {id(p) for each in references if (p := each()) is not None and p.requires_grad}
 
 
 class Attributes:

@@ -9,7 +9,8 @@ from torch import nn
 
 import fxmem
 from benchmarks.meter import true_peak
-from tests.training.test_loops import ROWS, assert_kept, sgd, tower, update
+from tests.training.loops import batch, mlp
+from tests.training.test_loops import ROWS, assert_kept, plannings, sgd, tower, update  # noqa: F401
 from tests.truth import without_absent_workspaces
 
 
@@ -49,6 +50,27 @@ def test_a_loss_over_pairs_is_planned_for_the_square_of_a_larger_batch():
         update(optimizer)
 
     assert_kept(lambda: tower(2), pairs, 0.95, rows=(ROWS // 2, ROWS))
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_training_other_layers_than_before_keeps_the_budget(as_list, plannings):  # noqa: F811
+    budget, counts = 2816 * 1024, []
+
+    def build():
+        model, (x, y) = mlp(64, 8), batch(1024, 64)
+        fxmem.wrap([model] if as_list else model, budget=budget, optimizer="sgd")
+
+        def step():
+            for layer in (7, 0):  # backward reaches the first through all the others
+                model.requires_grad_(False)[layer].requires_grad_()
+                F.cross_entropy(model(x), y).backward()
+                model.zero_grad()
+            counts.append(len(plannings))
+
+        return step
+
+    assert true_peak(build) <= budget
+    assert counts[-1] == counts[-2]
 
 
 def views(model, count, rows=ROWS):
