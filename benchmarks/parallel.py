@@ -4,9 +4,7 @@ It prints Markdown, and exits with 1 if a figure misses its limit. `measure` lau
 rewrites the peaks that `accuracy` and the tests compare with.
 """
 
-import argparse
 import json
-import sys
 import time
 
 import torch
@@ -15,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import fxmem
 from benchmarks.parallel_cases import MEASURED, RUNS, Run, cnn, llama, transformer
+from benchmarks.tables import run_tables
 from benchmarks.workloads import MIB, llama_model
 from fxmem import DDP, FSDP, Mesh
 
@@ -104,16 +103,5 @@ def speed():
     return ["405B"] * (max(times) > 2 * times[0])
 
 
-def main():
-    tables = {each.__name__: each for each in (measure, accuracy, titan, speed)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="TABLE", help=", ".join(tables))
-    names = parser.parse_args().names or list(tables)[1:]
-    if unknown := [name for name in names if name not in tables]:
-        parser.error(f"unknown tables: {', '.join(unknown)}")
-    if missed := [miss for name in names for miss in tables[name]()]:
-        sys.exit(f"Beyond their limits: {'; '.join(missed)}")
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, measure, accuracy, titan, speed)

@@ -4,7 +4,6 @@
 to zero.json, which `accuracy` and the tests compare with the model of it.
 """
 
-import argparse
 import bisect
 import contextlib
 import datetime
@@ -24,6 +23,7 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import fxmem
+from benchmarks.tables import run_tables
 from benchmarks.workloads import MIB, Case, build, language_model, llama_model
 
 MEASURED = Path(__file__).with_suffix(".json")
@@ -243,16 +243,5 @@ def accuracy():
     return missed
 
 
-def main():
-    tables = {"measure": measure, "accuracy": accuracy}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="JOB", help=" or ".join(tables))
-    names = parser.parse_args().names or list(tables)[1:]
-    if unknown := [name for name in names if name not in tables]:
-        parser.error(f"unknown jobs: {', '.join(unknown)}")
-    if missed := [miss for name in names for miss in tables[name]()]:
-        sys.exit(f"Beyond their limits: {' | '.join(missed)}")
-
-
 if __name__ == "__main__":
-    main()
+    run_tables(__doc__, measure, accuracy)

@@ -32,10 +32,6 @@ def step_without_hooks(cls: Any) -> Callable[..., Any]:
     return step
 
 
-def version(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
 def storage_users(tensor: torch.Tensor) -> int:
     """Return a count that every alias of the tensor raises by one."""
     return _C._storage_Use_Count(tensor.untyped_storage()._cdata)

@@ -187,15 +187,6 @@ def is_fsdps(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def after_backward(function: Callable[[], None]) -> None:
-    """Have the running backward call `function` when it is done."""
-    torch.autograd.Variable._execution_engine.queue_callback(function)
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def flatten(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """Return the leaves of a pytree, and what makes a like pytree of other leaves."""
     leaves, form = tree_flatten(tree)
@@ -291,10 +282,6 @@ def new_dtensor(cls: type, local: torch.Tensor, spec: Any) -> Any:
     tensor = make_wrapper(cls, meta.shape, meta.stride, 0, local.dtype, device)
     tensor._local_tensor, tensor._spec = local, spec
     return tensor
-
-
-def children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def without_dispatch_modes() -> contextlib.AbstractContextManager[Any]:

@@ -182,21 +182,25 @@ def map_tensors(function: Callable[[Any], Any], value: Any, is_leaf: IsLeaf | No
     return map_leaves(once, value, "", is_leaf)
 
 
+def named_leaves(value: Any, name: str = "", is_leaf: IsLeaf | None = None) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+
+    def note(leaf: Any, path: str) -> Any:
+        found.append((path, leaf))
+        return leaf
+
+    map_leaves(note, value, name, is_leaf)
+    return found
+
+
 def named_tensors(value: Any, name: str = "", is_leaf: IsLeaf | None = None) -> dict[str, torch.Tensor]:
     """Return each tensor by the source that selects it from `name`.
 
     >>> list(named_tensors({"ids": torch.ones(1), "more": (3, torch.ones(1))}, "batch"))
     ["batch['ids']", "batch['more'][1]"]
     """
-    found: dict[str, torch.Tensor] = {}
-
-    def note(leaf: Any, path: str) -> Any:
-        if isinstance(leaf, torch.Tensor):
-            found[path] = leaf
-        return leaf
-
-    map_leaves(note, value, name, is_leaf)
-    return found
+    leaves = named_leaves(value, name, is_leaf)
+    return {path: leaf for path, leaf in leaves if isinstance(leaf, torch.Tensor)}
 
 
 def is_kv_cache(value: Any) -> bool:

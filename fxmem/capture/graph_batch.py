@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from fxmem._utils.pytree import is_graph, map_leaves, named_tensors
+from fxmem._utils.pytree import is_graph, map_leaves, named_leaves, named_tensors
 from fxmem.errors import InputError
 
 
@@ -92,7 +92,7 @@ class Graphs:
         with torch.no_grad():
             if rounds < 2:
                 return self.picked((every * 2)[:size])
-            once, twice = (_leaves(self.picked(every * n), _is_list) for n in (1, 2))
+            once, twice = (dict(named_leaves(self.picked(every * n), "", _is_list)) for n in (1, 2))
 
             def continued(last: Any, name: str) -> Any:
                 return _continued(once[name], twice[name], last, rounds - 1, largest_real)
@@ -137,7 +137,7 @@ class Graphs:
 def graphs_in(value: Any) -> list[Any]:
     if "torch_geometric" not in sys.modules:
         return []
-    return [leaf for leaf in _leaves(value, is_graph).values() if is_graph(leaf)]
+    return [leaf for _, leaf in named_leaves(value, "", is_graph) if is_graph(leaf)]
 
 
 def _is_list(item: Any) -> bool:
@@ -148,12 +148,6 @@ def _is_list(item: Any) -> bool:
 
 def _named(inputs: Any, target: Any) -> dict[str, torch.Tensor]:
     return named_tensors(inputs, "inputs") | named_tensors(target, "target")
-
-
-def _leaves(value: Any, is_leaf: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    map_leaves(lambda leaf, name: found.setdefault(name, leaf), value, "", is_leaf)
-    return found
 
 
 def _continued(once: Any, twice: Any, last: Any, more: int, largest_real: int) -> Any:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxmem._utils.pytree import map_tensors, named_tensors
 from fxmem.capture.assumed_loss import AssumedLoss
+from fxmem.capture.stages.plain import autocast_for
 from fxmem.step import StepOptions
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -36,14 +37,13 @@ class MixedCall(tuple[Any, ...]):
     """Positional arguments that have no names, and keyword arguments."""
 
 
-def with_own_step(example: MixedCall, options: StepOptions) -> StepOptions:
+def with_own_step(options: StepOptions) -> StepOptions:
     """Return the built-in loop as a `step`, which can make any call."""
 
     def step(model: Any, call: Any, optimizer: Any) -> Any:
         loss_of: Any = options.loss or AssumedLoss()
-        device = next(model.parameters()).device.type
         for _ in range(min(options.accumulation, 2)):
-            with torch.autocast(device, options.autocast, enabled=options.autocast is not None):
+            with autocast_for(model, options.autocast):
                 output = model(*call[0], **call[1])
                 loss = loss_of(output) if options.target is None else loss_of(output, options.target)
             loss.backward()

@@ -66,8 +66,7 @@ def arrange(
     if is_assumed:
         step = step.replace(target=None)
     if isinstance(step.example_input, MixedCall):
-        call = step.example_input
-        step = step.replace(example_input=tuple(call), options=with_own_step(call, step.options))
+        step = step.replace(example_input=tuple(step.example_input), options=with_own_step(step.options))
 
     def proof_of(recipe: Recipe, **changes: bool) -> Proof:
         with _changed(policy, **changes):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from fxmem._torch.autograd import current_backward
-from fxmem._utils.pytree import map_leaves, map_tensors, named_tensors
+from fxmem._utils.pytree import map_tensors, named_leaves, named_tensors
 from fxmem.analysis.samples.cut import CALL, WHOLE_MODEL, Cut, Form, Method, Rows, Split, form_of
 from fxmem.analysis.samples.op_dims import is_batch_norm
 from fxmem.analysis.samples.owners import Owned, Shared
@@ -123,7 +123,9 @@ class CallTracker(SampleTracker):
         fixed = [inner for tensor in fixed for inner in subclasses.inner_tensors(tensor)]
 
         def outside() -> Any:  # a list may be appended to, and `.data` be set, with no operation
-            return [(name, id(leaf)) for name, leaf in _leaves((args, kwargs))], list(map(storage_of, fixed))
+            return [(name, id(leaf)) for name, leaf in named_leaves((args, kwargs))], list(
+                map(storage_of, fixed)
+            )
 
         before, attributes = outside(), _attributes(module)
         self._stack += (call,)
@@ -186,7 +188,7 @@ class CallTracker(SampleTracker):
 
     def _rows(self, call: _Call, value: Any) -> dict[str, Rows]:
         found, size = {}, len(self.everyone)
-        for name, leaf in _leaves(value):
+        for name, leaf in named_leaves(value):
             state = self.state_of(leaf) if isinstance(leaf, torch.Tensor) else None
             if state is None:
                 call.constants.append(
@@ -301,14 +303,3 @@ def _attributes(module: nn.Module) -> list[Any]:
 
 def _small(tensor: torch.Tensor) -> bool:
     return not tensor.requires_grad and (tensor.dim() <= 1 or tensor.nbytes <= _SMALL_BYTES)
-
-
-def _leaves(value: Any) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-
-    def note(leaf: Any, name: str) -> Any:
-        found.append((name, leaf))
-        return leaf
-
-    map_leaves(note, value)
-    return found

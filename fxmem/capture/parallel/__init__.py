@@ -37,7 +37,7 @@ def live_parallel(model: nn.Module) -> Parallel | None:
 
 
 def rank_of(model: nn.Module, options: StepOptions, warnings: list[str]) -> Rank | None:
-    """Parallel layouts: one rank of each, on stand-ins, with the same allocations and no network."""
+    """Make a model of stand-ins one rank's, if the step has a layout."""
     parallel, first = options.parallel, next(model.parameters(), None)
     if parallel is None:
         return None

@@ -14,13 +14,11 @@ from fxmem._torch import dispatch
 from fxmem._torch import distributed as private
 from fxmem.capture.cuda.launches import launch
 from fxmem.capture.parallel.job import Job, resize
-from fxmem.capture.parallel.rank import Rank
+from fxmem.capture.parallel.rank import GATHER_STREAM, REDUCE_STREAM, Rank
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
-from fxmem.graph import Category, Phase, Site
+from fxmem.graph import Category
 from fxmem.parallel import Mesh
-
-_GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
 def shard(
@@ -74,7 +72,8 @@ class Labels:
         recorder.opened["fsdp"] = self._copy
         job.patch("alloc", lambda _, tensor: resize(recorder, tensor, tensor.numel()))
         job.patch("free", lambda _, tensor: resize(recorder, tensor, 0))
-        for point in ("gather", "copy_out", "reshard", "after_backward", "reduce", "end_backward"):
+        job.patch("end_backward", rank.as_backward)
+        for point in ("gather", "copy_out", "reshard", "after_backward", "reduce"):
             job.patch(point, getattr(self, f"_{point}"))
 
     def _copy(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -90,18 +89,8 @@ class Labels:
             return launch(self._recorder, name, [kwargs["out"]], args[0])
         return dispatch.run_cpu_kernel(op, args, kwargs)
 
-    def _made_by(self, function: Any, *args: Any, **kwargs: Any) -> tuple[Any, list[Any]]:
-        operations = self._recorder.tracker.operations
-        first, result = len(operations), function(*args, **kwargs)
-        return result, [storage for op in operations[first:] for storage in op.allocates]
-
     def _path(self, group: Any) -> str:
         return self._paths.get(group.modules[0], "")
-
-    def _name(self, storages: list[Any], what: str, path: str, stream: int, category: Category) -> None:
-        for storage in storages:
-            storage.category, storage.name = category, f"{what} of {path or 'the root'}"
-            storage.site, storage.stream = Site(path), stream
 
     def _label(self, tensor: Any, category: Category, what: str, weight: Any) -> None:
         if type(local := private.local_part(tensor)) is StandIn:
@@ -109,11 +98,16 @@ class Labels:
             self._rank.label(local, category, f"{what} {name}", name.rpartition(".")[0])
 
     def _gather(self, original: Any, group: Any, *args: Any, **kwargs: Any) -> None:
-        made = self._made_by(original, group, *args, **kwargs)[1]
-        self._name(made, "all-gather buffer", self._path(group), _GATHER_STREAM, Category.TEMPORARIES)
+        with self._rank.allocations() as made:
+            original(group, *args, **kwargs)
+        self._rank.label_unit(
+            made, Category.TEMPORARIES, "all-gather buffer", self._path(group), GATHER_STREAM
+        )
 
     def _copy_out(self, original: Any, group: Any) -> None:
-        if not self._made_by(original, group)[1]:
+        with self._rank.allocations() as made:
+            original(group)
+        if not made:
             return
         for weight in group.fsdp_params:
             self._label(weight.all_gather_outputs[0], Category.PARAMETERS, "gathered", weight)
@@ -131,9 +125,9 @@ class Labels:
         self._label(whole.grad, Category.GRADIENTS, "whole gradient of", weight)
 
     def _reshard(self, original: Any, group: Any) -> None:
-        self._name(
-            self._made_by(original, group)[1], "larger shard", self._path(group), 0, Category.PARAMETERS
-        )
+        with self._rank.allocations() as made:
+            original(group)
+        self._rank.label_unit(made, Category.PARAMETERS, "larger shard", self._path(group))
 
     def _after_backward(self, original: Any, group: Any, *args: Any) -> None:
         self._unit = self._path(group)
@@ -142,16 +136,11 @@ class Labels:
             self._label(weight.unsharded_accumulated_grad, Category.GRADIENTS, "whole gradient of", weight)
 
     def _reduce(self, original: Any, weights: Any, *args: Any, **kwargs: Any) -> Any:
-        result, (sent, *received) = self._made_by(original, weights, *args, **kwargs)
-        self._name([sent], "reduce-scatter buffer", self._unit, 0, Category.TEMPORARIES)
-        self._name(received, "sharded gradients", self._unit, _REDUCE_STREAM, Category.GRADIENTS)
+        with self._rank.allocations() as made:
+            result = original(weights, *args, **kwargs)
+        self._rank.label_unit(made[:1], Category.TEMPORARIES, "reduce-scatter buffer", self._unit)
+        self._rank.label_unit(made[1:], Category.GRADIENTS, "sharded gradients", self._unit, REDUCE_STREAM)
         return result
-
-    def _end_backward(self, original: Any, state: Any) -> None:
-        call_stack = self._recorder.call_stack
-        phase, call_stack.outside = call_stack.outside, Phase.BACKWARD  # no autograd node is running
-        original(state)
-        call_stack.outside = phase
 
 
 def check_dtypes(groups: Iterable[Any], paths: Mapping[nn.Module, str]) -> None:

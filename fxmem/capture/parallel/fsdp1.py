@@ -12,15 +12,13 @@ from torch import nn
 from fxmem._torch import distributed as private
 from fxmem.capture.parallel.fsdp_units import describe_units, find_units
 from fxmem.capture.parallel.job import Job, resize
-from fxmem.capture.parallel.rank import Rank
+from fxmem.capture.parallel.rank import GATHER_STREAM, REDUCE_STREAM, Rank
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.sandbox.swap import Role
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import InputError
-from fxmem.graph import Category, Phase, Site
+from fxmem.graph import Category
 from fxmem.parallel import FSDP1, Mesh
-
-_GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
 class FSDP1Layout:
@@ -75,7 +73,7 @@ class FlatRank(Rank):
             "start": self._start,
             "gather": self._gather,
             "reduce": self._reduce,
-            "end_backward": self._end_backward,
+            "end_backward": self.as_backward,
         }
         for name, point in private.fsdp1_patch_points():
             recorder.exits.enter_context(for_this_thread(*point, patches[name]))
@@ -135,9 +133,6 @@ class FlatRank(Rank):
     def no_sync(self) -> Any:
         return self._root.no_sync()
 
-    def methods(self) -> dict[str, Any]:
-        return {}
-
     def adopt(self, optimizer: Any) -> None:
         """One that was built before is built again, as it must be."""
         own, groups = dict.fromkeys(self._root.parameters()), getattr(optimizer, "param_groups", [])
@@ -149,44 +144,30 @@ class FlatRank(Rank):
                     self.never_loaded(item)
         getattr(optimizer, "state", {}).clear()
 
-    def _named(self, handle: Any, what: str, category: Category, stream: int, call: Any, *args: Any) -> None:
-        tracker, path = self.recorder.tracker, self._paths[handle]
-        first = len(tracker.operations)
-        call(*args)
-        for storage in (storage for op in tracker.operations[first:] for storage in op.allocates):
-            storage.category, storage.name = category, f"{what} of {path or 'the root'}"
-            storage.site, storage.stream = Site(path), stream
-
     def _start(self, original: Any, *args: Any) -> None:
-        operations = self.recorder.tracker.operations
-        first = len(operations)
         with (
+            self.allocations() as made,
             for_this_thread(torch.cuda, "is_available", lambda _: True),
             for_this_thread(StandIn, "pin_memory", lambda _, tensor: tensor),
         ):
             original(*args)
-        for storage in (s for op in operations[first:] for s in op.allocates if not s.counted):
+        for storage in (each for each in made if not each.counted):
             storage.category, storage.name = Category.GRADIENTS, "offloaded gradients"
 
     def _gather(self, original: Any, state: Any, handle: Any, *streams: Any) -> None:
-        call = original, state, handle, *streams
-        self._named(handle, "gathered weights", Category.PARAMETERS, _GATHER_STREAM, *call)
+        with self.allocations() as made:
+            original(state, handle, *streams)
+        self.label_unit(made, Category.PARAMETERS, "gathered weights", self._paths[handle], GATHER_STREAM)
 
     def _reduce(self, original: Any, state: Any, handle: Any, *args: Any) -> None:
+        path = self._paths[handle]
         if handle.flat_param.grad is not None:
-            path = self._paths[handle]
-            self.label(
-                handle.flat_param.grad, Category.GRADIENTS, f"whole gradient of {path or 'the root'}", path
+            self.label_unit(
+                [self.storage_of(handle.flat_param.grad)], Category.GRADIENTS, "whole gradient", path
             )
-        self._named(
-            handle, "sharded gradients", Category.GRADIENTS, _REDUCE_STREAM, original, state, handle, *args
-        )
-
-    def _end_backward(self, original: Any, *args: Any) -> None:
-        call_stack = self.recorder.call_stack
-        call_stack.outside = Phase.BACKWARD  # no autograd node is running
-        original(*args)
-        call_stack.outside = Phase.OPTIMIZER
+        with self.allocations() as made:
+            original(state, handle, *args)
+        self.label_unit(made, Category.GRADIENTS, "sharded gradients", path, REDUCE_STREAM)
 
 
 def _give_scales(state: Any, module: Any, _: Any) -> None:

@@ -63,13 +63,6 @@ def packed_as_integers(model: nn.Module) -> list[str]:
     ]
 
 
-def unit_of(path: str, units: Mapping[str, str]) -> str:
-    """Return the innermost unit that the module at `path` belongs to; "" is the root."""
-    while path and path not in units:
-        path = path.rpartition(".")[0]
-    return units.get(path, "")
-
-
 def describe_units(model: nn.Module, units: Mapping[str, str]) -> str:
     classes: dict[str, list[str]] = defaultdict(list)
     for path, unit in units.items():

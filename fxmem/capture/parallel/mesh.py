@@ -260,9 +260,6 @@ class MeshRank(Rank):
     def no_sync(self) -> Any:
         return private.without_gradient_sync(self._root)
 
-    def methods(self) -> dict[str, Any]:
-        return {}
-
     def adopt(self, optimizer: Any) -> None:
         kind = type(optimizer)
         if kind.__name__ in _NOT_ELEMENT_WISE or not kind.__module__.startswith("torch.optim."):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import distributed as private
+from fxmem._torch.rewrite import children
 from fxmem._utils.pytree import map_leaves, named_tensors
 from fxmem.capture.blocks import find_blocks
 from fxmem.capture.parallel.job import unrecorded
@@ -54,7 +55,7 @@ class Stage(nn.Module):
         shares = stage_blocks(loop.model, mesh.pipeline)
         self._blocks = {path: loop.model.get_submodule(path) for share in shares for path in share}
         self._own = shares[mesh.stage]
-        self._stack = private.children(loop.model.get_submodule(self._own[0].rpartition(".")[0]))
+        self._stack = children(loop.model.get_submodule(self._own[0].rpartition(".")[0]))
         self._members = dict(self._stack)
         before, after = self._probe()
         kept = (before if self._is_first else set()) | (after if self._is_last else set())

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from fxmem.capture.tensors.standin import HOST
-from fxmem.graph import Category, Site, Storage
+from fxmem.graph import Category, Phase, Site, Storage
 from fxmem.parallel import Parallel
+
+GATHER_STREAM, REDUCE_STREAM = 1, 2
 
 
 class ParallelLayout(Protocol):
@@ -59,7 +61,7 @@ class Rank:
 
     def methods(self) -> dict[str, Any]:
         """Return what the parallel model offers to a user's own step, by name."""
-        raise NotImplementedError
+        return {}
 
     def set_up(self, loop: Any) -> None:
         """Do what needs the `Loop`, such as its batch. No optimizer has been built yet."""
@@ -80,6 +82,29 @@ class Rank:
         storage = self.storage_of(tensor)
         storage.category, storage.name, storage.site, storage.stream = category, name, Site(module), stream
         return tensor
+
+    @contextlib.contextmanager
+    def allocations(self) -> Iterator[list[Storage]]:
+        """Yield a list that has, once the block has ended, the storages that were made in it."""
+        operations, made = self.recorder.tracker.operations, list[Storage]()
+        first = len(operations)
+        yield made
+        made += [storage for op in operations[first:] for storage in op.allocates]
+
+    def label_unit(
+        self, storages: list[Storage], category: Category, what: str, path: str, stream: int = 0
+    ) -> None:
+        """Say what these storages are for in the unit at `path`."""
+        for storage in storages:
+            storage.category, storage.name = category, f"{what} of {path or 'the root'}"
+            storage.site, storage.stream = Site(path), stream
+
+    def as_backward(self, function: Callable[..., Any], *args: Any) -> None:
+        """Count as a part of backward a call that ends it, when no autograd node is running."""
+        call_stack = self.recorder.call_stack
+        phase, call_stack.outside = call_stack.outside, Phase.BACKWARD
+        function(*args)
+        call_stack.outside = phase
 
     def never_loaded(self, tensor: torch.Tensor) -> None:
         """Count a stand-in as if it had never been on the device."""

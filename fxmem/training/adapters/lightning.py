@@ -168,7 +168,7 @@ def _optimizer_step(
     """The Trainer's loop. It zeroes the last step's gradients only after the forward."""
 
     def closure(is_first: bool, is_last: bool) -> Any:
-        with torch.autocast(next(model.parameters()).device.type, autocast, enabled=autocast is not None):
+        with autocast_for(model, autocast):
             output = call(model, batch)
         if not is_automatic:
             return output

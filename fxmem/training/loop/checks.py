@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._utils.pytree import is_kv_cache, map_leaves
+from fxmem._utils.pytree import is_kv_cache, named_leaves
 from fxmem._utils.units import format_bytes
 from fxmem.analysis import Prediction, predict
 from fxmem.capture.sandbox.wrapped_models import is_on_other_tensors
@@ -154,8 +154,8 @@ class Checks(Scope):
         for call, room in (*self._evaluated, *trained):
             if call.module() is module and _growth(look.shapes, call.shapes) <= room:
                 return
-        if _has_cache(arguments):  # generation makes such a call for each token
-            return
+        if any(is_kv_cache(leaf) for _, leaf in named_leaves(arguments, "", is_kv_cache)):
+            return  # generation makes such a call for each token
         call, limit = lone_call(module, arguments, look, autocast), self._limit()
         try:
             found = self._predicted((call,), [self._recipe])
@@ -223,14 +223,3 @@ def _growth(shapes: Shapes, before: Shapes) -> float:
 
 def _tensor_growth(shape: tuple[int, ...], old: tuple[int, ...]) -> float:
     return math.prod(max(new / max(size, 1), 1.0) for new, size in zip(shape, old, strict=True))
-
-
-def _has_cache(arguments: Any) -> bool:
-    found: list[bool] = []
-
-    def note(leaf: Any, _: str) -> Any:
-        found.append(is_kv_cache(leaf))
-        return leaf
-
-    map_leaves(note, arguments, "", is_kv_cache)
-    return any(found)

@@ -46,9 +46,8 @@ def as_step(
             example[-1].append(sketch and with_shapes(sketch.build(), event.shapes))  # type: ignore[union-attr]
             for key, whole, part in sketch.slices if sketch else ():
                 wholes[key], used[key] = whole, used[key] + part
-    rest = sum(
-        max(whole - used[key], 0) for key, whole in wholes.items()
-    )  # of data that batches are cut from
+    # The rest of the data that batches are cut from.
+    rest = sum(max(whole - used[key], 0) for key, whole in wholes.items())
     losses = (event.loss for events in rounds for event in events if isinstance(event, Backward))
     rest += unseen_bytes + max((loss.data_bytes for loss in losses), default=0)
     inputs = [

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from fxmem._torch import autograd as private
+from fxmem._torch.rewrite import version
 from fxmem.capture.stack_trace import user_line
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
@@ -200,7 +201,7 @@ class InBackward:
             slots = self._ready.values()
             torch.autograd.graph.increment_version([slot.parameter for slot in slots if slot.held is None])
             for slot in slots:
-                slot.version = private.version(slot.parameter)
+                slot.version = version(slot.parameter)
 
     def _read_settings(self) -> list[dict[str, Any]]:
         return [
@@ -220,7 +221,7 @@ class InBackward:
         for slot in self._ready.values():
             if slot.spent is None or slot.parameter.grad is not slot.spent or slot.spent.zeroed:
                 raise self._refuse("dropping or replacing a gradient between backward and optimizer.step()")
-            if private.version(slot.parameter) != slot.version:
+            if version(slot.parameter) != slot.version:
                 raise self._refuse("changing a weight between backward and optimizer.step()")
         sums = [
             (slot.checksum, Checksums([slot.parameter])) for slot in self._ready.values() if slot.checksum
@@ -293,5 +294,5 @@ def _operations(stand_in: Any) -> list[Any]:
 
 def _setting(value: Any) -> Any:
     if isinstance(value, torch.Tensor):  # a scheduler fills it in place
-        return id(value), private.version(value), contents_of(value)
+        return id(value), version(value), contents_of(value)
     return tuple(map(_setting, value)) if isinstance(value, (list, tuple)) else value

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from fxmem._torch import autograd as private
 from fxmem.analysis.live.optimizer_state import before_update
+from fxmem.devices.sizes import nbytes
 
 Group = dict[str, Any]
 
@@ -73,7 +74,7 @@ class Updater:
         self._optimizer = optimizer
         self._step = private.step_without_hooks(type(optimizer))
         self._slices = independence_of(optimizer) is Independence.ELEMENT
-        total = sum(_nbytes(p) for p in parameters_of(optimizer) if p.requires_grad)
+        total = sum(nbytes(p) for p in parameters_of(optimizer) if p.requires_grad)
         self._limit = min(max(total // _PIECES, _FEWEST_BYTES), _MOST_BYTES)
 
     def update_all(self) -> None:
@@ -85,7 +86,7 @@ class Updater:
         batch: list[torch.Tensor] = []
         room = self._limit
         for parameter in parameters:
-            size = 0 if group.get("fused") else _nbytes(parameter)  # fused kernels have no temporaries
+            size = 0 if group.get("fused") else nbytes(parameter)  # fused kernels have no temporaries
             if size > self._limit and self._slices and _is_sliceable(parameter):
                 self._in_slices(group, parameter)
                 continue
@@ -117,7 +118,7 @@ class Updater:
         assert gradient is not None
         dim = next(index for index, size in enumerate(parameter.shape) if size > 1)
         length = parameter.shape[dim]
-        count = max(1, self._limit * length // _nbytes(parameter))
+        count = max(1, self._limit * length // nbytes(parameter))
         before, after = dict(states.get(parameter, {})), {}
         for start in range(0, length, count):
             span = dim, start, min(count, length - start)
@@ -143,10 +144,6 @@ class Updater:
                 before[key].copy_(after[key])  # in place, as a captured CUDA graph needs
             elif key in after:
                 states[parameter][key] = after[key]
-
-
-def _nbytes(tensor: torch.Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
 
 
 def _is_sliceable(parameter: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxmem._utils.pytree import map_leaves
+from fxmem._utils.pytree import named_leaves
 
 Batch = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
@@ -22,13 +22,7 @@ class Planned(NamedTuple):
 
 
 def is_planned(call: Any, planned: Planned) -> bool:
-    leaves: list[Any] = []
-
-    def note(leaf: Any, _: str) -> Any:
-        leaves.append(leaf)
-        return leaf
-
-    map_leaves(note, call)
+    leaves = [leaf for _, leaf in named_leaves(call)]
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     if sum([tensor.numel() for tensor in tensors]) > planned.elements:
         return False

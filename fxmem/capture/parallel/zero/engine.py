@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._torch import distributed as private
+from fxmem._torch.autograd import after_backward
 from fxmem._utils.deepspeed_config import ZERO
 from fxmem._utils.pytree import map_tensors
 from fxmem.capture.parallel.limits import batch_size
@@ -19,11 +19,10 @@ from fxmem.capture.parallel.rank import Rank
 from fxmem.capture.tensors.quantized import is_quantized
 from fxmem.capture.tensors.standin import HOST
 from fxmem.errors import InputError
-from fxmem.graph import Category, Phase
+from fxmem.graph import Category
 from fxmem.parallel import ZeRO
 
 NORM_DTYPE = torch.float64
-REDUCE_STREAM = 2
 _DISTINCT_MICRO_BATCHES = 3  # the first, one between, and the last
 _ADAM_STATES = ("exp_avg", "exp_avg_sq")
 
@@ -33,12 +32,8 @@ class EngineRank(Rank):
 
     def __init__(self, model: nn.Module, options: ZeRO, recorder: Any, warnings: list[str]) -> None:
         super().__init__(recorder, warnings)
-        self.model, self.options, self.config, self.ranks = (
-            model,
-            options,
-            options.settings,
-            options.world_size,
-        )
+        self.model, self.options = model, options
+        self.config, self.ranks = options.settings, options.world_size
         self.names = {parameter: name for name, parameter in model.named_parameters()}
         self.dtype = self.config.precision(None) or self._own_dtype()
         self.accumulation_dtype = self.config.dtype("data_types.grad_accum_dtype") or self.dtype
@@ -198,7 +193,7 @@ class EngineRank(Rank):
         if not self._in_backward:
             self._in_backward = True
             self._backwards += 1
-            private.after_backward(self._end_backward)
+            after_backward(self._end_backward)
 
     @torch.no_grad()
     def _on_gradient(self, parameter: Any) -> None:
@@ -207,10 +202,8 @@ class EngineRank(Rank):
 
     @torch.no_grad()
     def _end_backward(self) -> None:
-        call_stack = self.recorder.call_stack
-        phase, call_stack.outside = call_stack.outside, Phase.BACKWARD  # no autograd node is running
-        self.end_backward()
-        call_stack.outside, self._in_backward = phase, False
+        self.as_backward(self.end_backward)
+        self._in_backward = False
 
     def _own_dtype(self) -> torch.dtype:
         """Where the config leaves it open, the engine is taken to keep the dtype of most weights."""

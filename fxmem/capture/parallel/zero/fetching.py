@@ -19,13 +19,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._torch import distributed as private
+from fxmem._torch.autograd import current_backward
 from fxmem._torch.rewrite import PARAMETERS
 from fxmem._utils.pytree import map_tensors, taking_gradients
+from fxmem.capture.parallel.rank import GATHER_STREAM
 from fxmem.capture.parallel.zero.engine import EngineRank
 from fxmem.graph import Category
-
-_GATHER_STREAM = 1
 
 
 @dataclass(eq=False)
@@ -48,7 +47,7 @@ class _Gather:
 class Fetcher:
     def __init__(self, rank: EngineRank) -> None:
         self._rank = rank
-        self._stream = _GATHER_STREAM * rank.is_on("overlap_comm", True)
+        self._stream = GATHER_STREAM * rank.is_on("overlap_comm", True)
         self._prefetch, self._most_live, self._reuse_distance, small, room = (
             rank.size(f"stage3_{name}")
             for name in (
@@ -124,7 +123,7 @@ class Fetcher:
             weight.fetched_for = -1
 
     def _before_forward(self, module: nn.Module, args: Any) -> Any:
-        if not private.in_backward():
+        if current_backward() == -1:
             if module is self._rank.model:
                 self._calls.clear()
                 self._restart()
@@ -137,7 +136,7 @@ class Fetcher:
         return map_tensors(lambda t: _Input.apply(done, t) if t.requires_grad else t, args)
 
     def _after_forward(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not private.in_backward():
+        if current_backward() == -1:
             del self._calls[-1:]
         self._leave(module)
         if not torch.is_grad_enabled():

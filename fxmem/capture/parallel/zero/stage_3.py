@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem.capture.parallel.zero.engine import NORM_DTYPE, REDUCE_STREAM, EngineRank
+from fxmem.capture.parallel.rank import REDUCE_STREAM
+from fxmem.capture.parallel.zero.engine import NORM_DTYPE, EngineRank
 from fxmem.capture.parallel.zero.fetching import Fetcher
 from fxmem.graph import Category
 from fxmem.parallel import ZeRO

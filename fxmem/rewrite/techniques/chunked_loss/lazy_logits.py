@@ -221,7 +221,7 @@ def _put_off(function: Any, calls: list[DeferredOp], args: Any, kwargs: Any) -> 
     given, named = _map_deferred(_logits_now, (args, kwargs))
     result = _by_rule([RULES, ROW_RULES], function, given, named)
     if isinstance(result, (Loss, Reduction)):
-        result = _reduce(result, calls, deferral)
+        result = _reduce(result, calls)
         if function is torch.Tensor.__getitem__ and not tensors_in(args[1]):
             first.columns.append(Column(result, version(result), weakref.ref(args[0]), args[1]))
         return result
@@ -242,7 +242,7 @@ def _ids(logits: Logits) -> set[int]:
     return set(map(id, graded(logits)))
 
 
-def _reduce(reduction: Loss | Reduction, calls: list[DeferredOp], deferral: Deferral) -> Any:
+def _reduce(reduction: Loss | Reduction, calls: list[DeferredOp]) -> Any:
     for call in calls:
         call.check()
     result = reduction.run(min(call.deferral.chunk_rows for call in calls))
