@@ -162,6 +162,9 @@ def as_path(path: object) -> Path:
 def write_file(path: Path, content: bytes) -> None:
     """Write `content` to `path`. If that fails, a file that was there stays as it was."""
     try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_bytes(content)
+            return
         target = Path(os.path.realpath(path))  # write through a link, as `open` would
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         if target.exists() and not os.access(target, os.W_OK):

@@ -41,3 +41,10 @@ def test_a_folder_is_not_replaced(tmp_path):
     with pytest.raises(InputError, match="folder"):
         write_file(tmp_path / "folder", b"")
     assert os.listdir(tmp_path) == ["folder"]
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        write_file(pipe, b"plan")
+        assert pipe.is_fifo() and reader.read() == b"plan"
