@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping
@@ -27,11 +26,18 @@ from fxmem.parallel import DDP, FSDP1, Parallel, ZeRO
 from fxmem.rewrite.structural_copy import structural_copy
 from fxmem.step import Step, StepOptions, TrainerSetup
 from fxmem.training.adapters.base import TrainerAdapter, refuse_loop_keywords
+from fxmem.training.adapters.lightning_copy import (
+    PACKAGES,
+    STEP,
+    TRAINER,
+    make_optimizers,
+    module_in,
+    optimizers_of,
+    package_of,
+    silence,
+)
 from fxmem.training.adapters.longest_batch import only_row, rows_of
 
-_STEP = "training_step"
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_TRAINER = "_trainer"
 _HALVES = {"16": torch.float16, "bf16": torch.bfloat16}
 _NO_TRAINER = (
     "The module has no Trainer, so precision=32 and no accumulation are assumed. Set "
@@ -40,10 +46,10 @@ _NO_TRAINER = (
 
 
 class LightningAdapter(TrainerAdapter):
-    classes = tuple(f"{package}.LightningModule" for package in _PACKAGES)
+    classes = tuple(f"{package}.LightningModule" for package in PACKAGES)
 
     def optimizer(self, target: Any) -> Any:
-        return next(iter(_optimizers_of(target)), None)
+        return next(iter(optimizers_of(target)), None)
 
     def step(
         self, target: Any, batch: Any, keywords: Mapping[str, Any], default_device: str, loader: Any = None
@@ -51,23 +57,23 @@ class LightningAdapter(TrainerAdapter):
         if isinstance(batch, DataLoader):
             batch, loader = None, batch
         is_for_forward = batch is not None and _overrides(target, "forward")
-        if is_for_forward or keywords.get("step") is not None or not _overrides(target, _STEP):
+        if is_for_forward or keywords.get("step") is not None or not _overrides(target, STEP):
             return super().step(target, batch, keywords, default_device)
         refuse_loop_keywords(keywords, "LightningModule")
-        trainer, notes = vars(target)[_TRAINER], []
+        trainer, notes = vars(target)[TRAINER], []
         if trainer is None and not keywords.keys() & {"autocast", "accumulation"}:
             notes.append(_NO_TRAINER)
         step = Step.parse(target, batch, {**_keywords_of(trainer), **keywords}, default_device)
         model, warnings = structural_copy(target)
         for module in model.modules():
-            if isinstance(module, sys.modules[_package_of(target)].LightningModule):
+            if isinstance(module, sys.modules[package_of(target)].LightningModule):
                 self.silence(module)
         if batch is None:
             batch, about_data = _longest(_loader_of(target) if loader is None else loader)
             notes += about_data
         optimizer = step.options.optimizer
         if "optimizer" not in keywords and _overrides(target, "configure_optimizers"):
-            optimizer = self.optimizer(target) or seeing_the_model(functools.partial(_configure_optimizers))
+            optimizer = self.optimizer(target) or seeing_the_model(functools.partial(make_optimizers))
         parallel = step.options.parallel and dataclasses.replace(step.options.parallel, no_sync=False)
         step = step.replace(model=model, example_input=batch, optimizer=optimizer, parallel=parallel)
         return _described(step, step.options.autocast, step.options.accumulation, (*notes, *warnings))
@@ -75,7 +81,7 @@ class LightningAdapter(TrainerAdapter):
     def stages(self, target: Any, step: Step, options: RunOptions, **arguments: Any) -> list[Stage]:
         if step.trainer is None:
             return super().stages(target, step, options)
-        trainer = vars(target)[_TRAINER]
+        trainer = vars(target)[TRAINER]
         stages = _validation(target, step, step.trainer.arguments["precision"], options.evaluate)
         is_sharded = not isinstance(step.options.parallel, DDP | None)
         if (options.resume or (trainer is not None and trainer.checkpoint_callbacks)) and not is_sharded:
@@ -86,14 +92,14 @@ class LightningAdapter(TrainerAdapter):
         return stages
 
     def entry(self, target: Any) -> str | None:
-        return _STEP if _overrides(target, _STEP) and _STEP not in vars(target) else None
+        return STEP if _overrides(target, STEP) and STEP not in vars(target) else None
 
     def entry_call(self, target: Any, sample_input: Any) -> tuple[Any, Any] | None:
-        is_for_step = _overrides(target, _STEP) and not _overrides(target, "forward")
+        is_for_step = _overrides(target, STEP) and not _overrides(target, "forward")
         return (_arguments(target, sample_input), {}) if is_for_step else None
 
     def entry_loop(self, target: Any, options: StepOptions) -> StepOptions:
-        trainer = vars(target)[_TRAINER]
+        trainer = vars(target)[TRAINER]
         count = max(options.accumulation, trainer.accumulate_grad_batches if trainer else 1)
         step = functools.partial(_optimizer_step, _call_root, *_loop_of(target), options.autocast, count)
         optimizer = self.optimizer(target) or options.optimizer
@@ -102,15 +108,11 @@ class LightningAdapter(TrainerAdapter):
         )
 
     def entry_stages(self, target: Any, step: Step) -> list[Stage]:
-        trainer = vars(target)[_TRAINER]
+        trainer = vars(target)[TRAINER]
         return _validation(target, step, trainer.precision, None) if trainer else []
 
     def silence(self, copy: nn.Module) -> None:
-        attributes = vars(copy)
-        attributes.update(dict.fromkeys(("log", "log_dict", "print", "clip_gradients"), _nothing))
-        attributes["manual_backward"] = _backward
-        configs = getattr(attributes.get(_TRAINER), "lr_scheduler_configs", ())
-        _give(copy, list(_optimizers_of(copy)), [config.scheduler for config in configs])
+        silence(copy)
 
 
 def _described(step: Step, autocast: torch.dtype | None, accumulation: int, notes: tuple[str, ...]) -> Step:
@@ -150,7 +152,7 @@ def _described(step: Step, autocast: torch.dtype | None, accumulation: int, note
 
 def _loop_of(module: Any) -> tuple[bool, bool]:
     """Return whether the Trainer takes the optimizer's step, and whether it clips gradients by their norm."""
-    trainer = vars(module)[_TRAINER]
+    trainer = vars(module)[TRAINER]
     clips = bool(trainer and trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value")
     return module.automatic_optimization, clips
 
@@ -188,7 +190,7 @@ def _optimizer_step(
 
 
 def _validation(module: Any, step: Step, precision: Any, given: Any) -> list[Stage]:
-    limit = getattr(vars(module)[_TRAINER], "limit_val_batches", 1.0)
+    limit = getattr(vars(module)[TRAINER], "limit_val_batches", 1.0)
     if not limit or not _overrides(module, "validation_step"):
         return []
 
@@ -259,13 +261,9 @@ def _call_root(root: Any, call: Any) -> Any:
     return root(*call[0], **call[1])
 
 
-def _inside(model: Any) -> Any:
-    return next(each for each in model.modules() if hasattr(type(each), _STEP))
-
-
 def _call_step(model: Any, batch: Any) -> Any:
     """Under FSDP1 and DeepSpeed, Lightning reaches the step through a call of the engine."""
-    module = _inside(model)
+    module = module_in(model)
     arguments = _arguments(module, module.on_after_batch_transfer(batch, 0))
     if module is model and not hasattr(model, "zero_optimization_stage"):
         return module.training_step(*arguments)
@@ -315,11 +313,11 @@ def _precision(precision: Any) -> dict[str, Any]:
 
 
 def _loader_of(module: Any, kind: str = "train") -> Any:
-    trainer, hook = vars(module)[_TRAINER], f"{kind}_dataloader"
+    trainer, hook = vars(module)[TRAINER], f"{kind}_dataloader"
     if (loaded := getattr(trainer, hook + "s" * (kind == "val"), None)) is not None:
         return loaded
     source = module if _overrides(module, hook) else getattr(trainer, "datamodule", None)
-    stock = getattr(sys.modules[_package_of(module)].LightningModule, hook)
+    stock = getattr(sys.modules[package_of(module)].LightningModule, hook)
     if getattr(type(source), hook, stock) is stock:
         raise InputError(
             f"{type(module).__name__} has no {hook}. Pass its DataLoader as the second argument."
@@ -328,87 +326,5 @@ def _loader_of(module: Any, kind: str = "train") -> Any:
         return getattr(source, hook)()
 
 
-def _optimizers_of(module: Any) -> list[Any]:
-    return getattr(vars(module).get(_TRAINER), "optimizers", None) or []
-
-
-def _configure_optimizers(_parameters: Any, model: Any) -> Any:
-    module = _inside(model)
-    parse = importlib.import_module(f"{_package_of(module)}.core.optimizer")._configure_optimizers
-    optimizers, schedulers, *_ = parse(module.configure_optimizers())
-    _give(module, optimizers, [each["scheduler"] if isinstance(each, dict) else each for each in schedulers])
-    return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
-
-
-class _Several:
-    """The optimizers of manual optimization, as one whose state a report can name."""
-
-    def __init__(self, optimizers: list[Any]) -> None:
-        self._optimizers, self.step, self.zero_grad = optimizers, _nothing, _nothing
-
-    @property
-    def optimizers(self) -> list[Any]:
-        return self._optimizers
-
-    @property
-    def state(self) -> dict[Any, Any]:
-        return {key: entry for optimizer in self._optimizers for key, entry in optimizer.state.items()}
-
-
-def _give(module: nn.Module, optimizers: list[Any], schedulers: list[Any]) -> None:
-    # A sandbox finds these objects here, and so swaps their tensors and restores them.
-    vars(module)["optimizers"] = functools.partial(_one_or_all, optimizers)
-    vars(module)["lr_schedulers"] = functools.partial(_one_or_all, schedulers)
-    vars(module)[_TRAINER] = _QuietTrainer(vars(module).get(_TRAINER), _package_of(module), optimizers)
-
-
-class _QuietTrainer:
-    """Reads as the Trainer does, but has no logger, and keeps what is set on it from the real one."""
-
-    __slots__ = ("_trainer", "logger", "loggers", "optimizers")
-
-    def __init__(self, trainer: Any, package: str, optimizers: list[Any]) -> None:
-        logger = importlib.import_module(f"{package}.loggers.logger").DummyLogger()
-        object.__setattr__(self, "_trainer", trainer)
-        object.__setattr__(self, "logger", logger if trainer and trainer.logger is not None else None)
-        object.__setattr__(self, "loggers", [logger for _ in getattr(trainer, "loggers", ())])
-        object.__setattr__(self, "optimizers", optimizers)
-
-    def __bool__(self) -> bool:
-        return bool(self._trainer)
-
-    @property
-    def estimated_stepping_batches(self) -> int:
-        """The real one loads the data. Schedulers ask, and their length has no bearing on memory."""
-        return max(getattr(self._trainer, "max_steps", 0), 1000)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        if not self:
-            raise AttributeError(f"The module reads its Trainer's {name}. Set module.trainer = trainer.")
-        return getattr(self._trainer, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        pass
-
-
-def _package_of(module: nn.Module) -> str:
-    classes = ((name, getattr(sys.modules.get(name), "LightningModule", ())) for name in _PACKAGES)
-    return next(name for name, cls in classes if isinstance(module, cls))
-
-
 def _overrides(model: nn.Module, name: str) -> bool:
-    return getattr(type(model), name) is not getattr(sys.modules[_package_of(model)].LightningModule, name)
-
-
-def _nothing(*_: Any, **__: Any) -> None:
-    pass
-
-
-def _backward(loss: torch.Tensor, *args: Any, **kwargs: Any) -> None:
-    loss.backward(*args, **kwargs)
-
-
-def _one_or_all(items: list[Any], use_pl_optimizer: bool = True) -> Any:
-    return items[0] if len(items) == 1 else items or None
+    return getattr(type(model), name) is not getattr(sys.modules[package_of(model)].LightningModule, name)
