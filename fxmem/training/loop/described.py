@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from abc import abstractmethod
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -28,6 +29,10 @@ class DescribedSteps(RoundPlans):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.is_described = False  # the calls that run now are those of `plan_described`
         super().__init__(*args, **kwargs)
+
+    @abstractmethod
+    def _settle(self) -> None:
+        """If a round is over, and was a new one, plan for it."""
 
     def _distrust(self) -> None:
         super()._distrust()

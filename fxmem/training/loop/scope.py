@@ -218,7 +218,6 @@ class LoopScope(DescribedSteps, Joining):
             raise error
 
     def _settle(self) -> None:
-        """If a round is over, and was a new one, plan for it."""
         log = self._log
         if log is None or log.is_empty:
             return
