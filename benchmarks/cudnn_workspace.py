@@ -57,6 +57,35 @@ _HANDLE = "BACKEND_DESCRIPTOR"
 _C_TYPES = {"INT64": ctypes.c_int64, "FLOAT": ctypes.c_float, "CHAR": ctypes.c_char, _HANDLE: ctypes.c_void_p}
 
 
+def described(card: Card, shared_kib: int, threads: int, l2_mib: int) -> str:
+    """Return a GPU as cuDNN takes it in place of a device."""
+    major, minor = card.capability
+    properties = {
+        "deviceName": card.name,
+        "deviceVer": 100 * major + 10 * minor,
+        "multiProcessorCount": card.multiprocessors,
+        "totalGlobalMem": card.memory_bytes,
+        "maxSharedMemoryPerBlock": 48 * 1024,
+        "maxSharedMemoryPerBlockOptin": shared_kib * 1024,
+        "reservedSharedMemoryPerBlock": 1024 if major >= 8 else 0,
+        "maxThreadsPerSM": threads,
+        "maxCtasPerSM": threads // 64,
+        "l2CacheSize": l2_mib * 2**20,
+        "maxRegistersPerSM": 65536,
+        "regsPerBlock": 65536,
+        "maxThreadsPerBlock": 1024,
+        "maxBlockSize": [1024, 1024, 64],
+        "maxGridSize": [2**31 - 1, 65535, 65535],
+        "warpSize": 32,
+        "smClockRateKHz": 1_500_000,
+        "memClockRateKHz": 5_000_000,
+        "supportCoopLaunch": 1,
+        "driverVer": 13000,
+        **dict.fromkeys(("pciDeviceId", "isTccDriver", "cudaDeviceId"), 0),
+    }
+    return json.dumps(properties)
+
+
 class Cudnn:
     """cuDNN's backend API, as far as asking for a workspace size takes."""
 
@@ -69,31 +98,7 @@ class Cudnn:
             )
         self._library = ctypes.CDLL(str(root / "lib" / "libcudnn.so.9"))
         self._names = dict(_enumerators((root / "include" / "cudnn_graph.h").read_text()))
-        major, minor = card.capability
-        properties = {
-            "deviceName": card.name,
-            "deviceVer": 100 * major + 10 * minor,
-            "multiProcessorCount": card.multiprocessors,
-            "totalGlobalMem": card.memory_bytes,
-            "maxSharedMemoryPerBlock": 48 * 1024,
-            "maxSharedMemoryPerBlockOptin": shared_kib * 1024,
-            "reservedSharedMemoryPerBlock": 1024 if major >= 8 else 0,
-            "maxThreadsPerSM": threads,
-            "maxCtasPerSM": threads // 64,
-            "l2CacheSize": l2_mib * 2**20,
-            "maxRegistersPerSM": 65536,
-            "regsPerBlock": 65536,
-            "maxThreadsPerBlock": 1024,
-            "maxBlockSize": [1024, 1024, 64],
-            "maxGridSize": [2**31 - 1, 65535, 65535],
-            "warpSize": 32,
-            "smClockRateKHz": 1_500_000,
-            "memClockRateKHz": 5_000_000,
-            "supportCoopLaunch": 1,
-            "driverVer": 13000,
-            **dict.fromkeys(("pciDeviceId", "isTccDriver", "cudaDeviceId"), 0),
-        }
-        text = list(json.dumps(properties).encode() + b"\0")
+        text = list(described(card, shared_kib, threads, l2_mib).encode() + b"\0")
         self._made: list[ctypes.c_void_p] = []
         self._device = self._describe("DEVICEPROP", JSON_REPRESENTATION=("CHAR", text))
         self._made.clear()

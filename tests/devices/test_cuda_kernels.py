@@ -82,6 +82,40 @@ def test_flash_backward_sums_query_gradients_in_fp32_and_ungroups_keys():
     assert scratch.blocks == (rows * 4, rows * 96 * 4, query.nbytes, query.nbytes)
 
 
+@pytest.mark.parametrize(
+    ("card", "queries", "keys", "dropout", "engine"),
+    [
+        ("H100", 4096, 4096, 0.0, 67109120),
+        ("A100-80GB", 4096, 77, 0.0, 68370560),
+        ("B200", 50001, 50001, 0.125, 10838425728),
+    ],
+)
+def test_cudnn_attention_takes_what_cudnn_asks_for(card, queries, keys, dropout, engine):
+    """The engine's bytes are cuDNN 9.24's answers, by `benchmarks/cudnn_attention.py`."""
+    query, key = meta(1, 32, queries, 128, dtype=HALF), meta(1, 8, keys, 128, dtype=HALF)
+    sums, seed = meta(1, 32, queries, 1), meta(dtype=torch.int64)
+    arguments = (
+        query,
+        query,
+        key,
+        key,
+        query,
+        sums,
+        seed,
+        seed,
+        None,
+        None,
+        None,
+        queries,
+        keys,
+        dropout,
+        True,
+    )
+    scratch = call(aten._scaled_dot_product_cudnn_attention_backward.default, *arguments, card=card)[1]
+    assert sum(scratch.blocks) <= sums.nbytes * 129 + engine <= sum(scratch.blocks) + scratch.unknown
+    assert (scratch.unknown == 0) == (card == "H100")
+
+
 def test_a_bias_gradient_stages_partial_sums_and_a_sum_along_rows_does_not():
     # 32 x 4 threads with 4 columns each: 24 blocks across, and 72 down to fill 108 x 16 places.
     assert call(aten.sum.dim_IntList, meta(8192, 3072), [0])[1].blocks == (4 * 3072 * 72 * 32 * 4, 4 * 24)

@@ -12,6 +12,8 @@ from fxmem.devices.registry import CUDA, OpCall, scratch
 from fxmem.devices.sizes import FLOAT, HALVES, ceil_div, copied, nbytes, round_up
 from fxmem.graph import Scratch
 
+_CUDNN_ENGINE_BYTES = 256
+
 
 def _by_position(*tensors: torch.Tensor) -> list[int]:
     """Return the copies that a kernel makes which wants (batch, positions, heads, head size) contiguous."""
@@ -136,14 +138,22 @@ def _efficient_tile(card: Card, half: bool, head_size: int) -> tuple[int, int]:
 
 @CUDA.scratch_of("_scaled_dot_product_cudnn_attention_backward")
 def _cudnn_backward(call: OpCall) -> Scratch:
-    """cuDNN runs the flash algorithm, so it needs the same sums; what else it takes is its own affair."""
+    """cuDNN's frontend takes the flash algorithm's sums (scaled_dot_product_flash_attention.h).
+
+    The rest is its engine's. `benchmarks/cudnn_attention.py` asks cuDNN for that.
+    """
     batch, heads, queries, size = call.query.shape
-    rows = batch * heads * queries
+    keys, value_size = call.value.shape[2:]
     relaid = nbytes(call.grad_out) if call.grad_out.stride() != call.out.stride() else 0
-    workspace = rows * FLOAT + rows * size * FLOAT + sum(_ungrouped(call))
+    workspace = batch * heads * queries * (1 + size) * FLOAT + sum(_ungrouped(call)) + _CUDNN_ENGINE_BYTES
+    if call.card.capability == (9, 0):
+        return scratch(relaid, workspace)
+    if call.card.capability[0] == 10 and call.dropout_p:  # a bit for each score
+        workspace += batch * heads * round_up(queries, 128) * round_up(keys, 128) // 8
+    for_each_head = round_up(queries, 128) * (1 + round_up(size, 64)), keys * (size + value_size)
     return scratch(
         relaid,
         workspace,
-        unknown=batch * heads * call.key.size(2) * (size + call.value.size(3)) * FLOAT,
-        reason="cuDNN may also sum attention's key and value gradients in fp32",
+        unknown=batch * heads * max(for_each_head) * FLOAT,
+        reason="cuDNN may keep further fp32 sums of attention's gradients",
     )
