@@ -105,9 +105,9 @@ def rivals(name):
     return tools
 
 
-def count_flops(name, prepare):
+def count_flops(make, prepare):
     """Count on one sample; every product grows with the batch."""
-    case = build(WORKLOADS[name])
+    case = build(make)
     model = prepare(case)
     case.inputs, case.target = tree_map_only(torch.Tensor, lambda t: t[:1], (case.inputs, case.target))
     with FlopCounterMode(display=False) as counter:
@@ -161,7 +161,11 @@ def run(name, rounds):
         rows[label] = {"budget": plan.budget_bytes, "peak": peak, "predicted": plan.peak_bytes}
         rows[label]["estimated"] = 1 + plan.slowdown
         rows[label]["curve"] = [(point.peak_bytes, 1 + point.slowdown) for point in plan.curve]
-    flops = {label: count_flops(name, tool) for label, tool in variants.items() if "compile" not in label}
+    flops = {
+        label: count_flops(WORKLOADS[name], tool)
+        for label, tool in variants.items()
+        if "compile" not in label
+    }
     for label, ratio in step_times(name, variants, rounds).items():
         rows[label] |= {"time": ratio, "flops": flops[label] / flops["eager"] - 1 if label in flops else None}
     return rows

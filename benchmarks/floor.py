@@ -1,6 +1,6 @@
 """Below the checkpointing floor: the chunked loss measured, and casts and large models predicted.
 
-python -m benchmarks.floor [llama] [casts] [cards] [speed]
+python -m benchmarks.floor [llama] [half] [casts] [cards] [speed]
 """
 
 import copy
@@ -11,7 +11,7 @@ import torch
 from tabulate import tabulate
 
 import fxmem
-from benchmarks.budgets import NAMES, every_block, step_times
+from benchmarks.budgets import NAMES, count_flops, every_block, step_times
 from benchmarks.meter import true_peak
 from benchmarks.workloads import MIB, WORKLOADS, build, language_model, llama3_shape, llama_model, trainer
 
@@ -45,6 +45,33 @@ def llama():
             [label, f"{peak:.1f}", f"{times[label]:.2f}", f"{errors[0]:.0e}", f"{max(errors[1:]):.0e}"]
         )
     return rows, ["Variant", "Peak (MiB)", "Time", "Loss error", "Worst gradient error"]
+
+
+def half():
+    """Half of the saving that regions can make on the llama, really run."""
+    import peft
+
+    def adapted():
+        case = WORKLOADS["llama"]()
+        case.model = peft.get_peft_model(case.model, peft.LoraConfig(target_modules="all-linear"))
+        return case
+
+    rows = []
+    for label, make in (("All weights", WORKLOADS["llama"]), ("LoRA", adapted)):
+        case = build(make)
+        lowest = fxmem.plan(case.model, case.inputs, budget="min", device="cpu")
+        budget = (lowest.baseline_peak_bytes + lowest.peak_bytes) // 2
+        plan = fxmem.plan(case.model, case.inputs, budget=budget, device="cpu")
+
+        def lean(case, plan=plan):
+            return fxmem.transform(case.model, plan=plan)
+
+        extra = count_flops(make, lean) / count_flops(make, lambda case: case.model) - 1
+        sizes = lowest.baseline_peak_bytes, lowest.peak_bytes, budget, true_peak(trainer(make, lean))
+        rows.append(
+            [label, *(f"{size / MIB:.1f}" for size in sizes), f"{plan.extra_flops:.1%}", f"{extra:.1%}"]
+        )
+    return rows, ["Trained", "Eager", "Lowest", "Budget", "Peak", "FLOPs, predicted", "Counted"]
 
 
 def casts():
@@ -119,6 +146,6 @@ def speed():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (llama, casts, cards, speed)}
+    parts = {part.__name__: part for part in (llama, half, casts, cards, speed)}
     for name in sys.argv[1:] or parts:
         print(parts[name].__doc__, tabulate(*parts[name](), "github", disable_numparse=True), "", sep="\n\n")

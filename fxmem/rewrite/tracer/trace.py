@@ -37,12 +37,13 @@ from fxmem.rewrite.tracer.helper_functions import variables_of
 from fxmem.rewrite.tracer.module_proxy import ModuleProxy, Reader, subject_of
 from fxmem.rewrite.tracer.proxy import Tensor, Untraceable
 from fxmem.rewrite.tracer.reachable_values import Reach
-from fxmem.rewrite.tracer.reorder_gated import delay_activations
+from fxmem.rewrite.tracer.reorder_gated import Move, Reordering, are_plain
 from fxmem.rewrite.tracer.side_effects import Watcher
 
 _MOST_STEPS = 2000
 _MOST_LEAVES = 4  # each doubles the number of runs
 COARSE = "*"  # among an `Assumptions.opaque`, marks a coarse trace
+_ADAPTERS_FIRST = "*adapters first"  # there, marks a graph whose steps were moved past adapters
 # With no example to prove a trace against, code may not ask what kind of thing it holds.
 _INSPECTIONS = frozenset({"isinstance", "type", "is_tensor", "hasattr", "callable"})
 
@@ -62,7 +63,7 @@ class Traced:
     has_same_code: Callable[[nn.Module], bool]  # the guard without training flags and hooks
     surroundings: Snapshot  # the globals and closures that the code names
     ambient: Ambient
-    swaps: tuple[int, ...]  # the steps that run after the next one in the module's own forward
+    swaps: tuple[Move, ...]  # how its order differs from that of the module's own forward
     # Another layout that it serves, in which a tensor is passed twice, and each placeholder's tensor there.
     shared: tuple[Layout, tuple[int, ...]] | None = None
 
@@ -204,6 +205,7 @@ class _Tracer:
 
     def run(self, module: nn.Module, cls: Any, layout: Layout, shapes: Any) -> Traced:
         builder, forward = self._builder, functools.partial(self._run_forward, module, cls, layout)
+        is_new = self._example is not None
         if builder.coarse:  # its code may build a loss module and call it, which leaves no `call_module`
             self._guards.require(f"not {self._guards.constant(has_global_hooks)}()", passing=True)
         try:
@@ -217,8 +219,8 @@ class _Tracer:
             self._undo_effects()
             reason = str(error) if isinstance(error, Untraceable) else f"{type(error).__name__}: {error}"
             raise Refusal(reason, self._stack[-1] if self._stack else None) from None
+        swaps = () if builder.coarse else self._reorder(module, graph, texts, is_new)
         assumptions = Assumptions(layout, shapes, tuple(answers.items()), tuple(self._opaque))
-        swaps = () if builder.coarse else delay_activations(module, graph, texts)
         return Traced(
             cls,
             graph,
@@ -233,6 +235,21 @@ class _Tracer:
             self._reach.ambient,
             swaps,
         )
+
+    def _reorder(
+        self, module: nn.Module, graph: fx.Graph, texts: list[str], is_new: bool
+    ) -> tuple[Move, ...]:
+        """A stored trace keeps the order that its regions are numbered by."""
+        order, guards = Reordering(module, graph, texts), self._guards
+        order.delay_activations()
+        called = (module.get_submodule(str(node.target)) for node in graph.find_nodes(op="call_module"))
+        if self._is_opaque(_ADAPTERS_FIRST, None) or (is_new and not any(map(private.has_hooks, called))):
+            order.delay_past_adapters()
+        if order.layers:
+            self._opaque[_ADAPTERS_FIRST] = None
+            layers = guards.constant(tuple(order.layers.items()))
+            guards.require(f"{guards.constant(are_plain)}({ROOT}, {layers})", passing=True)
+        return tuple(order.moves)
 
     def _run_forward(self, module: nn.Module, cls: Any, layout: Layout) -> Any:
         builder = self._builder
