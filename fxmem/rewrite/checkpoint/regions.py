@@ -21,10 +21,11 @@ from fxmem.rewrite.checkpoint.site import Site
 from fxmem.rewrite.state.hooks import is_sharded
 from fxmem.rewrite.state.region_state import RegionState
 
-__all__ = ["Site", "checkpoint", "rewinder"]
+__all__ = ["Site", "checkpoint", "rewinder", "snapshot_of"]
 
 # What a region reads besides its arguments: the modules that it calls, and those whose attributes it reads.
-State = tuple[Iterable[Any], Iterable[torch.nn.Module]]
+# Calls that change none of it may share one snapshot.
+State = tuple[Iterable[Any], Iterable[torch.nn.Module]] | RegionState
 
 
 def checkpoint(site: Site, state: State, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +45,10 @@ def checkpoint(site: Site, state: State, function: Callable[..., Any], /, *args:
     return results[0] if results else _run(site, state, function, args, kwargs)
 
 
+def snapshot_of(site: Site, state: Any) -> RegionState:
+    return RegionState(*state, copy_large=site.copies_buffers)
+
+
 def _recompute_safely(compilation: Compilation) -> None:
     compilation.recompute_safely()
 
@@ -52,7 +57,7 @@ def _recompute_safely(compilation: Compilation) -> None:
 def _run(site: Site, state: State, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if not private.saved_tensor_hooks_allowed() or private.is_batching_or_dual():
         return function(*args, **kwargs)
-    snapshot = RegionState(*state, copy_large=site.copies_buffers)
+    snapshot = state if isinstance(state, RegionState) else snapshot_of(site, state)
     units = list(filter(is_sharded, snapshot.hooked))
     if not units:
         return RegionCall(site, snapshot).run(function, args, kwargs)

@@ -39,18 +39,21 @@ def tiled_modules(step: Step, blocks: Collection[str], taken: Collection[str]) -
         form = forms[path]
         kind = form, tuple(map(type, module.modules()))  # one refusal stands for all like layers
         try:
-            if known.get(kind, 2) > 1 and len(form.lengths(2)) > 1:
+            if known.get(kind, 1) and len(form.lengths(2)) > 1:
                 if (key := (form, settings_of(module))) not in known:
-                    known[kind] = 1
+                    known[kind] = 0
                     known[kind] = known[key] = _tiles(step, module, form)
-                chosen.update({path: known[key]} if known[key] > 1 else {})
+                chosen.update({path: known[key]} if known[key] else {})
         except NotTiled as reason:
             logger.debug("%s is not tiled: %s.", path, reason)
-    return chosen
+    return chosen if max(chosen.values(), default=0) > 1 else {}
 
 
 def _tiles(step: Step, module: nn.Module, form: Form) -> int:
-    """Return so many tiles that one makes about twice the call's input or result, or 1 if none are of use."""
+    """Return so many tiles that one makes about twice the call's input or result, or 0 if it saves little.
+
+    Cutting and joining copy the input and the result, so a call that makes little more stays in one piece.
+    """
 
     def proved(form: Form) -> Any:
         return prove(module, form, form.lengths(_MOST_TILES), step.card, step.options.dtype)
@@ -61,9 +64,9 @@ def _tiles(step: Step, module: nn.Module, form: Form) -> int:
     given = sum(math.prod(shape) * dtype.itemsize for shape, dtype, _ in form.tensors)
     totals = 4 * sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     if proof.saved_bytes <= max(given, totals):
-        return 1
+        return 0
     wanted = proof.made_bytes / (2 * max(given, proof.result_bytes))
-    return min(2 ** math.ceil(math.log2(max(wanted, 2))), _MOST_TILES)
+    return min(2 ** math.ceil(math.log2(wanted)), _MOST_TILES) if wanted >= 2 else 1
 
 
 def _longest_calls(step: Step, guesser: Guesser) -> dict[str, Form]:

@@ -40,12 +40,12 @@ class Tiling(Technique):
     key = "tiling"
 
     paths: tuple[str, ...]
-    tiles: tuple[int, ...]  # for each path; a short call has fewer
+    tiles: tuple[int, ...]  # for each path; a short call has fewer, and one tile is a plain region
 
     def __post_init__(self) -> None:
         require(all_of(self.paths, str) and all(self.paths), f"the tiled modules are {self.paths!r}")
         is_valid = all_of(self.tiles, int) and len(self.tiles) == len(self.paths)
-        require(is_valid and all(count > 1 for count in self.tiles), f"the tiles are {self.tiles!r}")
+        require(is_valid and all(count > 0 for count in self.tiles), f"the tiles are {self.tiles!r}")
 
     @classmethod
     def propose(cls, context: Context) -> Tiling | None:
@@ -113,7 +113,7 @@ class _Tiled(Wrapper):
     def prepare(
         self, module: nn.Module, call: Call, args: Any, kwargs: Any
     ) -> tuple[TiledCall, list[torch.Tensor]] | None:
-        if not private.saved_tensor_hooks_allowed() or private.is_batching_or_dual():
+        if self._tiles == 1 or not private.saved_tensor_hooks_allowed() or private.is_batching_or_dual():
             return None
         try:
             form, tensors = Form.of(args, kwargs)

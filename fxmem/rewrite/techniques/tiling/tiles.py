@@ -17,7 +17,7 @@ from fxmem.capture.repeats.parts import Part
 from fxmem.capture.tensors.standin import StandIn
 from fxmem.errors import RewriteError
 from fxmem.rewrite.checkpoint.held_tensors import Input
-from fxmem.rewrite.checkpoint.regions import Site, checkpoint
+from fxmem.rewrite.checkpoint.regions import Site, checkpoint, snapshot_of
 from fxmem.rewrite.state.arg_spec import map_leaves, tensors_in
 from fxmem.rewrite.techniques.base import Call
 from fxmem.rewrite.techniques.tiling.forms import Form, state_of
@@ -55,12 +55,13 @@ class TiledCall:
         dim, tensors, totals, results = self._form.dim, given[:count], given[count:], []
         tiles = zip(*(tensor.split(self._lengths, dim) for tensor in tensors), strict=True)
         spans = itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self._lengths, initial=0)))
+        state = None
         for span, tile in zip(spans, tiles, strict=True):
             hooks = saved_tensors_hooks(_numbering(), functools.partial(self._fetch, span))
             with weights.shared(totals), hooks:
-                results.append(
-                    checkpoint(self._site, state_of(module), functools.partial(self._tile, span), *tile)
-                )
+                if state is None or weights.differ_by_tile:  # by its proof, a tile changes no state
+                    state = snapshot_of(self._site, state_of(module))
+                results.append(checkpoint(self._site, state, functools.partial(self._tile, span), *tile))
         parts = zip(*map(tensors_in, results), strict=True)
         return map_leaves(
             lambda leaf: torch.cat(next(parts), dim) if torch.is_tensor(leaf) else leaf, results[0]
@@ -117,6 +118,7 @@ class _Weights:
             (table, name, each) for table in tables for name, each in table.items() if is_summed(each)
         ]
         self._weights = {id(weight): weight for _, _, weight in self._places}
+        self.differ_by_tile = any(weight.element_size() < 4 for weight in self._weights.values())
         self.totals = [_Total.apply(weight) for weight in self._weights.values()]
 
     @contextlib.contextmanager
