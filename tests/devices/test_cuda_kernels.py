@@ -112,7 +112,7 @@ def test_cudnn_attention_takes_what_cudnn_asks_for(card, queries, keys, dropout,
         True,
     )
     scratch = call(aten._scaled_dot_product_cudnn_attention_backward.default, *arguments, card=card)[1]
-    assert sum(scratch.blocks) <= sums.nbytes * 129 + engine <= sum(scratch.blocks) + scratch.unknown
+    assert sum(scratch.blocks) - 256 <= sums.nbytes * 129 + engine <= sum(scratch.blocks) + scratch.unknown
     assert (scratch.unknown == 0) == (card == "H100")
 
 

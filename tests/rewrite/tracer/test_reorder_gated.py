@@ -44,9 +44,9 @@ def test_every_region_of_the_reordered_graph_trains_alike(combine):
     graph = found.graphs["1"]
     assert [node.text for node in graph.nodes[:3]] == ["gate", "up", "silu"]
     assert graph.allows(2, 4) == (combine is torch.mul)
-    for span in itertools.combinations(range(len(graph.nodes) + 1), 2):
-        if graph.allows(*span):
-            lean = apply(copy.deepcopy(model), found.recipe([Region("1", span)]))
+    for ends in itertools.combinations(range(len(graph.nodes) + 1), 2):
+        if graph.allows(*ends):
+            lean = apply(copy.deepcopy(model), found.recipe([Region("1", ends)]))
             assert_trains_alike(lean, copy.deepcopy(model), [x, x])
 
 
