@@ -50,6 +50,15 @@ def has_tensor_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def tensor_hooks(tensor: torch.Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def function_of(node: Any) -> type | None:
+    """Return the `autograd.Function` that made a node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
 def dataless_like(cls: type, tensor: torch.Tensor) -> Any:
     with _C.DisableTorchFunction():
         return _Tensor._make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=tensor.device)

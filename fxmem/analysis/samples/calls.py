@@ -74,6 +74,7 @@ class CallTracker(SampleTracker):
         self._step = _Call((("", ""), ()), (), set(), is_apart=False)
         self._stack: tuple[_Call, ...] = (self._step,)
         self.all = [self._step]
+        self._has_ended = False  # its forward
         self.read: set[int] = set()  # the ids of tensors, which `_makers` keeps alive
         self._makers: dict[int, tuple[torch.Tensor, tuple[_Call, ...]]] = {}
         self._allocators: dict[Storage, tuple[_Call, ...]] = {}
@@ -84,15 +85,27 @@ class CallTracker(SampleTracker):
 
     def note_state(self, state: Iterable[Any]) -> None:
         """Take note of what modules hold beside their parameters."""
-        self._restorable = {self._storage(t) for t in state if type(t) is StandIn and _small(t)}
+        self._restorable = {self.storage_of(t) for t in state if type(t) is StandIn and _small(t)}
 
     def finish(self, read: Sequence[torch.Tensor]) -> None:
         """End the step, after which these tensors are still needed."""
         self._note_reads(read)
-        _spoil(call for call, tensors, before in self._weights if list(map(self._storage, tensors)) != before)
+        _spoil(
+            call for call, tensors, before in self._weights if list(map(self.storage_of, tensors)) != before
+        )
+
+    def keep_whole(self, faulty: Callable[[], list[torch.Tensor]]) -> None:
+        """Rule out the calls that make or read the tensors whose backward needs the whole batch."""
+        self._has_ended = True
+        for tensor in faulty():
+            _spoil(self._makers.get(id(tensor), (tensor, self.all))[1])
+            if tensor.grad_fn is None:
+                _spoil(call for call in self.all if self.storage_of(tensor) in call.borrowed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(op, types, args, kwargs)
+        if self._has_ended:
+            return result
         operator, kwargs = operator_of(op), kwargs or {}
         if operator.name == "_local_scalar_dense":
             self._note_python_read(args[0], self._is_statistic(args[0]))
@@ -111,7 +124,7 @@ class CallTracker(SampleTracker):
     def around(
         self, method: Method, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
-        storage_of, given = self._storage, named_tensors((args, kwargs)).values()
+        storage_of, given = self.storage_of, named_tensors((args, kwargs)).values()
         call = _Call(form_of(method, (args, kwargs)), self._stack, set(map(id, given)))
         self.all.append(call)
         if method != WHOLE_MODEL:  # whose arguments are cut as the batch is
@@ -229,7 +242,7 @@ class CallTracker(SampleTracker):
             call.reads_statistic |= is_statistic
 
     def _note_operation(self, read: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> None:
-        call, storage_of = self._stack[-1], self._storage
+        call, storage_of = self._stack[-1], self.storage_of
         if current_backward() != -1:  # a gradient penalty needs the graph
             _spoil(self.all)
         self._note_reads(read)
@@ -247,7 +260,7 @@ class CallTracker(SampleTracker):
 
     def _note_write(self, tensor: torch.Tensor) -> None:
         """A call may write to what it has made, and to state that can be put back and has no samples."""
-        storage = self._storage(tensor)
+        storage = self.storage_of(tensor)
         _spoil(self._holders.get(storage, ()))
         if storage not in self._restorable or self.depends_on_samples(tensor):
             _spoil(call for call in self._stack if call not in self._allocators.get(storage, ()))

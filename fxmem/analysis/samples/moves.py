@@ -46,10 +46,10 @@ class MovingStates(MergingStates, dispatch.Mode):
         if name == "repeat":
             return [replace(state, dim=state.dim + results[0].dim() - source.dim())]
         if name == "nonzero":
-            ids = [state.at(row) for row in self._read(results[0], (..., state.dim))]
+            ids = [state.at(row) for row in self.values_of(results[0], (..., state.dim))]
             return [replace(owned(0, ids), is_selected=True) if ids else Shared()]
         if name == "sort" and source.dim() == 1 and not source.is_floating_point():  # lengths, or experts
-            order = moved(state, owned(0, [state.at(row) for row in self._read(results[1])]))
+            order = moved(state, owned(0, [state.at(row) for row in self.values_of(results[1])]))
             return [order, replace(order, is_position=True)]
         if name == "_pack_padded_sequence" and state.dim == int(not given["batch_first"]):
             with dispatch.untraced():
@@ -81,7 +81,7 @@ class MovingStates(MergingStates, dispatch.Mode):
         state = self._merged([*operands, self._operand(given["weight"], ())], (0,), None, ids)
         if not isinstance(state, Owned) or state.is_position:
             return self._mixed(MIXES)
-        cuts = self._read(given["offsets"]) + ([] if given["include_last_offset"] else [len(ids)])
+        cuts = self.values_of(given["offsets"]) + ([] if given["include_last_offset"] else [len(ids)])
         bags = [set(map(state.at, range(*span))) for span in itertools.pairwise(cuts)]
         if any(len(bag) != 1 for bag in bags):
             return self._mixed(MIXES)
@@ -98,7 +98,7 @@ class MovingStates(MergingStates, dispatch.Mode):
             with self:
                 counts = given["mask"].expand(result.shape).reshape(len(result), -1).sum(1)
             self._name = "masked_scatter"
-            rows = [divmod(count, source.numel() // len(source)) for count in self._read(counts)]
+            rows = [divmod(count, source.numel() // len(source)) for count in self.values_of(counts)]
             taken = [state.at(row) for row, (count, _) in enumerate(rows) for _ in range(count)]
             if not any(rest for _, rest in rows) and taken == parts.listed(len(source)):
                 return state
@@ -179,6 +179,6 @@ class MovingStates(MergingStates, dispatch.Mode):
 
     def _picked(self, state: Owned, index: torch.Tensor, size: int) -> Owned | None:
         """Return the owners of the entries that an index picks, in the index's shape."""
-        ids = [state.at(row % size) for row in self._read(index)]
+        ids = [state.at(row % size) for row in self.values_of(index)]
         strides = tuple(math.prod(index.shape[dim + 1 :]) for dim in range(index.dim()))
         return viewed(moved(state, owned(0, ids)), tuple(index.shape), strides, 0)

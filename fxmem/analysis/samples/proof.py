@@ -16,6 +16,7 @@ from torch import nn
 
 from fxmem._utils.pytree import named_tensors, taking_gradients
 from fxmem.analysis.logits import whole_logits
+from fxmem.analysis.samples.backwards import OwnBackwards, own_hooks
 from fxmem.analysis.samples.calls import CallTracker, cut_of, methods_of
 from fxmem.analysis.samples.cut import Cut, intercepted
 from fxmem.analysis.samples.owners import Mixed, Owned, State, Total
@@ -182,9 +183,13 @@ class _Proof:
         inputs, target = samples.resized(count, in_order=True)
         resized = self._step.replace(example_input=inputs, target=target, parallel=None)
         owners = Batch(inputs, target, samples.dim).owners()
+        hooks = [(name, hook) for name, p in resized.model.named_parameters() for hook in own_hooks(p)]
 
         def attempt(guesser: Guesser) -> tuple[_Found, SampleTracker]:
             with capture_context(resized, guesser) as run:
+                for name, hook in hooks:  # stand-ins come without them
+                    if (weight := resized.model.get_parameter(name)).requires_grad:
+                        weight.register_hook(hook)
                 for module, mode in self._modes:
                     module.training = mode
                 for module in resized.model.modules():
@@ -232,10 +237,12 @@ def prime_beside(least: int, taken: set[int]) -> int:
 def _watch_calls(loop: Loop, tracker: CallTracker, *_: Any) -> CallTracker:
     model, function = loop.model, loop.options.loss
     tracker.note_state(item for _, item in _kept(model, None))
-    with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, {}):
+    backwards = OwnBackwards(tracker)
+    with tracker, backwards, torch.enable_grad(), loop.autocast(), _Watcher(tracker, {}):
         with intercepted(model, methods_of(model), tracker.around):
             loss = loss_of(loop.forward(), function, loop.target)
         tracker.finish([loss, *(t for _, item in _kept(model, function) for t in tensors_in(item))])
+    tracker.keep_whole(lambda: [tensor for _, tensors in backwards.faults(loss) for tensor in tensors])
     return tracker
 
 
@@ -246,9 +253,11 @@ def _batch_norm(norms: list[str]) -> str:
 def _judge(
     loop: Loop, tracker: SampleTracker, tensors: dict[str, torch.Tensor], has_earlier: bool
 ) -> Verdict:
+    backwards = OwnBackwards(tracker)
+
     def evaluate() -> tuple[torch.Tensor, _Watcher]:
         tracker.written.clear()
-        with tracker, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:
+        with tracker, backwards, torch.enable_grad(), loop.autocast(), _Watcher(tracker, tensors) as watcher:
             return loss_of(loop.forward(), loop.options.loss, loop.target), watcher
 
     def changed() -> list[tuple[str, torch.Tensor]]:
@@ -286,6 +295,8 @@ def _judge(
         return Verdict(
             "The loss takes some of the samples and leaves out others, by their place in the batch."
         )
+    if fault := next(backwards.faults(loss), None):
+        return Verdict(fault[0])
     return Verdict("", _batch_norm(tracker.batch_norms), watcher.doubt(loss, state))
 
 

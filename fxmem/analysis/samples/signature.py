@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._torch.autograd import tensor_hooks
 from fxmem._utils.pytree import map_leaves
 
 _DEPTH = 3
@@ -32,6 +33,7 @@ def signature(model: nn.Module, loss: Any, sample: Any) -> Hashable:
 
     map_leaves(note, sample, is_leaf=note_type)
     seen: set[int] = set()
+    leaves += (len(tensor_hooks(weight)) for weight in model.parameters())
     return tuple(leaves), _switches(model, _DEPTH, seen), _switches(loss, _DEPTH, seen)
 
 

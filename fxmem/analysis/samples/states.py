@@ -30,13 +30,13 @@ class SampleStates:
         self._name = ""  # of the current operation
 
     def state_of(self, tensor: torch.Tensor) -> State:
-        state = self._states.get(self._storage(tensor), Shared())
+        state = self._states.get(self.storage_of(tensor), Shared())
         if not tensor.numel():
             return state if isinstance(state, Mixed) else Shared(is_uniform=True)
         if isinstance(state, Owned):
             offset = int(tensor.storage_offset()) * tensor.element_size()
             found = viewed(state, tuple(tensor.shape), _byte_strides(tensor), offset)
-            changed = self._changed.get(self._storage(tensor))
+            changed = self._changed.get(self.storage_of(tensor))
             if found and changed and 0 < len(changed.intersection(found.ids)) < len(set(found.ids)):
                 return self._mixed(PLACE)
             return found or self._mixed("reads samples that a view has spread over several dimensions")
@@ -47,25 +47,25 @@ class SampleStates:
         return state
 
     def depends_on_samples(self, tensor: torch.Tensor) -> bool:
-        return not isinstance(self._states.get(self._storage(tensor), Shared()), Shared)
+        return not isinstance(self._states.get(self.storage_of(tensor), Shared()), Shared)
 
     def was_written(self, tensor: torch.Tensor) -> bool:
-        return self._storage(tensor) in self.written
+        return self.storage_of(tensor) in self.written
 
     def assign(self, tensor: torch.Tensor, state: State) -> None:
         """Set the state of a tensor that fills its storage."""
-        self._states[self._storage(tensor)] = (
+        self._states[self.storage_of(tensor)] = (
             stored(state, _byte_strides(tensor)) if isinstance(state, Owned) else state
         )
 
     def order_like(self, start: torch.Tensor, packed: torch.Tensor) -> None:
         """An RNN does not sort the zeros that it starts from as it sorts a packed batch."""
         rows = self.state_of(packed)
-        if self._storage(start) in self._blank and isinstance(rows, Owned):
+        if self.storage_of(start) in self._blank and isinstance(rows, Owned):
             self.assign(start, owned(1, rows.listed(start.shape[1])))
 
     def _write(self, tensor: torch.Tensor, state: State) -> None:
-        storage = self._storage(tensor)
+        storage = self.storage_of(tensor)
         old, before = self._states.get(storage, Shared()), self.state_of(tensor)
         if not tensor.numel():
             return
@@ -95,15 +95,15 @@ class SampleStates:
 
     def _note_change(self, tensor: torch.Tensor, part: Owned) -> None:
         if len(set(part.ids)) < self._size:
-            changed = self._changed.setdefault(self._storage(tensor), set())
+            changed = self._changed.setdefault(self.storage_of(tensor), set())
             changed.update(part.ids)
             if len(changed) == self._size:
                 changed.clear()
 
-    def _storage(self, tensor: torch.Tensor) -> Storage:
+    def storage_of(self, tensor: torch.Tensor) -> Storage:
         return self._recorder.handle_of(tensor).allocation.storage
 
-    def _read(self, tensor: torch.Tensor, part: Any = ...) -> list[Any]:
+    def values_of(self, tensor: torch.Tensor, part: Any = ...) -> list[Any]:
         contents = self._recorder.guesser.read(self._recorder.handle_of(tensor))
         with dispatch.untraced():
             return contents[part].flatten().tolist()

@@ -25,6 +25,7 @@ from fxmem.graph import Storage
 Numbers = dict[tuple[str, str, str], set[Any]]  # by line, operation and argument
 
 FROM_BATCH = "takes a Python number that depends on the batch"
+UNKNOWN_OPERATION = "is an operation that fxmem cannot follow samples through"
 _FACTORIES = {"zeros", "ones", "full", "empty", "empty_strided", "rand", "randn", "randint", "scalar_tensor"}
 _FILLS = {"zero", "uniform", "random", "exponential"}
 _LINEAR = {"add", "sub", "rsub", "neg", "_to_copy", "clone", "copy", "sum", "mean", "stack", "cat", "repeat"}
@@ -69,26 +70,26 @@ class SampleTracker(MovingStates):
         self._name = name
         self.note(name, [*tensors_in(list(given.values())), *results])
         if name in ("gt", "ge", "lt", "le") and args[0].is_floating_point():
-            self._compared.add(self._storage(results[0]))
+            self._compared.add(self.storage_of(results[0]))
         self._has_lists |= name == "_ctc_loss"  # its lengths are lists
         if name.removeprefix("new_").removesuffix("_like") in ("zeros", "ones", "full", "empty"):
-            self._blank.add(self._storage(results[0]))
+            self._blank.add(self.storage_of(results[0]))
         if operator.ignores_values or name in _FACTORIES | _FILLS:
             given = {key: item for key, item in given.items() if not tensors_in(item)}
         elif name in ("copy", "fill"):
             del given["self"]
         states = self._follow(op, given, results)
         for tensor, state in zip(results, states, strict=False):
-            self.written.add(self._storage(tensor))
+            self.written.add(self.storage_of(tensor))
             if any(tensor is each for each in written):
                 self._write(tensor, state)
-                self._blank.discard(self._storage(tensor))
+                self._blank.discard(self.storage_of(tensor))
             else:
                 self.assign(tensor, state)
         return result
 
     def note(self, name: str, tensors: Sequence[torch.Tensor]) -> None:
-        self.statistics.ran(name, ((self._storage(t), (t.shape, t.storage_offset())) for t in tensors))
+        self.statistics.ran(name, ((self.storage_of(t), (t.shape, t.storage_offset())) for t in tensors))
 
     def contents(self, read: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
         """Return what `tolist` and `numpy` see."""
@@ -103,9 +104,9 @@ class SampleTracker(MovingStates):
         if not isinstance(self.state_of(scalar), (Total, Mixed)) or scalar.is_complex():
             return False
         if scalar.dtype is torch.bool:  # `mask.all()` and `isnan(x).any()` choose a shortcut or a repair
-            return self._storage(scalar) in self._compared
+            return self.storage_of(scalar) in self._compared
         # One of many integers is an index, such as that of an expert whom some token has chosen.
-        return scalar.is_floating_point() or self._storage(scalar).nbytes == scalar.element_size()
+        return scalar.is_floating_point() or self.storage_of(scalar).nbytes == scalar.element_size()
 
     def _is_varied(self, tensor: torch.Tensor) -> bool:
         """Note that Python reads a tensor, and say whether it gets other values than in the earlier run.
@@ -149,7 +150,7 @@ class SampleTracker(MovingStates):
     def _by_dims(self, op: Any, given: dict[str, Any], results: list[torch.Tensor]) -> list[State]:
         dims = dims_of(op, self._name, given, results)
         if dims is None:
-            return [self._mixed("is an operation that fxmem cannot follow samples through")] * len(results)
+            return [self._mixed(UNKNOWN_OPERATION)] * len(results)
         operands = [
             self._operand(tensor, dims.arguments.get(key, ()))
             for key, item in given.items()
@@ -237,7 +238,9 @@ class SampleTracker(MovingStates):
         if self._name == "arange":  # a longer one has the same entries
             numbers.pop("end", None)
         elif self._name == "lift_fresh" and result.shape[:1] != (self._size,):  # else one for each sample
-            numbers = {str(result.shape): hash(tuple(item for item in self._read(result) if item == item))}
+            numbers = {
+                str(result.shape): hash(tuple(item for item in self.values_of(result) if item == item))
+            }
         line, new = user_line() if numbers else "", None
         for key, number in numbers.items():
             self.numbers.setdefault((line, self._name, key), set()).add(number)
