@@ -31,15 +31,14 @@ from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
+from fxmem.planning.coarse import completed
 from fxmem.planning.layouts.results import Layouts
 from fxmem.planning.layouts.search import Subject, find_layouts
 from fxmem.planning.planner import Planner, unplanned_recipe
-from fxmem.planning.recapture import prove
 from fxmem.plans import Plan
 from fxmem.report import Report
 from fxmem.rewrite import apply
 from fxmem.rewrite.graph_module import RewrittenModel, rewrite_of
-from fxmem.rewrite.legality.coarse_graphs import with_coarse_graphs
 from fxmem.rewrite.techniques import pinned_pages
 from fxmem.step import Step, StepKeywords
 from fxmem.training.run_budget import overruns
@@ -137,7 +136,7 @@ def plan(
     """
     with naming_the_line():
         given = step_of(model, example_input, step, rewritten=False)
-        found = _planned(given, budget, checked_config(config), progress)
+        found = _planned(given, budget, checked_config(config), progress, is_applied=False)
         if given.trainer is None or not (found.budget_bytes or names_a_card(given.options.device)):
             return found
         rest = overruns(recorded_stages(model, given, RunOptions()), given, found)
@@ -268,7 +267,7 @@ def transform(
             plan = plan if isinstance(plan, Plan) else Plan.load(plan)
             plan.check_model(model)
         elif example_input is not None:
-            plan = _planned(given, budget, checked_config(config), progress)
+            plan = _planned(given, budget, checked_config(config), progress, is_applied=True)
         elif budget is not None:
             raise InputError(
                 "A budget needs an example input, since memory depends on the batch. "
@@ -289,17 +288,17 @@ def transform(
         return cast(Transformed, result)
 
 
-def _planned(step: Step, budget: Any, config: Config, show_progress: bool | None) -> Plan:
+def _planned(
+    step: Step, budget: Any, config: Config, show_progress: bool | None, *, is_applied: bool
+) -> Plan:
     parsed = None if budget is None else parse_budget(budget)
     with contextlib.closing(Progress(show_progress)) as progress:
         fit_card = names_a_card(step.options.device)
         has_limit = fit_card if parsed is None else bool(parsed.nbytes or parsed.share)
         for_good = has_limit and step.trainer is None
-        found = Planner(step, config, progress, for_good=for_good).plan(parsed, fit_card)
-    recipe = with_coarse_graphs(step, found.recipe)
-    if recipe != found.recipe and prove(step, recipe).upper_bound_bytes > found.upper_bound_bytes:
-        return found
-    return dataclasses.replace(found, recipe=recipe)
+        planner = Planner(step, config, progress, for_good=for_good)
+        found = planner.plan(parsed, fit_card)
+    return completed(found, step, planner.proof_of(found), when_read=not is_applied)
 
 
 def _here() -> str:

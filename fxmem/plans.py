@@ -8,10 +8,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -47,6 +47,27 @@ class CurvePoint:
     slowdown: float
 
 
+class Unfinished(NamedTuple):
+    """A recipe with all its regions and techniques, and what adds the graphs that hold none."""
+
+    recipe: Recipe
+    finish: Callable[[], Recipe]
+
+
+class _RecipeField:
+    """Finishes a plan's recipe when it is first read."""
+
+    def __get__(self, plan: Plan | None, owner: type) -> Recipe:
+        if plan is None:
+            raise AttributeError("recipe")  # so the field has no default
+        if type(held := vars(plan)["recipe"]) is Unfinished:
+            held = vars(plan)["recipe"] = held.finish()
+        return held
+
+    def __set__(self, plan: Plan, recipe: Recipe | Unfinished) -> None:
+        vars(plan)["recipe"] = recipe
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """A rewrite and its predicted effect. Sizes are bytes; 0.05 is 5% more per step."""
@@ -65,7 +86,7 @@ class Plan:
     regions: tuple[PlannedRegion, ...]
     curve: tuple[CurvePoint, ...]
     warnings: tuple[str, ...]
-    recipe: Recipe
+    recipe: Recipe = _RecipeField()  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "warnings", tuple(map(without_folders, self.warnings)))
@@ -127,6 +148,8 @@ class Plan:
         return display.as_html(self._sections())
 
     def _sections(self) -> list[display.Section]:
+        held = vars(self)["recipe"]
+        recipe = held.recipe if type(held) is Unfinished else held
         change = self.peak_bytes / max(self.baseline_peak_bytes, 1) - 1
         rows = [
             ("Peak before", format_bytes(self.baseline_peak_bytes)),
@@ -134,7 +157,7 @@ class Plan:
             ("Budget", "none" if self.budget_bytes is None else format_bytes(self.budget_bytes)),
             ("Extra FLOPs", f"{self.extra_flops:.1%}"),
             ("Estimated slowdown", f"{self.slowdown:.1%}"),
-            *(row for technique in techniques_of(self.recipe) for row in technique.describe()),
+            *(row for technique in techniques_of(recipe) for row in technique.describe()),
         ]
         rows += [("Offloaded to the host", format_bytes(self.host_bytes))] if self.host_bytes else []
         title = f"Plan for {self.model} on {self.device}, {self.mode} (predicted)"

@@ -71,12 +71,17 @@ def imported_by(function: types.FunctionType) -> Iterator[types.ModuleType]:
                 yield module
 
 
+@lru_cache(maxsize=32)  # several readers take their turn on one function
+def instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 @lru_cache(maxsize=4096)
 def mentions(code: types.CodeType) -> Mentions:
     attributes, global_names, stored, imports = set(), set(), set(), set()
     identity = dtype_identity = False
     recent: list[Any] = []
-    for instruction in (entry for part in codes_in(code) for entry in dis.get_instructions(part)):
+    for instruction in (entry for part in codes_in(code) for entry in instructions(part)):
         name = instruction.opname
         if name.endswith(("_ATTR", "_METHOD", "IMPORT_FROM")) and isinstance(instruction.argval, str):
             attributes.add(instruction.argval)

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from operator import itemgetter
 
 from fxmem.analysis.roofline import REGION_SECONDS
 from fxmem.devices.catalogue import Card
@@ -22,6 +23,8 @@ from fxmem.rewrite import LegalRegions
 
 _GAIN_PER_SLOWDOWN = 1e-3  # a tenth more time must save more than a ten-thousandth of the peak
 _LEAST_GAIN_ON_A_CARD = 1e-3  # of the peak; a smaller one can be lost in the allocator's rounding
+# A region in one call: its rank among others, and its effects by the ids of those inside it.
+_Place = tuple[tuple[int, ...], Region, Span, dict[tuple[int, ...], Effect]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +52,7 @@ class ParetoFrontier:
         self._calls: dict[str, list[tuple[int, ModuleCall]]] = defaultdict(list)
         for order, call in enumerate(saved.calls):
             self._calls[call.path].append((order, call))
-        self._effects: dict[tuple[object, ...], Effect] = {}
+        self._places: dict[Region, list[_Place]] = {}
 
     def curve(self, limits: Limits, known: Iterable[Estimate]) -> list[Estimate]:
         """Return ever lower peaks at ever higher cost. The curve is nowhere worse than those `known`."""
@@ -141,26 +144,29 @@ class ParetoFrontier:
 
     def effects(self, regions: Iterable[Region]) -> list[Effect]:
         """Return the effects of the outermost regions, over all calls of their modules."""
-        spans = []
-        for region in regions:
-            for order, call in self._calls.get(region.module, ()):
-                if (span := span_of(call, region)) is not None and span[0].saves < span[1].saves:
-                    width = region.nodes[1] - region.nodes[0] if region.nodes else len(call.cuts) + 1
-                    width += region.offload  # it goes around the same call's region
-                    spans.append((span[0], (-span[1].time, -span[1].saves), -order, -width, region, span))
-        spans.sort(key=lambda entry: entry[:4])
-        pending = [(entry[2], entry[4], entry[5]) for entry in reversed(spans)]
-        return self._nested(pending, None)
+        spans = [entry for region in regions for entry in self._places_of(region)]
+        spans.sort(key=itemgetter(0))
+        return self._nested(spans[::-1], None)
 
-    def _nested(self, pending: list[tuple[int, Region, Span]], stop: Point | None) -> list[Effect]:
+    def _places_of(self, region: Region) -> list[_Place]:
+        if (places := self._places.get(region)) is not None:
+            return places
+        places = self._places[region] = []
+        for order, call in self._calls.get(region.module, ()):
+            if (span := span_of(call, region)) is not None and span[0].saves < span[1].saves:
+                width = region.nodes[1] - region.nodes[0] if region.nodes else len(call.cuts) + 1
+                width += region.offload  # it goes around the same call's region
+                places.append(((*span[0], -span[1].time, -span[1].saves, -order, -width), region, span, {}))
+        return places
+
+    def _nested(self, pending: list[_Place], stop: Point | None) -> list[Effect]:
         effects = []
         while pending and (stop is None or pending[-1][2][1] <= stop):
-            order, region, span = pending.pop()
+            _, region, span, known = pending.pop()
             inner = self._nested(pending, span[1])
-            key = (order, region, *map(id, inner))
-            if key not in self._effects:
-                self._effects[key] = self.simulator.of(region, span, inner)
-            effects.append(self._effects[key])
+            if (key := (*map(id, inner),)) not in known:
+                known[key] = self.simulator.of(region, span, inner)
+            effects.append(known[key])
         return effects
 
     def _passes(self) -> Iterator[tuple[list[ModuleCall], int]]:

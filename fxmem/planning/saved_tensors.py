@@ -171,8 +171,9 @@ def _listen(
             while driver.advance():
                 driver.step()
         recorder.tracker.settle()
-        trace = SavedTensorTrace([], _costs(recorder.builder.entries, step), [], [], [])
+        entries, trace = recorder.builder.entries, SavedTensorTrace([], [], [], [], [])
         gone = _read_notes([recorder.builder.start, *run.operations[first:]], trace)
+    trace.costs = _costs(entries, step)
     trace.residents = [storage for storage in residents if storage not in gone]
     return trace
 

@@ -1,8 +1,10 @@
 """A planner that copies alike blocks finds what one finds that runs them all."""
 
 import dataclasses
+import gc
 import random
 import time
+import weakref
 
 import pytest
 import torch
@@ -10,10 +12,12 @@ from torch import nn
 
 import fxmem
 from fxmem.capture.repeats import stacks
+from fxmem.planning import coarse
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
 from fxmem.planning.saved_tensors import record_saved_tensors
 from fxmem.step import Step
-from tests.capture.repeats.test_stacks import BODIES, LOOKALIKES, Model, X, changed, only_in
+from tests.capture.repeats.test_stacks import BODIES, LOOKALIKES, Model, X, changed, only_in, own_step
+from tests.planning.models import stack
 
 
 def both_ways(find):
@@ -57,7 +61,7 @@ def saved_tensors(make, example=X, **keywords):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, 1, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_saved_tensors_of_copied_blocks(seed):
     draw = random.Random(seed)
     body = list(BODIES.values())[2 * seed + draw.randrange(2)]
@@ -114,13 +118,55 @@ UNLIKE = {
 }
 
 
-@pytest.mark.parametrize("name", UNLIKE)
+QUICK = (
+    "dtype",
+    "frozen",
+    "hook",
+    "shared weight",
+    "overwritten weight",
+    "uncounted write",
+    "a clock in all",
+)
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in UNLIKE]
+)
 def test_a_block_takes_only_verdicts_that_hold_for_it(name):
     copies = both_ways(lambda: verdicts(UNLIKE[name])[2])
     assert copies or name not in ("dtype", "frozen", "hook", "windows", "a clock in one", "a clock in all")
 
 
+def by_hand(model, batch, _):
+    model(batch).backward()
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+
+
+@pytest.mark.parametrize("step", [own_step, pytest.param(by_hand, marks=pytest.mark.slow)])
+def test_the_verdicts_under_a_users_step(step):
+    assert bool(both_ways(lambda: verdicts(Model, step=step, optimizer="sgd")[2])) == (step is own_step)
+
+
+@pytest.mark.slow
 def test_the_plan_is_the_same():
-    example = torch.randn(64, 50, 4)
-    make = LOOKALIKES["frozen"]
-    both_ways(lambda: fxmem.plan(make(), example, budget="min", optimizer=None).to_dict())
+    make, example = LOOKALIKES["frozen"], torch.randn(64, 50, 4)
+    both_ways(lambda: fxmem.plan(make(), example, budget="80%", optimizer=None, device="cpu").to_dict())
+
+
+def test_the_graph_of_the_whole_model_waits_until_the_recipe_is_read(monkeypatch):
+    model, example = stack(depth=2)
+    keywords = {"budget": "1GiB", "optimizer": None, "device": "cpu"}
+    wanted, gone = fxmem.transform(model, example, **keywords).plan, weakref.ref(model[0].up.weight)
+    assert [trace.modules for trace in wanted.recipe.traces] == [("",)]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(coarse, "with_coarse_graphs")
+        found = fxmem.plan(model, example, **keywords)
+        assert repr(found) == repr(wanted)
+    model.append(nn.Tanh())
+    del model
+    gc.collect()
+    assert gone() is None
+    with torch.inference_mode():
+        assert found == wanted

@@ -239,14 +239,14 @@ class Call:
 
     # A call that is copied.
 
-    def copy(self, tensors: list[Any], layer: dict[str, Any]) -> Any:
+    def copy(self, tensors: list[Any], layer: dict[str, Any], backward: Any = None) -> Any:
         """Record the forward pass of the group's first call, fill a cache's layer, and return the output."""
         given, forward = tensors[self._input], functools.partial(self._copy_forward, tensors, layer)
         self.owes_backward = given.requires_grad and torch.is_grad_enabled()
         if not self.owes_backward:
             return forward()
         given.grad_fn.register_prehook(functools.partial(self._check_passing, given.output_nr))
-        return _Copied.apply(forward, self._copy_backward, given)
+        return _Copied.apply(forward, backward or self._copy_backward, given)
 
     def _check_passing(self, position: int, gradients: Any) -> None:
         """The copy used up its output's gradient, and gave all of its input's, so nobody may share either."""

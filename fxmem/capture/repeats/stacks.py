@@ -294,7 +294,7 @@ class Repeats:
         self._groups.append(Group(key))
         return self._groups[-1], tracked[0]
 
-    def _copy(self, block: nn.Module, call: Call, like: Likeness) -> Any:
+    def _copy(self, block: nn.Module, call: Call, like: Likeness, backward: Any = None) -> Any:
         group = call.group
         if block in self._around.hooked:
             call.weights = []  # FSDP alone reaches them outside the call
@@ -305,7 +305,7 @@ class Repeats:
         group.copied.append(call)
         for notes, learnt in zip(like.notes, group.learns, strict=True):
             notes.update(learnt)
-        output = call.copy(like.tensors, like.cache_layer())
+        output = call.copy(like.tensors, like.cache_layer(), backward)
         self._last_output = output._fxmem.allocation.storage
         wrapping = group.output[1]
         return output if wrapping is None else wrapping[0](output if is_it else None for is_it in wrapping[1])

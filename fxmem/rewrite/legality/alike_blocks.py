@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxmem.capture.blocks import find_blocks
@@ -62,12 +63,11 @@ class AlikeBlocks(Repeats):
         self._calls.setdefault(call.group, []).append((event, call.storages))
         return result
 
-    def _copy(self, block: nn.Module, call: Call, like: Likeness) -> Any:
-        event, calls, result = (
-            self._observer.current,
-            self._calls[call.group],
-            super()._copy(block, call, like),
-        )
+    def _copy(self, block: nn.Module, call: Call, like: Likeness, backward: Any = None) -> Any:
+        """No verdict depends on a backward, so a user's step gets one that only hands on a gradient."""
+        event, calls = self._observer.current, self._calls[call.group]
+        given = next((each for each in like.tensors[: like.arguments] if each.requires_grad), None)
+        result = super()._copy(block, call, like, lambda _: torch.empty_like(given))  # type: ignore[arg-type]
         event.like = calls[0][0]
         calls.append((event, call.storages))
         twins = dict(zip(event.like.target.modules(), block.modules(), strict=True))
@@ -76,4 +76,4 @@ class AlikeBlocks(Repeats):
         return result
 
     def _finish(self, *_: Any) -> None:  # type: ignore[override]
-        """There is no backward, and the observer holds every tensor."""
+        """The observer holds every tensor, so there are no releases to get right."""

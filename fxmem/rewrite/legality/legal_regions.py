@@ -186,12 +186,7 @@ def observe(
             observer.observe(subject, Casts.of(recipe))
             with_observer(observer, alike.check)
 
-    def attempt(guesser: Guesser) -> None:
-        if step.options.step is not None:  # its backward cannot be copied while every tensor is held
-            return watch(guesser, [])
-        return with_stacks(functools.partial(watch, guesser), step, guesser)
-
-    past_checks(attempt, step)
+    past_checks(lambda guesser: with_stacks(functools.partial(watch, guesser), step, guesser), step)
 
 
 def _from_example(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
 import types
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from fxmem._utils.bytecode import MISSING, Mentions, Variable, codes_in, imported_by, mentions
+from fxmem._utils.bytecode import MISSING, Mentions, Variable, codes_in, imported_by, instructions, mentions
 from fxmem.capture.stack_trace import is_installed
 from fxmem.rewrite.state.arg_spec import is_constant
 
@@ -240,7 +239,7 @@ def _reads(code: types.CodeType) -> tuple[set[str], bool]:
     """Return the names that code does more with than append to, and whether it computes further ones."""
     names, looks_up = set(), False
     for part in codes_in(code):
-        steps = [s for s in dis.get_instructions(part) if s.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+        steps = [s for s in instructions(part) if s.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
         for index, step in enumerate(steps[:-1]):
             is_read = "FAST" not in step.opname and "STORE" not in step.opname
             if not is_read or not isinstance(step.argval, str) or steps[index + 1].argval == "append":
