@@ -134,12 +134,22 @@ class Surroundings:
         self.paths = {module: path for path, module in model.named_modules()}
         self.labels: dict[int, set[str]] = {}
         self._variables: dict[tuple[Any, ...], tuple[list[Any], list[tuple[Any, int]]]] = {}
+        self._functions: dict[tuple[Any, ...], Any] = {}
+
+    def canonical(self, item: Any) -> Any:
+        """Return one for all functions that differ in nothing, as a lambda that is made for each module."""
+        if type(item) is not types.FunctionType or item.__defaults__ or item.__kwdefaults__ or vars(item):
+            return item
+        held = [Variable(cell, "").get() for cell in item.__closure__ or ()]
+        if any(type(each) is not type for each in held):
+            return item
+        return self._functions.setdefault((item.__code__, id(item.__globals__), *held), item)
 
     def variables(self, code: tuple[Any, ...]) -> list[Any]:
         """Return the globals, closures and class attributes that the user's own code among `code` names."""
         known = self._variables.get(code)
         if known is None or any(len(attributes) != count for attributes, count in known[1]):
-            reached = Reachable(code)
+            reached = Reachable([code])  # as a root, a function would make its package the user's
             owners = [
                 item
                 for item in reached.objects
@@ -328,7 +338,7 @@ class Likeness:
         elif kind is functools.partial:
             self._add((kind, item.func, item.args, item.keywords), depth + 1)
         elif issubclass(kind, _CODE) or issubclass(kind, _INERT):
-            key.append(item)
+            key.append(item := self._around.canonical(item))
             if issubclass(kind, _CODE):
                 self._code[item] = None
         elif kind.__module__.startswith("fxmem."):
