@@ -47,9 +47,7 @@ def liger(base: Variant) -> Variant | None:
 
 
 def checkpointing(base: Variant) -> Variant | None:
-    if base.script is None or base.script.recomputes or not base.step.options.training:
-        return None
-    if not base_of(base.step.model).supports_gradient_checkpointing:
+    if not (base.script and base.has_own_switch) or base.script.recomputes or not base.step.options.training:
         return None
     title = "Gradient checkpointing"
     cost = "The same gradients; each layer's forward runs twice. fxmem.plan finds the least that is enough."
@@ -152,10 +150,10 @@ def accumulation(base: Variant, least: bool = False) -> Variant | None:
         return None
     if base.facts.fits:
         return variant(max(size for size in sizes if 2 * size <= trainer.batch_size))
-    if least or not variant(1).figures[1]:
+    if least or not variant(1).figures.fits:
         return variant(1)
     return variant(
-        sizes[bisect.bisect(sizes, False, lo=1, key=lambda size: not variant(size).figures[1]) - 1]
+        sizes[bisect.bisect(sizes, False, lo=1, key=lambda size: not variant(size).figures.fits) - 1]
     )
 
 

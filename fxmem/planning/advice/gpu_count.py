@@ -48,8 +48,8 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
         if count not in tried:
             try:
                 variant = _spread(base, kind, count)
-                peaks[count], passes = variant.figures
-                tried[count] = variant if passes else None
+                peaks[count] = variant.figures.peak_bytes
+                tried[count] = variant if variant.figures.fits else None
             except (CaptureError, InputError) as error:  # too few samples for a rank, or settings forbid it
                 tried[count], errors[count] = None, error
         return tried[count] is not None

@@ -13,10 +13,11 @@ from fxmem.errors import FxmemError
 from fxmem.planning.advice import remedies
 from fxmem.planning.advice.combine import GIVES_UP, LOSSES, Combiner, Remedy
 from fxmem.planning.advice.dataloader import inspect_loader
+from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.advice.gpu_count import cards_of, more_cards
 from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion
-from fxmem.planning.advice.variants import Variant, collect_prediction, starting_point
+from fxmem.planning.advice.variants import Variant, starting_point
 from fxmem.planning.weightless_copy import Kept
 from fxmem.step import Step
 
@@ -43,14 +44,15 @@ class Adviser:
 
     def __call__(self) -> Advice:
         try:
-            subject = self._kept.again(self._peak_bytes)
-            base = starting_point(subject.step, subject.prediction, self._is_pretrained)
+            with collecting_after():
+                subject = self._kept.again(self._peak_bytes)
+                base, notes = (
+                    starting_point(subject.step, subject.prediction, self._is_pretrained),
+                    subject.notes,
+                )
+                del subject  # and its prediction
         except FxmemError as error:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
-        notes = list(subject.notes)
-        size = len(subject.prediction.timeline.bytes_at)
-        del subject  # and its prediction
-        collect_prediction(size)
         with contextlib.closing(Progress(None)) as progress:
             trials = _Trials(base, progress)
             items = trials.ranked()
@@ -80,12 +82,21 @@ class _Trials:
     def ranked(self) -> list[Suggestion]:
         combiner, alone = Combiner(self._base, self._progress), {}
         for kind, kinds in {**{kind: [kind] for kind in GIVES_UP}, "qlora": ["lora", "quantization"]}.items():
-            for item in self._tried(kind, functools.partial(combiner.suggest, kind, *kinds)):
+            for item in self._tried(kind, functools.partial(self._alone, combiner, kind, kinds)):
                 alone[kind] = item
         items = sorted(alone.values(), key=lambda item: (LOSSES.index(item.gives_up), item.peak_bytes))
         if self._base.facts.fits:
             return items
         return [*self._tried("combined", lambda: combiner.fitting(alone, self._failed)), *items]
+
+    def _alone(self, combiner: Combiner, kind: str, kinds: list[str]) -> Suggestion | None:
+        facts, floor = self._base.facts, combiner.floor(kinds)
+        if facts.peak_bytes - floor >= _WORTH_SAYING * facts.peak_bytes or not (
+            facts.fits or floor > facts.room_bytes
+        ):
+            return combiner.suggest(kind, *kinds)
+        self._useless += [_words(kind)] * combiner.applies(kind, *kinds)
+        return None
 
     def last_resort(self, kind: str, gives_up: str, remedy: Remedy) -> list[Suggestion]:
         def suggest() -> Suggestion | None:
@@ -97,7 +108,7 @@ class _Trials:
         return self._tried(kind, suggest)
 
     def _tried(self, kind: str, suggest: Callable[[], Suggestion | None]) -> list[Suggestion]:
-        words, facts = _WORDS.get(kind, kind.replace("_", " ").replace("bit", "-bit")), self._base.facts
+        words, facts = _words(kind), self._base.facts
         self._progress(f"advice on {words}")
         try:
             item = suggest()
@@ -110,8 +121,12 @@ class _Trials:
         return []
 
     def notes(self) -> list[str]:
-        useless = [f"Simulated, and saves less than {_WORTH_SAYING:.0%}: {', '.join(self._useless)}."]
+        useless = [f"Saves less than {_WORTH_SAYING:.0%}: {', '.join(self._useless)}."]
         return [*useless * bool(self._useless), *self._failed.values()]
+
+
+def _words(kind: str) -> str:
+    return _WORDS.get(kind, kind.replace("_", " ").replace("bit", "-bit"))
 
 
 def _verdict(base: Variant, items: list[Suggestion]) -> list[str]:

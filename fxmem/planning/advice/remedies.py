@@ -16,7 +16,6 @@ from fxmem._utils.units import MIB
 from fxmem.analysis.samples import check_step
 from fxmem.budgets import Budget, format_budget, parse_budget
 from fxmem.capture.blocks import find_blocks
-from fxmem.capture.models.build import base_of
 from fxmem.capture.parallel import parallel_layout
 from fxmem.config import Config, OptimizationMode
 from fxmem.errors import BudgetError, InputError
@@ -312,11 +311,6 @@ def _sized(
     return (
         variant(size).known_to_give(search.predictions[size]) if size in search.predictions else variant(size)
     )
-
-
-def has_own_switch(base: Variant) -> bool:
-    """Is this a transformers model that can checkpoint its layers itself?"""
-    return base.script is not None and base_of(base.step.model).supports_gradient_checkpointing
 
 
 def checkpointing(base: Variant) -> Variant | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import gc
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,15 +16,19 @@ from torch import nn
 from fxmem._utils.imports import unheard
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.logits import find_projections, logits_hints
+from fxmem.analysis.run_peaks import offloaded_bytes
 from fxmem.analysis.samples import check_step
 from fxmem.capture import Guesser, capture_context, past_checks
 from fxmem.capture.batch import Batch
+from fxmem.capture.blocks import find_blocks
 from fxmem.capture.loss_reduction import LossWatcher
+from fxmem.capture.models.build import base_of
 from fxmem.capture.models.liger import GlobalPatches
 from fxmem.devices.catalogue import CARDS
 from fxmem.errors import InputError
 from fxmem.graph import Category, Operation
 from fxmem.optimizers import TrainerOptimizer
+from fxmem.planning.advice.figures import Figures, collecting_after
 from fxmem.planning.advice.script import Script, script_of
 from fxmem.planning.advice.source import call, literal, with_imports
 from fxmem.planning.advice.suggestions import Suggestion
@@ -35,7 +38,6 @@ from fxmem.step import Step
 
 EACH_STEP = "# In each step:"
 OTHER_ARGUMENTS = "# and your other arguments"
-_MANY_OPERATIONS = 10_000
 _STATE = (Category.PARAMETERS, Category.OPTIMIZER)
 CHECKPOINTING = {"activation_checkpointing", "gradient_checkpointing"}
 
@@ -57,12 +59,12 @@ class Facts:
     script: Script | None
     peak_bytes: int
     fits: bool
-    between_steps_bytes: int
     state_bytes: int  # of the weights and the optimizer
     fusable_bytes: int  # the activations and temporaries at the peak, unless the step is compiled already
     room_bytes: int  # on the device, beside the context
     optimizer: str | None  # its name, if it is one of torch.optim
     has_large_logits: bool
+    keeps_all: bool  # the built-in loop, with nothing recomputed, offloaded or compiled
     lacks_bfloat16: bool  # and attention falls back to the math kernel for that
 
     @cached_property
@@ -88,7 +90,6 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         script,
         prediction.peak_bytes,
         prediction.fits,
-        between_steps_bytes=timeline.between_steps_bytes,
         state_bytes=sum(s.nbytes for s in timeline.step.residents() if s.category in _STATE),
         fusable_bytes=0
         if timeline.recording.is_compiled
@@ -97,16 +98,15 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         optimizer=name if is_stock else None,
         has_large_logits=bool(logits_hints(timeline))
         or any(operations[each.loss].site.module is not None for each in find_projections(operations)),
+        keeps_all=step.options.step is None
+        and not (timeline.recording.is_compiled or offloaded_bytes(timeline))
+        and not any(op.recomputed for op in operations),
         lacks_bfloat16=card is not None and card.capability < (8, 0) and _has_math_in_bfloat16(operations),
     )
     _ = facts.habits  # a step that cannot be read fails here, once
-    return Variant(step, facts, script, outer_steps=step.options.accumulation)
-
-
-def collect_prediction(operations: int) -> None:
-    """Free the cycles of a large prediction that was let go. The next capture would pause the collector."""
-    if operations > _MANY_OPERATIONS:
-        gc.collect()
+    base = Variant(step, facts, script, outer_steps=step.options.accumulation)
+    vars(base)["figures"] = base.figures_of(prediction)
+    return base
 
 
 def _has_math_in_bfloat16(operations: Sequence[Operation]) -> bool:
@@ -169,14 +169,23 @@ class Variant:
             return predict(step) if self.recipe is None else prove(step, self.recipe)
 
     @cached_property
-    def figures(self) -> tuple[int, bool]:
-        """The peak, and whether it fits. The prediction is let go: a large model's takes 100 MB."""
-        figures = self.prediction.peak_bytes, self.prediction.fits
-        collect_prediction(len(vars(self).pop("prediction").timeline.bytes_at))
+    def figures(self) -> Figures:
+        """The prediction is let go."""
+        with collecting_after():
+            figures = self.figures_of(self.prediction)
+            del vars(self)["prediction"]
         return figures
 
+    def figures_of(self, prediction: Prediction) -> Figures:
+        return Figures.of(prediction, find_blocks(self.step.model) if self.has_own_switch else [])
+
+    @property
+    def has_own_switch(self) -> bool:
+        """Is this a transformers model that can checkpoint its layers itself?"""
+        return self.script is not None and base_of(self.step.model).supports_gradient_checkpointing
+
     def suggestion(self, kind: str, gives_up: str) -> Suggestion:
-        peak, fits = self.figures
+        peak, fits = self.figures.peak_bytes, self.figures.fits
         saved = self.facts.peak_bytes - peak
         return Suggestion(kind, self.title, peak, saved, fits, self.cost, self.snippet(), gives_up)
 

@@ -21,7 +21,7 @@ from fxmem.capture.stages import StageRecording
 from fxmem.config import Config
 from fxmem.errors import CaptureError, InputError
 from fxmem.parallel import DDP, DEGREES, FSDP, Mesh
-from fxmem.planning.advice.variants import collect_prediction
+from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak
 from fxmem.planning.layouts.arithmetic import Arithmetic
 from fxmem.planning.layouts.meshes import MOST_GPUS, Meshes, fewest, gpu_counts
@@ -183,7 +183,8 @@ class _Search:
             done = _BAR * len(found) // min(wanted, len(found) + len(queue) + 1)
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
             if candidate not in self._tried:
-                self._tried[candidate] = self._capture(mesh, recomputes, links)
+                with collecting_after():
+                    self._tried[candidate] = self._capture(mesh, recomputes, links)
             if isinstance(layout := self._tried[candidate], Layout):
                 found.append(layout)
                 continue
@@ -214,10 +215,7 @@ class _Search:
             self._too_low = highest_peak(found) / max(self._least((mesh, recomputes)), 1)
             verdict = "is over the budget" if found.fits else found.verdict
             result = f"{verdict}, with a peak of {format_bytes(highest_peak(found))}."
-        operations = len(found.timeline.operations)
         self._spent += sum(len(each.operations) for each in (found.timeline, *found.alternatives))
-        del found
-        collect_prediction(operations)
         return result
 
     def _layout(self, step: Step, mesh: Mesh, recomputes: bool, links: Links, found: Prediction) -> Layout:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.workloads import llama_model
 from fxmem.capture import record_all
+from fxmem.capture.models.liger import GlobalPatches
 from fxmem.capture.repeats import stacks
 from fxmem.graph import operation, operations_of
 from fxmem.parallel import Mesh
@@ -329,6 +330,29 @@ def test_a_llama(way):
     make = (lambda: apply(model, regions)) if way == "regions" else lambda: copy.copy(model)
     keywords = {"device": "cuda", "optimizer": None, "keep_output": way != "cache"}
     assert copies_in(make, {"input_ids": ids, "labels": ids}, **keywords)
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_a_function_that_is_made_for_each_block_counts_by_what_it_holds(varies):
+    def give(blocks):
+        for index, block in enumerate(blocks):
+            block.body = (lambda kind: lambda b, x: kind()(b.first(x)))(
+                nn.Dropout if varies and index == 3 else nn.Tanh
+            )
+
+    assert copies_in(changed(give, depth=8), X, optimizer="sgd")
+
+
+@pytest.mark.slow
+def test_a_llama_with_ligers_kernels():
+    liger, patches = pytest.importorskip("liger_kernel.transformers"), GlobalPatches()
+    with torch.device("meta"):
+        model = llama_model(16, 32, 6, 2, 1, 50, use_cache=False)
+    with patches.collecting():
+        liger._apply_liger_kernel_to_instance(model)
+    inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(2, 8, dtype=torch.long))
+    with patches.applied():
+        assert copies_in(lambda: model, inputs, device="H100", optimizer=None)
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
