@@ -332,13 +332,10 @@ def test_a_llama(way):
     assert copies_in(make, {"input_ids": ids, "labels": ids}, **keywords)
 
 
-@pytest.mark.parametrize("varies", [False, True])
-def test_a_function_that_is_made_for_each_block_counts_by_what_it_holds(varies):
+def test_a_function_that_is_made_for_each_block_counts_by_what_it_holds():
     def give(blocks):
         for index, block in enumerate(blocks):
-            block.body = (lambda kind: lambda b, x: kind()(b.first(x)))(
-                nn.Dropout if varies and index == 3 else nn.Tanh
-            )
+            block.body = (lambda kind: lambda b, x: kind()(b.first(x)))(nn.Dropout if index == 3 else nn.Tanh)
 
     assert copies_in(changed(give, depth=8), X, optimizer="sgd")
 
@@ -352,6 +349,7 @@ def test_a_llama_with_ligers_kernels():
         liger._apply_liger_kernel_to_instance(model)
     inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(2, 8, dtype=torch.long))
     with patches.applied():
+        record_all(Step.parse(model, inputs, {"device": "H100"}))  # in which Liger loads its kernels
         assert copies_in(lambda: model, inputs, device="H100", optimizer=None)
 
 

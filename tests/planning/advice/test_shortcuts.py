@@ -43,7 +43,7 @@ def mlp(width, depth=2):
         return nn.Sequential(*(nn.Sequential(*layers()) for _ in range(depth)))
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_a_plain_model(seed, monkeypatch):
     choose = random.Random(seed).choice
@@ -67,6 +67,12 @@ def test_a_language_model(shape, share, monkeypatch):
     advice, fast, plain = both_ways(model, inputs, share, monkeypatch)
     assert "combined" in advice or "8bit_optimizer" in advice
     assert fast < plain
+
+
+def test_an_update_that_is_too_large_rules_out_what_leaves_it_alone(monkeypatch):
+    given = mlp(4096, 1), torch.empty(1, 16, 4096, device="meta")
+    advice, fast, plain = both_ways(*given, 0.7, monkeypatch, dtype="bf16")
+    assert "fused_optimizer" in advice and fast < plain
 
 
 def test_a_remedy_that_was_skipped_alone_and_fails_is_left_out_of_the_set(monkeypatch):
