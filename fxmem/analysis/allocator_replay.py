@@ -27,6 +27,7 @@ class Requests:
 
     keys: list[Hashable] = field(default_factory=list)  # whose block it is
     sizes: list[int] = field(default_factory=list)  # above 0 allocates, below 0 frees, 0 empties the cache
+    streams: dict[Hashable, int] = field(default_factory=dict)  # of those that are not the default one's
     marks: list[int] = field(default_factory=list)  # by operation: the requests made when it holds most
     workspaces: dict[Hashable, int] = field(default_factory=dict)  # kept for ever once allocated
 
@@ -58,6 +59,8 @@ def requests(
                 if storage.counted and storage.nbytes:
                     keys.append(storage)
                     sizes.append(storage.nbytes)
+                    if storage.stream:
+                        result.streams[storage] = storage.stream
         scratch = op.scratch
         if scratch is NO_SCRATCH:
             marks.append(len(sizes))
@@ -84,6 +87,17 @@ def requests(
     return result
 
 
+def requests_in(
+    step: Schedule, card: Card | None, *, worst: bool, warmup: Sequence[Operation] | None = None
+) -> Requests:
+    """Return the requests of a steady step, or of a `warmup` before it. All its histories share them."""
+    key = card and card.capability, worst, warmup if warmup is None else tuple(warmup)
+    if key not in step.requests:
+        operations, placeholders = (step.operations, step.placeholders) if warmup is None else (warmup, None)
+        step.requests[key] = requests(operations, card, worst=worst, placeholders=placeholders)
+    return step.requests[key]
+
+
 @dataclass(frozen=True, slots=True)
 class Replay:
     """What the allocator's counters showed."""
@@ -95,6 +109,7 @@ class Replay:
     steps: int
     reserved_after_bytes: int  # when the step last ended
     driver_calls: int  # how often the reserve grew when the step last ran
+    warmup_bytes: int  # the most that was allocated before the first steady step
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -110,12 +125,12 @@ def play(
     allocator: CachingAllocator, held: dict[Hashable, Block], asked: Requests, emptying: Emptying
 ) -> list[int]:
     """Make the requests, and return the allocated bytes before the first and after each."""
-    allocate, free = allocator.allocate, allocator.free
+    allocate, free, streams = allocator.allocate, allocator.free, asked.streams
     levels = [allocator.allocated]
     note = levels.append
     for key, size in zip(asked.keys, asked.sizes, strict=True):
         if size > 0:
-            held[key] = allocate(size, getattr(key, "stream", 0))
+            held[key] = allocate(size, streams.get(key, 0)) if streams else allocate(size)
         elif size:
             free(held.pop(key))
         elif emptying is Emptying.AS_WRITTEN:
@@ -148,12 +163,11 @@ def replay_turns(
 ) -> dict[Turn, Replay]:
     """Run `warmup`, which leads up to the first of `turns`, then all of them round after round."""
     worst, emptying = history.worst, history.emptying
-    loading = requests(warmup, card, worst=worst)
-    asked = {
-        turn: requests(turn.step.operations, card, worst=worst, placeholders=turn.step.placeholders)
-        for turn in dict.fromkeys(turns)
-    }
-    kept = {key: size for each in (loading, *asked.values()) for key, size in each.workspaces.items()}
+    loaded = next((index for index, op in enumerate(warmup) if op.target is not None), len(warmup))
+    loading = requests(warmup[:loaded], card, worst=worst)  # in which histories differ
+    first = requests_in(turns[0].step, card, worst=worst, warmup=warmup[loaded:])
+    asked = {turn: requests_in(turn.step, card, worst=worst) for turn in dict.fromkeys(turns)}
+    kept = {key: size for each in (first, *asked.values()) for key, size in each.workspaces.items()}
     residents: dict[Turn, dict[Hashable, tuple[Hashable, int]]] = {
         turn: {
             **{name: (storage, storage.nbytes) for storage, name in turn.names.items()},
@@ -163,7 +177,8 @@ def replay_turns(
     }
 
     held: dict[Hashable, Block] = {}
-    play(allocator, held, loading, emptying)
+    while_loading = Emptying.NEVER if emptying is Emptying.AFTER_EACH_STEP else emptying
+    warmup_bytes = max(play(allocator, held, loading, while_loading) + play(allocator, held, first, emptying))
     highest: dict[Turn, list[int]] = {}
     endings: dict[Turn, tuple[int, int]] = {}
     starts: set[Hashable] = set()
@@ -196,7 +211,7 @@ def replay_turns(
         steps += 1
     counters = allocator.peak_reserved, allocator.out_of_memory, allocator.retries, steps
     return {
-        turn: Replay([levels[mark] for mark in asked[turn].marks], *counters, *endings[turn])
+        turn: Replay([*map(levels.__getitem__, asked[turn].marks)], *counters, *endings[turn], warmup_bytes)
         for turn, levels in highest.items()
     }
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
@@ -30,6 +31,7 @@ class Schedule:
 
     operations: list[Operation]
     placeholders: int
+    requests: dict[Hashable, Any] = field(default_factory=dict, compare=False)  # that replays have worked out
 
     @classmethod
     def of(cls, graph: fx.Graph) -> Schedule:

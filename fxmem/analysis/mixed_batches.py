@@ -137,6 +137,7 @@ class MixedTimeline(Timeline):
             reserved_bytes=max(alone.reserved_bytes, mixed.reserved_bytes),
             out_of_memory=alone.out_of_memory or mixed.out_of_memory,
             retries=max(alone.retries, mixed.retries),
+            warmup_bytes=alone.warmup_bytes,
         )
 
     @property

@@ -46,7 +46,7 @@ class Run:
 
 def simulate_run(stages: Sequence[StageRecording], timeline: Timeline) -> Run:
     """Return the first step, and the recorded stages, around a steady step."""
-    parts = [Part("first step", max(_levels(timeline.recording.warmup, timeline)), timeline)]
+    parts = [Part("first step", timeline.first_step_bytes, timeline)]
     notes = [note for stage in stages for note in stage.notes]
     for stage in stages:
         parts += _parts(stage, stage.operations, timeline) if stage.operations else ()

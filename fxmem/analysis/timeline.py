@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from fxmem._torch.allocator import allocator_settings
 from fxmem._utils.units import format_bytes
-from fxmem.analysis.allocator_replay import Replay, replay, requests
+from fxmem.analysis.allocator_replay import Replay, replay, requests, requests_in
 from fxmem.analysis.growth import steps_that_fit
 from fxmem.analysis.histories import ESTIMATE, History, Loading, histories, left_by_quantizing
 from fxmem.analysis.liveness import Lifetime, Schedule, handover
@@ -71,9 +71,16 @@ class Timeline:
             allocator = history.allocator(card, self.expandable_segments)
             warmup = history.warmup(self.recording.warmup, lambda: self.peak_bytes)
             return replay(warmup, step, self.handover, card, allocator, history)
-        asked = requests(step.operations, None, worst=worst, placeholders=step.placeholders)
+        asked = requests_in(step, None, worst=worst)
         levels = list(accumulate(asked.sizes, initial=sum(storage.nbytes for storage in step.residents())))
-        return Replay([levels[mark] for mark in asked.marks], max(levels), False, 0, 1, levels[-1], 0)
+        return Replay([levels[mark] for mark in asked.marks], max(levels), False, 0, 1, levels[-1], 0, 0)
+
+    @cached_property
+    def first_step_bytes(self) -> int:
+        """The peak up to the steady step."""
+        if self.card is not None:
+            return self._estimate.warmup_bytes
+        return max(accumulate(requests(self.recording.warmup, None, worst=False).sizes, initial=0))
 
     @cached_property
     def _histories(self) -> list[History]:
@@ -85,7 +92,7 @@ class Timeline:
     @cached_property
     def _worst_at(self) -> list[int]:
         replays = (self.replayed(each) for each in self._histories if each.loading is Loading.MOVED)
-        return [max(levels) for levels in zip(*(each.bytes_at for each in replays), strict=True)]
+        return [*map(max, zip(*(each.bytes_at for each in replays), strict=True))]
 
     @cached_property
     def replayed_bound_bytes(self) -> int:
@@ -102,8 +109,12 @@ class Timeline:
     def _bound(self) -> tuple[int, Demand | None]:
         if not self._demands:
             return self.replayed_bound_bytes, None
-        pairs = dict.fromkeys(zip(self._demands, self._worst_at, strict=True))
-        return max(((demand.bound(level), demand) for demand, level in pairs), key=lambda pair: pair[0])
+        at_peak = self._demands[self._worst_at.index(self.replayed_bound_bytes)].bound(
+            self.replayed_bound_bytes
+        )
+        pairs = zip(self._demands, self._worst_at, strict=True)
+        near = ((demand.bound(level), demand) for demand, level in pairs if demand.most_bytes >= at_peak)
+        return max(near, key=lambda pair: pair[0])
 
     @property
     def upper_bound_bytes(self) -> int:

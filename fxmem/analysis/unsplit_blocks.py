@@ -10,7 +10,7 @@ import math
 from itertools import accumulate
 from typing import NamedTuple
 
-from fxmem.analysis.allocator_replay import requests
+from fxmem.analysis.allocator_replay import requests, requests_in
 from fxmem.analysis.liveness import Schedule
 from fxmem.devices.allocator import LARGEST_SMALL_BLOCK, MIN_BLOCK, round_up
 from fxmem.devices.catalogue import Card
@@ -43,11 +43,17 @@ class Demand(NamedTuple):
 
 def demands(warmup: list[Operation], step: Schedule, card: Card) -> list[Demand]:
     """Return the demand of each operation of `step`."""
-    steady = requests(step.operations, card, worst=True, placeholders=step.placeholders)
+    steady = requests_in(step, card, worst=True)
     loading = requests((op for op in warmup if op.scratch.workspaces), card, worst=False)
     held = [*(s.nbytes for s in step.residents()), *(loading.workspaces | steady.workspaces).values()]
     sizes = [*held, *steady.sizes]
-    rounded = (round_up(size, MIN_BLOCK) if size > 0 else -round_up(-size, MIN_BLOCK) for size in sizes)
-    large = ((size > LARGEST_SMALL_BLOCK) - (size < -LARGEST_SMALL_BLOCK) for size in sizes)
-    asked, counts = (list(accumulate(changes, initial=0))[len(held) :] for changes in (rounded, large))
-    return [Demand(asked[mark], counts[mark]) for mark in steady.marks]
+    rounded = {
+        size: round_up(size, MIN_BLOCK) if size > 0 else -round_up(-size, MIN_BLOCK) for size in {*sizes}
+    }
+    large = {size: (size > LARGEST_SMALL_BLOCK) - (size < -LARGEST_SMALL_BLOCK) for size in rounded}
+    asked, counts = (
+        list(accumulate(map(change.__getitem__, sizes), initial=0))[len(held) :]
+        for change in (rounded, large)
+    )
+    found = {mark: Demand(asked[mark], counts[mark]) for mark in {*steady.marks}}
+    return [*map(found.__getitem__, steady.marks)]

@@ -99,7 +99,7 @@ class CachingAllocator:
         """Return a block for a request of at least one byte."""
         size = (nbytes + MIN_BLOCK - 1) & -MIN_BLOCK
         small = size <= LARGEST_SMALL_BLOCK
-        pool = self._pools[2 * stream + (not small)]
+        pool = self._pools[2 * stream if small else 2 * stream + 1]
         index = bisect_left(pool, size << _SHIFT)
         block = self._grow(pool, size) if index == len(pool) else self._take(pool, index)
         whole, address = block >> _SHIFT, block & _ADDRESS
@@ -121,9 +121,8 @@ class CachingAllocator:
     def free(self, block: Block) -> None:
         size, address = block >> _SHIFT, block & _ADDRESS
         self.allocated -= size
-        self._cache(
-            self._pools[2 * self._streams.pop(address, 0) + (size > LARGEST_SMALL_BLOCK)], address, size
-        )
+        first = 2 * self._streams.pop(address, 0) if self._streams else 0
+        self._cache(self._pools[first + 1 if size > LARGEST_SMALL_BLOCK else first], address, size)
 
     def empty_cache(self) -> None:
         """Give back every segment that is wholly free."""
@@ -137,7 +136,10 @@ class CachingAllocator:
 
     def _number(self, pool: list[Block]) -> int:
         """Return the place of a pool, which is even for a small one."""
-        return next(number for number, each in enumerate(self._pools) if each is pool)
+        number = 0
+        while self._pools[number] is not pool:
+            number += 1
+        return number
 
     _take: Callable[[list[Block], int], Block] = staticmethod(list.pop)
 
@@ -166,14 +168,14 @@ class CachingAllocator:
 
     def _grow(self, pool: list[Block], size: int) -> Block:
         """Get memory from the driver, and return a free block of at least `size` that is in no pool."""
-        if self.reserved + self._growth(pool, size) > self.capacity:
+        if self.reserved + (growth := self._growth(pool, size)) > self.capacity:
             self.retries += 1
             self.empty_cache()
-            if self.reserved + self._growth(pool, size) > self.capacity:
+            if self.reserved + (growth := self._growth(pool, size)) > self.capacity:
                 self.out_of_memory = True
                 self.capacity = math.inf
         self.driver_calls += 1
-        self.reserved += self._growth(pool, size)
+        self.reserved += growth
         self.peak_reserved = max(self.peak_reserved, self.reserved)
         return pool.pop(bisect_left(pool, self._reserve(pool, size)))
 

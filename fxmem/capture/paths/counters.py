@@ -27,7 +27,7 @@ from fxmem.capture.sandbox.reachable import BASES, Reachable
 from fxmem.capture.stack_trace import is_users
 
 _LONGEST_PERIOD, _LATEST_CALL = 2**20, 2**40
-_NO_NUMBERS = frozenset({*BASES, type(None), str, types.FunctionType})
+_NO_NUMBERS = frozenset({*BASES, type(None), bool, str, types.FunctionType})
 _MOST_TESTS = 32  # of one counter in one call; further ones are a loop's
 _MOST_ENTRIES = 256  # a longer container holds data
 
@@ -273,11 +273,13 @@ class Counters:
             for item in reachable.objects
             if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler) and not is_read
         }
-        self._containers = [
+        containers = [
             item
             for item in reachable.objects
             if (issubclass(type(item), dict) or type(item) is list) and id(item) not in schedules
         ]
+        self._plain = [item for item in containers if type(item) in BASES]  # mostly a module's empty ones
+        self._derived = [item for item in containers if type(item) not in BASES]
         self._variables = {
             (id(each.owner), each.name if isinstance(each, Variable) else each.descriptor): each
             for each in reachable.variables
@@ -305,13 +307,11 @@ class Counters:
         found: dict[Any, tuple[Any, Any, Any]] = {
             name: (each, None, each.get()) for name, each in self._variables.items()
         }
-        for owner in self._containers:
-            if type(owner) in BASES and not owner:
-                continue
+        for owner in (*filter(None, self._plain), *self._derived):
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
                 for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
-                    if type(value) not in _NO_NUMBERS and key is not None and _may_count(value):
+                    if type(value) not in _NO_NUMBERS and key is not None:
                         found[id(owner), key] = owner, key, value
         return {name: each for name, each in found.items() if _may_count(each[2])}
 

@@ -12,12 +12,13 @@ from fxmem.capture.tensors.lazy_values import Value
 from fxmem.capture.tensors.op_schema import map_arguments
 from fxmem.capture.tensors.strides import Layout
 from fxmem.errors import CaptureError
-from fxmem.graph import Storage
+from fxmem.graph import Phase, Storage
 
 HOST = torch.device("cpu")
 # The simulated GPU, as C++ sees it. A CUDA device would make autograd look for a driver. The index is
 # enough for `options()` to carry the placement along, and for `.cpu()` to copy.
 GPU = torch.device("cpu", 0)
+_SCALAR = 8  # bytes
 
 
 class Allocation:
@@ -77,6 +78,20 @@ class StandIn(torch.Tensor):
             return recorder.guesser.read(self._fxmem)
         finally:
             recorder.busy = False
+
+    def item(self) -> Any:
+        """Adam reads each parameter's count twice a step. That allocates nothing, and is not recorded."""
+        allocation = self._fxmem.allocation
+        recorder, value = allocation.recorder, allocation.value
+        is_count = (
+            value and not value.doubt and allocation.storage.nbytes <= _SCALAR and value.cost <= _SCALAR
+        )
+        if value and is_count and allocation.device is HOST and not self._fxmem.layout.shape:
+            calls = recorder.call_stack
+            if calls.outside is Phase.OPTIMIZER and not calls.stack and dispatch.count_modes() == 1:
+                recorder.guesser.asked += 1
+                return value.number(self._fxmem.layout)
+        return super().item()
 
     def tolist(self) -> Any:
         contents = self._contents()
