@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -53,8 +53,10 @@ def words_of(*owners: Any, sought: Collection[str] = ()) -> frozenset[str]:
     """
     words: set[str] = set()
     seen: dict[int, Any] = {}
-    queue = [(owner, 0) for owner in owners]
-    for item, depth in queue:
+    queue = deque((owner, 0) for owner in owners)
+    modules: deque[tuple[Any, int]] = deque()  # last, as the outermost mostly names all that is sought
+    while queue or modules:
+        item, depth = (queue or modules).popleft()
         if isinstance(item, str):
             words.add(item)
             if item in sought and words.issuperset(sought):
@@ -63,8 +65,9 @@ def words_of(*owners: Any, sought: Collection[str] = ()) -> frozenset[str]:
             continue
         elif id(item) not in seen and depth <= _DEPTH:
             seen[id(item)] = item
-            is_part = isinstance(item, nn.Module)
-            queue += [(part, 1 if is_part else depth + 1) for part in _parts(item)]
+            depth = 1 if isinstance(item, nn.Module) else depth + 1
+            for part in _parts(item):
+                (modules if isinstance(part, nn.Module) else queue).append((part, depth))
     return frozenset(words)
 
 

@@ -22,6 +22,7 @@ import torch
 from torch import nn
 
 from fxmem._torch import sandbox as private
+from fxmem._torch.rewrite import MODULE_KEYS
 from fxmem._utils.bytecode import MISSING, Variable, imported_by, mentions
 from fxmem.capture.stack_trace import is_installed, is_users
 
@@ -95,6 +96,7 @@ class Reachable:
 
     def __init__(self, roots: Iterable[Any], *, by_name: bool = False) -> None:
         self.objects: list[Any] = []
+        self.unused_tables: list[Any] = []  # a module's empty ones, as of hooks; they are not among `objects`
         self.variables: list[Variable | Slot] = []
         self.places: list[tuple[Variable | Slot | Entry, Any]] = []  # with what each holds, unless an atom
         self._by_name = by_name
@@ -129,7 +131,7 @@ class Reachable:
             self._seen[id(item), way.is_ours] = item
             if type(item) not in BASES or item:
                 self._queues[way.is_data].append((item, way))
-            elif not way.is_ours:  # most of a module's containers are empty
+            elif not way.is_ours:
                 self.objects.append(item)
 
     def _add_variable(self, variable: Variable | Slot, way: _Way) -> None:
@@ -283,8 +285,11 @@ class Reachable:
         is_own = is_own and all(
             self.is_own_module(base.__module__) or base is object for base in kind.__mro__
         )
+        tables = MODULE_KEYS if issubclass(kind, nn.Module) else ()
         for name, entry in list(attributes.items()):
-            if type(entry) not in ATOMS:
+            if name in tables and type(entry) in BASES and not entry:
+                self.unused_tables.append(entry)
+            elif type(entry) not in ATOMS:
                 self._add_attribute(name, entry, way, Entry(attributes, name), is_own)
         for descriptor in _slots(kind):
             slot = Slot(item, descriptor)

@@ -39,6 +39,7 @@ class Snapshot:
         self._seen: dict[int, Any] = {}
         self._undo: list[Callable[[], Any]] = []
         self._copied = 0
+        self.empty: list[Any] = []  # built-in containers, which are emptied again; a module has a dozen
 
     def add(self, item: Any) -> None:
         if id(item) not in self._seen:
@@ -53,6 +54,9 @@ class Snapshot:
         """Put back all that can be, even if one object fails."""
         undo, self._undo = self._undo, []
         self._seen.clear()
+        for container in filter(None, self.empty):
+            container.clear()
+        self.empty.clear()
         failure = None
         for function in reversed(undo):
             try:

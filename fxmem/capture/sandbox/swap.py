@@ -76,6 +76,7 @@ class Sandbox:
         This comes before any tensor is swapped.
         """
         self.reachable = reachable = Reachable(roots)
+        self._snapshot.empty += reachable.unused_tables
         for variable in reachable.variables:
             self._snapshot.add_variable(variable)
         for item in reachable.objects:
@@ -307,7 +308,7 @@ class Sandbox:
             if type(entry) in ATOMS:
                 continue
             if type(entry) in BASES and not entry:  # most of a module's containers
-                self._snapshot.add(entry)
+                self._snapshot.empty.append(entry)
                 continue
             named = role
             if role is not None and (isinstance(entry, torch.Tensor) or role.category is Category.INPUTS):
