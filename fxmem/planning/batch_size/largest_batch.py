@@ -235,7 +235,9 @@ class _Search:
             return self._whole_run(predict(step) if recipe is None else prove(step, recipe), size)
 
         sizes = self._sizes
-        search = SizeSearch(analyse, question.goal, self._most, sizes.growth, sizes.power, sizes.rough_from)
+        search = SizeSearch(
+            analyse, question.goal, self._most, sizes.growth, sizes.power, sizes.rough_from, self._whole_run
+        )
         start = min(start, self._most)
         if known is not None:
             search.predictions[start] = known
