@@ -19,7 +19,7 @@ from fxmem.planning.batch_size.extension import Outline, outline_at, outline_of,
 _EXACT_TRIALS, _TOLERANCE = 10, 0.01
 _SLACK, _MANY_OPERATIONS = 0.02, 5000  # a step of so many takes seconds to analyse
 _APART = 1.1  # sizes closer than this ratio differ more by rounding than by their samples
-_BLIND_FACTOR = 4
+_BLIND_FACTOR, _MOST_GUESSES = 4, 5
 _FEW = 16  # samples; one more then adds far more than the allocator's chance
 _DOUBT = 0.1  # of what one more is expected to add
 _FAR = 0.8  # of the room; a size under it is taken to pass until it turns out to be the answer
@@ -177,7 +177,7 @@ class SizeSearch:
         is_far = max(highest_peak(prediction), prediction.timeline.reserved_bytes) <= _FAR * self._goal.room(
             prediction
         )
-        return is_far or self._goal.passes(prediction)
+        return is_far or (self._goal.passes(prediction) if size in self._extended else self.passes(size))
 
     def _surely_fails(self, size: int) -> bool:
         """An extension that a capture has borne out is exact. Any other falls short beyond the captures."""
@@ -188,8 +188,10 @@ class SizeSearch:
 
     def _bracket(self, start: int) -> tuple[int | None, int]:
         """Return the largest size that seems to pass, and one above it that does not."""
-        low, high, found = 0, self._most + 1, None  # nothing above `low` is known to pass; `high` does not
-        size, trials, stalls = min(start, self._most), 0, 0
+        failed = (size for size, passes in self._verdicts.items() if size > start and not passes)
+        # Nothing above `low` is known to pass; `high` does not.
+        low, high, found = 0, min(failed, default=self._most + 1), None
+        size, trials, stalls, guesses = min(start, self._most), 0, 0, 0
         while True:
             if self._seems_to_pass(size):
                 low = found = size
@@ -216,8 +218,9 @@ class SizeSearch:
                 stalls += high <= self._most
             elif guess <= low:
                 size, stalls = min(low + step, middle), stalls + 1
-            else:
-                size = guess
+            else:  # guesses creep towards a size at which the peak jumps
+                guesses += 1
+                size = middle if guesses > _MOST_GUESSES and high <= self._most else guess
 
     def _is_last(self, size: int | None) -> bool:
         """Is the next size so far out of reach that it needs no analysis?
