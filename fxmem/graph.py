@@ -162,6 +162,7 @@ class Recording:
     loss: str  # which loss was used, in words
     optimizer: str  # which optimizer was used, in words
     warnings: list[str] = field(default_factory=list)
+    loss_source: str = ""  # the loss as Python in terms of `output`, if it was assumed
     premise: str = ""  # of a step that is not the example's: when it would happen
     is_compiled: bool = False  # some of it ran as `torch.compile` generates it
     has_real_sizes: bool = False  # a size depends on the weights, so the step was run with their values

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 import importlib
 import importlib.util
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.optimizer_names import unknown_optimizer
 from fxmem.errors import InputError
 
 
@@ -179,13 +179,7 @@ def _named(given: str) -> Any:
         ]
     if (name := name.removeprefix("transformers.")) in known:
         return _of_the_trainer(name)
-    close = difflib.get_close_matches(name, [*classes, *known], n=1)
-    raise InputError(
-        f"optimizer={given!r} is not in torch.optim, which has: "
-        f"{', '.join(sorted(value.__name__ for value in classes.values()))}. "
-        + ("Nor is it" if known else "With transformers installed, it may also be")
-        + f" a name for TrainingArguments(optim=).{f' Did you mean {close[0]!r}?' if close else ''}"
-    )
+    raise unknown_optimizer(given)
 
 
 def _of_the_trainer(name: str) -> TrainerOptimizer:

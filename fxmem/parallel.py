@@ -1,4 +1,7 @@
-"""How a step is spread over several GPUs: the values of the `parallel=` keyword."""
+"""How a step is spread over several GPUs: the values of the `parallel=` keyword.
+
+Torch is imported where it is used, so that the command can refuse a mesh at once.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
-from fxmem._utils.deepspeed_config import ZERO, DeepSpeedConfig
 from fxmem.errors import InputError
 
 if TYPE_CHECKING:
+    import torch
     from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    from fxmem._utils.deepspeed_config import DeepSpeedConfig
 
 
 @dataclass(frozen=True)
@@ -288,6 +290,8 @@ class ZeRO:
     no_sync: bool = field(default=False, repr=False)  # the built-in loop sets it
 
     def __post_init__(self) -> None:
+        from fxmem._utils.deepspeed_config import ZERO
+
         config = self.settings
         if self.config is not None:
             object.__setattr__(self, "config", config.entries)
@@ -315,10 +319,14 @@ class ZeRO:
 
     @property
     def settings(self) -> DeepSpeedConfig:
+        from fxmem._utils.deepspeed_config import DeepSpeedConfig
+
         return DeepSpeedConfig({} if self.config is None else self.config)
 
     def with_precision(self, asked: torch.dtype | None) -> ZeRO:
         """Fill in the config's "auto" for bf16 and fp16, as a trainer does with its own setting."""
+        import torch
+
         name = {torch.bfloat16: "bf16", torch.float16: "fp16", None: None}[self.settings.precision(asked)]
         return replace(self, config={**(self.config or {}), name: {"enabled": True}}) if name else self
 
@@ -335,6 +343,8 @@ def _check(parallel: Parallel, *switches: str) -> None:
 
 
 def _check_policy(policy: Any) -> None:
+    import torch
+
     if not hasattr(policy, "output_dtype"):
         raise InputError(
             f"mp_policy= must be a torch.distributed.fsdp.MixedPrecisionPolicy, not {type(policy).__name__}."
@@ -346,6 +356,8 @@ def _check_policy(policy: Any) -> None:
 
 
 def _parse_units(units: Any) -> tuple[Any, ...]:
+    from torch import nn
+
     single = isinstance(units, (str, type, nn.Module)) or not isinstance(units, Iterable)
     return tuple(
         tuple(map(_unit, entry)) if isinstance(entry, (list, tuple)) else _unit(entry)
@@ -354,6 +366,8 @@ def _parse_units(units: Any) -> tuple[Any, ...]:
 
 
 def _unit(unit: Any) -> Any:
+    from torch import nn
+
     if isinstance(unit, str) or (isinstance(unit, type) and issubclass(unit, nn.Module)):
         return unit
     got = f"the class {unit.__name__}" if isinstance(unit, type) else f"a {type(unit).__name__}"

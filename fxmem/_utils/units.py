@@ -33,11 +33,16 @@ def format_bytes(nbytes: int) -> str:
 
 def parse_dtype(value: object, keyword: str) -> torch.dtype:
     """Return the floating dtype that `value` names; `keyword` is the argument to blame if it names none."""
-    import torch  # `format_bytes` serves commands that run without it
+    import torch  # the rest serves commands that run without it
 
+    return getattr(torch, dtype_name(value, keyword))
+
+
+def dtype_name(value: object, keyword: str) -> str:
+    """Return torch's own name for what `parse_dtype` returns."""
     name = str(value).strip().lower().removeprefix("torch.")
     for names in _DTYPES:
         if name in names:
-            return getattr(torch, names[0])
+            return names[0]
     known = ", ".join(repr(names[0]) for names in _DTYPES)
     raise InputError(f"{keyword}={value!r} is not a floating dtype that fxmem knows. Use one of {known}.")

@@ -216,6 +216,7 @@ def _next_step(step: Step, run: CaptureContext, driver: LoopDriver) -> Recording
         modules={unwrapped(path): type(module).__name__ for path, module in step.model.named_modules()},
         loss=f"the {step.trainer.kind}'s" if step.trainer else loop.loss_text,
         optimizer=loop.optimizer_text,
+        loss_source=loop.assumed_loss.source,
         paged_bytes=paged_bytes(run.optimizers),
         has_sparse_state=has_sparse_state(run.optimizers),
         optimized=run.optimized(),

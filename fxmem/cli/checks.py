@@ -7,8 +7,11 @@ import os
 from pathlib import Path
 
 from fxmem._utils import display
+from fxmem._utils.optimizer_names import check_optimizer
+from fxmem._utils.units import dtype_name
 from fxmem.budgets import parse_budget
 from fxmem.cli.exit_status import writable
+from fxmem.devices.catalogue import names_a_card, resolve_device
 from fxmem.errors import InputError
 
 
@@ -21,7 +24,15 @@ def flag(name: str) -> str:
 
 
 def check(options: argparse.Namespace) -> None:
-    """Refuse flags that contradict each other."""
+    """Refuse unknown names, and flags that contradict each other."""
+    if names_a_card(options.device):
+        resolve_device(options.device)
+    if has(options, "dtype"):
+        dtype_name(options.dtype, "dtype")
+    if str(options.autocast).lower() != "none" and "16" not in dtype_name(options.autocast, "autocast"):
+        raise InputError(f"--autocast must be bfloat16, float16 or none, not {options.autocast}.")
+    if str(options.optimizer).lower() != "none":
+        check_optimizer(options.optimizer)
     for name in ("lora_targets", "lora_dropout"):
         if has(options, name) and not options.lora:
             raise InputError(f"{flag(name)} needs --lora RANK.")

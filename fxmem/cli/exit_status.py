@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import difflib
 import enum
-import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,15 +26,22 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords, allow_abbrev=False)  # a later flag would break a script's abbreviation
 
-    def parse_known_args(self, *args: Any, **keywords: Any) -> Any:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Refuse an unknown flag in the command that got it, whose flags and help are the ones to name."""
-        options, rest = super().parse_known_args(*args, **keywords)
-        if flag := next((word.partition("=")[0] for word in rest if word.startswith("--")), None):
-            close = difflib.get_close_matches(flag, re.findall(r"--[\w-]+", self.format_usage()), 1, 0.75)
-            self.error(f"unknown flag {flag}" + (f" (did you mean {close[0]}?)" if close else ""))
+        self._words = list(args or ())
+        options, rest = super().parse_known_args(args, namespace)
+        self._refuse_unknown(rest)
         return options, rest
 
+    def _refuse_unknown(self, words: Iterable[str]) -> None:
+        for flag in (word.partition("=")[0] for word in words if word.startswith("--") and word != "--"):
+            if flag not in (known := self._option_string_actions):
+                close = difflib.get_close_matches(flag, known, 1, 0.75)
+                self.error(f"unknown flag {flag}" + (f" (did you mean {close[0]}?)" if close else ""))
+
     def error(self, message: str) -> NoReturn:
+        if message.startswith("the following arguments are required"):  # --help and --version need none
+            self._refuse_unknown(self._words)
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 

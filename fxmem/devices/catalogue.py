@@ -1,13 +1,12 @@
-"""The GPUs that fxmem knows, and how a `device` argument becomes one."""
+"""The GPUs that fxmem knows, and how a `device` argument becomes one. A name needs no torch."""
 
 from __future__ import annotations
 
 import difflib
+import importlib
 import math
 import re
 from dataclasses import dataclass, field, replace
-
-import torch
 
 from fxmem._utils.units import MIB
 from fxmem.errors import InputError
@@ -246,6 +245,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _present(index: int | None) -> Card:
+    import torch
+
     if not torch.cuda.is_available():
         return DEFAULT_CARD
     count = torch.cuda.device_count()
@@ -275,6 +276,8 @@ def _present(index: int | None) -> Card:
 
 def is_present_at(card: Card, index: int) -> bool:
     """Say whether this machine's GPU `index` is `card`, by the catalogue's name or the driver's."""
+    import torch
+
     name = torch.cuda.get_device_name(index)
     return card.name == name or card in _candidates(name)
 
@@ -297,7 +300,7 @@ def resolve_device(device: object) -> Card | None:
     """
     if isinstance(device, Card):
         return device
-    if not isinstance(device, str | torch.device):
+    if not (isinstance(device, str) or isinstance(device, importlib.import_module("torch").device)):
         raise InputError(
             f"device={device!r} must be 'cpu', 'cuda', a torch.device, a fxmem.Card or a name such as 'T4'."
         )

@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import fxmem
+from fxmem._utils import optimizer_names
 from fxmem.cli import main
 from tests.diagnose.test_messages import FRAGMENTED
 from tests.planning.models import stack
@@ -40,10 +42,20 @@ def test_a_message_is_an_argument_words_a_file_or_standard_input(capsys, monkeyp
         (["fit", "gpt2", "--bach", "2"], b"--bach"),
         (["plan", "gpt2", "--budget", "much"], b"much"),
         (["plan", "gpt2", "--quantization", "nf4"], b"--lora"),
+        (["--verison"], b"--version?"),
+        (["plan", "--hepl"], b"--help?"),
+        (["plan", "gpt2", "--device", "A100"], b"A100-40GB"),
+        (["plan", "gpt2", "--device", "T4", "--dtype", "bf17"], b"bfloat16"),
+        (["plan", "gpt2", "--autocast", "fp32"], b"bfloat16"),
+        (["plan", "gpt2", "--optimizer", "admaw"], b"'adamw'?"),
+        (["plan", "gpt2", "--mesh", "shard=0,param_dtype=bf16"], b"whole number"),
+        (["plan", "gpt2", "--mesh", "shard=2,param_dtype=bf16", "--budget", "much"], b"much"),
     ],
 )
 def test_they_run_without_torch(words, mistake):
-    code = "import sys; sys.modules['torch'] = None; import fxmem.cli; sys.exit(fxmem.cli.main())"
+    code = (
+        "import sys, fxmem.cli\ntry: sys.exit(fxmem.cli.main())\nfinally: assert 'torch' not in sys.modules"
+    )
     done = subprocess.run(
         [sys.executable, "-c", code, *words], capture_output=True, cwd=Path(__file__).parents[2]
     )
@@ -51,6 +63,16 @@ def test_they_run_without_torch(words, mistake):
         assert done.returncode == 2 and mistake in done.stderr
     else:
         assert (done.returncode, done.stderr) == (0, b"") and done.stdout
+
+
+def test_the_optimizers_names_in_the_source_are_those_that_the_libraries_have():
+    names = pytest.importorskip("transformers.training_args").OptimizerNames
+    classes = [
+        name for name, each in vars(torch.optim).items() if isinstance(each, type) and name != "Optimizer"
+    ]
+    assert optimizer_names.listed() == (sorted(classes), [each.value for each in names])
+    for name in (" torch.optim.AdamW", "SparseAdam", "transformers.adamw_8bit"):
+        optimizer_names.check_optimizer(name)
 
 
 def test_diff_names_what_grew_and_fails_beyond_the_threshold(capsys, tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 
+from fxmem.analysis.prediction import rank_card
+from fxmem.capture.blocks import find_blocks
 from fxmem.capture.parallel import parallel_layout
 from fxmem.errors import CaptureError, FxmemError, InputError
 from fxmem.parallel import DDP, FSDP, Mesh, Parallel
@@ -16,6 +18,7 @@ from fxmem.planning.layouts.meshes import fewest, gpu_counts
 
 _COUNTS = gpu_counts()[1:]
 _GUIDED_TRIALS = 4
+_USABLE = 0.93  # of the room, by a peak whose reserve is still to fit; it only chooses what to capture first
 
 
 def more_cards(base: Variant) -> Variant | None:
@@ -31,7 +34,7 @@ def more_cards(base: Variant) -> Variant | None:
         best = None
         for kind in dict.fromkeys((FSDP, type(given) if given else DDP)):
             counts = [n for n in _COUNTS if best is None or n <= cards_of(best)]  # DDP wins a tie
-            best = _fewest(start, kind, counts) or best
+            best = _fewest(start, kind, counts, base.figures.update_bytes) or best
         if best is not None:
             return best
     raise InputError(f"Not even {_COUNTS[-1]} of them would do, with FSDP and every block checkpointed.")
@@ -41,7 +44,7 @@ def cards_of(variant: Variant) -> int:
     return variant.step.options.parallel.world_size if variant.step.options.parallel else 1
 
 
-def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant | None:
+def _fewest(base: Variant, kind: type[Parallel], counts: list[int], update_bytes: int) -> Variant | None:
     tried: dict[int, Variant | None] = {}
 
     def fits(count: int) -> bool:
@@ -56,13 +59,16 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
 
     errors: dict[int, FxmemError] = {}
     peaks: dict[int, int] = {}
-    facts, offset = base.facts, 0.0
+    card, offset = rank_card(base.step.card, base.step.replace(parallel=DDP(2)).options), 0.0
+    assert card is not None
+    room = card.memory_bytes - card.context_bytes
     if base.step.options.parallel is None:
-        counts = [n for n in counts if facts.state_bytes <= facts.room_bytes * (n if kind is FSDP else 1)]
+        counts = [n for n in counts if update_bytes <= room * (n if kind is FSDP else 1)]
+        offset = _gathered_bytes(base) * (kind is FSDP)
     for _ in range(_GUIDED_TRIALS):  # each tries where the last one's peak points, and narrows the range
         if errors or not (untried := [n for n in counts if n not in tried]):
             break
-        likely = (n for n in untried if _rough_peak(base, kind, n) + offset <= facts.room_bytes)
+        likely = (n for n in untried if _rough_peak(base, kind, n) + offset <= _USABLE * room)
         passes = fits(count := next(likely, untried[-1]))
         if count in peaks:
             counts = [n for n in counts if (n <= count) == passes]
@@ -73,6 +79,16 @@ def _fewest(base: Variant, kind: type[Parallel], counts: list[int]) -> Variant |
     if least is None and kind is FSDP and len(errors) == len(tried):
         raise errors[min(errors)]
     return tried[least] if least else None
+
+
+def _gathered_bytes(base: Variant) -> int:
+    """FSDP holds the weights outside the blocks whole, and those of the block at work."""
+    model, dtype = base.step.model, base.step.options.dtype
+    whole, *blocks = (
+        sum(p.numel() * (dtype or p.dtype).itemsize for p in model.get_submodule(path).parameters())
+        for path in ("", *find_blocks(model))
+    )
+    return whole - sum(blocks) + max(blocks, default=0)
 
 
 def _rough_peak(base: Variant, kind: type[Parallel], count: int) -> float:

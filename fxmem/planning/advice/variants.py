@@ -47,8 +47,11 @@ class Habits:
     """What one capture shows of how a step is written."""
 
     loss: str = ""  # source that computes it from `output`
-    is_own_loss: bool = False
     batch_dim: int = 0
+
+    @property
+    def is_own_loss(self) -> bool:
+        return self.loss in ("output", "output.loss", 'output["loss"]')
 
 
 @dataclass(frozen=True)
@@ -66,10 +69,7 @@ class Facts:
     has_large_logits: bool
     keeps_all: bool  # the built-in loop, with nothing recomputed, offloaded or compiled
     lacks_bfloat16: bool  # and attention falls back to the math kernel for that
-
-    @cached_property
-    def habits(self) -> Habits:
-        return habits_of(self.step)
+    habits: Habits
 
     @cached_property
     def splitting(self) -> Any:
@@ -79,7 +79,7 @@ class Facts:
 def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> Variant:
     timeline, card, script = prediction.timeline, step.card, script_of(step, is_pretrained)
     operations, name = timeline.operations, timeline.recording.optimizer
-    given = step.options.optimizer
+    given, loss = step.options.optimizer, timeline.recording.loss_source
     cls = type(given) if isinstance(given, torch.optim.Optimizer) else given
     cls = cls.kind if isinstance(cls, TrainerOptimizer) else cls
     is_stock = given is not None and (
@@ -98,12 +98,12 @@ def starting_point(step: Step, prediction: Prediction, is_pretrained: bool) -> V
         optimizer=name if is_stock else None,
         has_large_logits=bool(logits_hints(timeline))
         or any(operations[each.loss].site.module is not None for each in find_projections(operations)),
+        habits=Habits(loss) if script and loss else habits_of(step),  # transformers puts the batch first
         keeps_all=step.options.step is None
         and not (timeline.recording.is_compiled or offloaded_bytes(timeline))
         and not any(op.recomputed for op in operations),
         lacks_bfloat16=card is not None and card.capability < (8, 0) and _has_math_in_bfloat16(operations),
     )
-    _ = facts.habits  # a step that cannot be read fails here, once
     base = Variant(step, facts, script, outer_steps=step.options.accumulation)
     vars(base)["figures"] = base.figures_of(prediction)
     return base
@@ -137,7 +137,7 @@ def _habits(step: Step, guesser: Guesser) -> Habits:
         is_sequence_first = batch.size != batch.length and (batch.size, batch.length) in watcher.sequences
     except InputError:
         is_sequence_first = False
-    return Habits(source, source in ("output", "output.loss", 'output["loss"]'), int(is_sequence_first))
+    return Habits(source, int(is_sequence_first))
 
 
 @dataclass(frozen=True)
