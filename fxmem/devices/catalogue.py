@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import math
 import re
 from dataclasses import dataclass, field, replace
@@ -290,6 +289,12 @@ def names_a_card(device: object) -> bool:
     return device is not None and not _KIND_OF_DEVICE.fullmatch(str(device).strip().lower())
 
 
+def _is_torch_device(device: object) -> bool:
+    import torch
+
+    return isinstance(device, torch.device)
+
+
 def resolve_device(device: object) -> Card | None:
     """Return the GPU that `device` names, or None for the CPU.
 
@@ -300,7 +305,7 @@ def resolve_device(device: object) -> Card | None:
     """
     if isinstance(device, Card):
         return device
-    if not (isinstance(device, str) or isinstance(device, importlib.import_module("torch").device)):
+    if not isinstance(device, str) and not _is_torch_device(device):
         raise InputError(
             f"device={device!r} must be 'cpu', 'cuda', a torch.device, a fxmem.Card or a name such as 'T4'."
         )

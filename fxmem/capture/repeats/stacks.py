@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -47,6 +48,7 @@ from fxmem.step import Step
 FEWEST_BLOCKS = 6  # in a stack; three or four of them are run anyway
 _MOST_GROUPS = 16  # in one turn of the loop; with more, few calls are alike
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_DIFFERED = "blocks that looked alike ran differently"
 
 logger = logging.getLogger("fxmem")
 _T = TypeVar("_T")
@@ -95,15 +97,21 @@ def with_stacks(attempt: Callable[[list[list[nn.Module]]], _T], step: Step, gues
     """Attempt a capture with the stacks whose blocks may be copied, and with none if that raises `Unlike`."""
     model, options = step.model, step.options
     stacks = list(stacks_in(model)) if isinstance(model, nn.Module) else []
-    if stacks and not guesser.real_values and _suits(options.parallel):
+    for is_last in (False, True):
+        if not stacks or guesser.real_values or not _suits(options.parallel):
+            break
         forwards: list[Any] = [vars(module).get("forward") for module in model.modules()]
         ours = (each for each in forwards if type(each).__module__.startswith("fxmem."))
         found = (each.likeness() for each in ours if hasattr(each, "likeness"))
         saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
+        modules = len(sys.modules)
         try:
             return attempt(stacks)
         except Unlike as reason:
-            logger.debug("Every block is run, since %s.", reason)
+            # A block that imports, as Liger's first does, may hold tensors in an ImportError's frames.
+            if is_last or reason.args != (_DIFFERED,) or len(sys.modules) == modules:
+                stacks = []
+                logger.debug("Every block is run, since %s.", reason)
         for notes, before in saved:
             notes.clear()
             notes.update(before)
@@ -351,7 +359,7 @@ class Repeats:
             self._last_output = output._fxmem.allocation.storage
         except Incomparable:
             if group.copied:
-                raise Unlike("blocks that looked alike ran differently") from None
+                raise Unlike(_DIFFERED) from None
             group.forward = None
         return result
 

@@ -349,7 +349,6 @@ def test_a_llama_with_ligers_kernels():
         liger._apply_liger_kernel_to_instance(model)
     inputs = dict.fromkeys(("input_ids", "labels"), torch.zeros(2, 8, dtype=torch.long))
     with patches.applied():
-        record_all(Step.parse(model, inputs, {"device": "H100"}))  # in which Liger loads its kernels
         assert copies_in(lambda: model, inputs, device="H100", optimizer=None)
 
 
