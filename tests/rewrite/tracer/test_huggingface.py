@@ -11,6 +11,7 @@ import fxmem
 from fxmem.capture.blocks import find_blocks
 from fxmem.recipes import Region
 from fxmem.rewrite import apply
+from fxmem.rewrite.state.bytecode_refs import class_references
 from fxmem.rewrite.techniques.kv_cache import NoCache
 from tests.random_models import assert_trains_alike
 from tests.rewrite import architectures
@@ -74,6 +75,7 @@ def graph_calls(monkeypatch):
     def watch(model, path):
         calls, block = [], model.get_submodule(path)
         call = type(block).__call__
+        class_references(type(block))  # cached, or else later tests would take `watched` for the class's code
 
         def watched(module, *args, **kwargs):
             if module is block:
