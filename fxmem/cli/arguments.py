@@ -158,13 +158,8 @@ def _add_step(command: argparse.ArgumentParser, written: str) -> None:
     add("--accumulation", type=_count, metavar="N", help="micro-batches for each optimizer step")
     add("--drop-output", action="store_true", help="let go of the model's output before backward")
     add("--inference", action="store_true", help="eval mode and no gradients")
-    add(
-        "--compile",
-        nargs="?",
-        const="model",
-        choices=("model", "blocks"),
-        help="under torch.compile: the whole model, or each repeated block, which is much quicker",
-    )
+    add("--compile", action="store_true", help="under torch.compile")
+    add("--compile-blocks", action="store_true", help="with each repeated block compiled; much quicker")
     add("--expandable-segments", action="store_true", help="simulate that setting of the allocator")
     add = group.add_mutually_exclusive_group().add_argument
     add("--ddp", type=_count, metavar="RANKS", help="one rank of DistributedDataParallel")

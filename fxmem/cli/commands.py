@@ -97,8 +97,8 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
         step["keep_output"] = False
     if options.inference:
         step["training"] = False
-    if options.compile:
-        step["compile"] = {"blocks": True} if options.compile == "blocks" else True
+    if options.compile or options.compile_blocks:
+        step["compile"] = {"blocks": True} if options.compile_blocks else True
     if options.expandable_segments:
         step["expandable_segments"] = True
     if options.mesh:

@@ -180,6 +180,19 @@ def test_each_task_gets_its_own_batch_and_labels(as_json, config, model):
     assert as_json("analyze", "config.json", "--inference")["breakdown"]["gradients"] == 0
 
 
+@pytest.mark.parametrize(("flag", "how"), [("--compile", True), ("--compile-blocks", {"blocks": True})])
+def test_a_flag_for_compiling_may_come_before_the_model(as_json, monkeypatch, flag, how):
+    asked, analyze = [], fxmem.api.analyze
+
+    def eagerly(*args, compile, **step):
+        asked.append(compile)
+        return analyze(*args, **step)
+
+    monkeypatch.setattr(fxmem.api, "analyze", eagerly)
+    as_json("analyze", flag, *PLAIN)
+    assert asked == [how]
+
+
 def test_a_hub_id_needs_only_its_config(as_json, monkeypatch, tmp_path):
     constants, commit = pytest.importorskip("huggingface_hub.constants"), "0" * 40
     repository = tmp_path / "cache" / "models--some--llama"
