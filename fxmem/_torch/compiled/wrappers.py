@@ -98,7 +98,10 @@ def without_kernels(
     lines = [(node.stack_trace, _scope(node)) for each in parts for node in each.graph.nodes]
     backends = torch.backends.cuda
     kernels = [getattr(backends, f"{name}_sdp_enabled")() for name in ("flash", "mem_efficient", "cudnn")]
-    tag = repr((gpu, lines, kernels, attention_priority(), torch.backends.cudnn.enabled))
+    tagging: Any = torch.compiler.config
+    tag = repr(
+        (tagging.cache_key_tag, gpu, lines, kernels, attention_priority(), torch.backends.cudnn.enabled)
+    )
     with (
         _own_caches(folder / torch.__version__),
         mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: [cpu_vec_isa.VecAVX2()]),  # it builds
@@ -106,7 +109,7 @@ def without_kernels(
         replaced(pattern_matcher.ReplacementPatternEntry, "apply", _if_a_gpu_would)
         if gpu
         else contextlib.nullcontext(),
-        torch.compiler.config.patch(cache_key_tag=hashlib.sha256(tag.encode()).hexdigest()),  # type: ignore[attr-defined]
+        tagging.patch(cache_key_tag=hashlib.sha256(tag.encode()).hexdigest()),
         torch._functorch.config.patch(
             force_non_lazy_backward_lowering=True, enable_remote_autograd_cache=False
         ),
@@ -121,6 +124,15 @@ def _own_caches(folder: Path) -> Iterator[None]:
         # An entry holds its wrapper, and torch would trust a damaged file of that for ever.
         return original(name, extension, scratch if extension == "py" else specified_dir)
 
+    def intact_entries(cache: Any, local: bool, remote: Any, key: str) -> Any:
+        # Each is named by its hash. torch would log a damaged one at every use, or believe it.
+        for file in Path(cache._get_tmp_dir_for_key(key)).glob("[!.]*"):
+            with contextlib.suppress(OSError):
+                if file.is_relative_to(folder) and file.name != codecache.sha256_hash(file.read_bytes()):
+                    file.unlink()
+        return entries(cache, local, remote, key)
+
+    entries, folder = vars(codecache.GuardedCache)["iterate_over_candidates"].__func__, folder.absolute()
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     with (
@@ -129,6 +141,7 @@ def _own_caches(folder: Path) -> Iterator[None]:
             os.environ, TORCHINDUCTOR_CACHE_DIR=str(folder) if os.access(folder, os.W_OK) else scratch
         ),
         replaced(codecache, "get_path", get_path),
+        mock.patch.object(codecache.GuardedCache, "iterate_over_candidates", classmethod(intact_entries)),
         mock.patch.object(codecache, "torch_key", _own_key),
         mock.patch.object(codecache.CacheBase, "get_system", lambda: {"hash": ""}),
         CacheArtifactManager.with_fresh_cache(),  # which `save_cache_artifacts` would give the user

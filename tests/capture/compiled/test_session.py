@@ -101,6 +101,10 @@ def test_blocks_are_compiled_once_and_predicted_to_the_byte(idle_kernels, lowere
 
     by_block(case)
     assert analyze(case).peak_bytes == report.peak_bytes and len(lowered) == 2
+    (entry,) = tmp_path.glob("ours/compile/*/aotautograd/*/*")
+    entry.write_bytes(b"cut short")
+    assert analyze(case).peak_bytes == report.peak_bytes and len(lowered) == 2
+    assert b"cut short" not in [each.read_bytes() for each in entry.parent.iterdir()]
     assert analyze(case, compile=False).peak_bytes > 1.3 * report.peak_bytes
 
     def real(case):
