@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from fxmem.analysis.roofline import costs
 from fxmem.capture.blocks import find_blocks
 from fxmem.planning.pareto import Estimate
 from fxmem.planning.recapture import Proof, prove
+from fxmem.plans import CurvePoint, Plan
+from fxmem.recipes import Recipe
 from fxmem.rewrite.techniques.memory_budget import MemoryBudget
 from fxmem.step import Step
 
@@ -27,7 +29,7 @@ def cheaper_of(
 ) -> Choice | None:
     """Return `regions`, or `start` under a memory budget that passes, whichever does less work.
 
-    `excess` is by how much a proof is over the limit. Each choice gets the costs of its compiled step.
+    `excess` is by how much a proof is over the limit.
     """
     estimate, proof = start
     paths, found = ("", *find_blocks(step.model)), [regions] if regions else []
@@ -41,13 +43,25 @@ def cheaper_of(
             found.append((estimate, proof))
         if passes(proof) or percent == _GRAIN:
             break
-    flops, seconds = _work(start[1])
-    priced = [
-        (replace(each, extra_flops=max(more / flops - 1, 0), slowdown=max(time / seconds - 1, 0)), proof)
-        for each, proof in found
+    return min(found, key=lambda choice: _work(choice[1])[1], default=None)
+
+
+def with_compiled_costs(plan: Plan, start: Proof, proofs: Mapping[Recipe, Proof]) -> Plan:
+    """Return the plan with the costs and the curve of its `proofs`. The estimates are for eager code."""
+    flops, seconds = _work(start)
+    points = {
+        recipe: CurvePoint(proof.peak_bytes, max(more / flops - 1, 0), max(time / seconds - 1, 0))
+        for recipe, proof in proofs.items()
+        if proof is start or recipe != Recipe()
         for more, time in [_work(proof)]
-    ]
-    return min(priced, key=lambda choice: choice[0].slowdown, default=None)
+    }
+    own = points[plan.recipe]
+    curve = [own]
+    for point in sorted(points.values(), key=lambda each: (each.slowdown, each.peak_bytes)):
+        if all(each.peak_bytes > point.peak_bytes or each.slowdown > point.slowdown for each in curve):
+            curve.append(point)
+    curve.sort(key=lambda each: -each.peak_bytes)
+    return replace(plan, extra_flops=own.extra_flops, slowdown=own.slowdown, curve=tuple(curve))
 
 
 def _work(proof: Proof) -> tuple[int, float]:

@@ -16,7 +16,7 @@ from fxmem.errors import BudgetError
 from fxmem.planning.budget_errors import refusal, refuse_sparse_state
 from fxmem.planning.candidates import Limits
 from fxmem.planning.host_limit import host_limit_bytes
-from fxmem.planning.memory_budget import cheaper_of
+from fxmem.planning.memory_budget import cheaper_of, with_compiled_costs
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
 from fxmem.planning.pareto import Estimate, ParetoFrontier
 from fxmem.planning.recapture import Proof, prove
@@ -112,7 +112,9 @@ class Planner:
             room, taken = self.host_limit - SMALL_COPIES_BYTES, proof.host_bytes - SMALL_COPIES_BYTES
             self._solve(estimate.host_bytes * room // taken)
             return self.plan(budget, fit_card)
-        return self._described(estimate, proof, limit)
+        plan = self._described(estimate, proof, limit)
+        is_compiled = proof.timeline.recording.is_compiled
+        return with_compiled_costs(plan, self._start[1], self._proofs) if is_compiled else plan
 
     def proof_of(self, plan: Plan) -> Proof:
         """Return the proof of a plan that this planner gave."""
