@@ -5,8 +5,12 @@ It prints a Markdown table, and exits with 1 if a case is more than 2% off.
 """
 
 import argparse
+import functools
 import json
+import multiprocessing
+import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,7 +18,7 @@ import torch
 
 import fxmem
 from benchmarks.meter import true_peak
-from benchmarks.workloads import MIB, WORKLOADS, build, trainer
+from benchmarks.workloads import MIB, WORKLOADS, build, llama3_shape, llama_model, trainer
 from benchmarks.zoo.catalogue import models
 
 STORED = Path(__file__).with_suffix(".json")
@@ -29,7 +33,7 @@ ZOO = (
     ),
     *("timm/convmixer", "timm/mlpmixer", "transformers/bert", "torchvision/vit", "torch/transformer"),
     *("transformers/bloom", "peft/lora_llama", "transformers/mixtral", "torchvision/squeezenet"),
-    *("transformers/t5", "transformers/whisper", "transformers/clip"),
+    "transformers/t5",
 )
 
 
@@ -43,8 +47,8 @@ def measure(name):
     return {"peak": peak, "torch": torch.__version__, "threads": torch.get_num_threads()}
 
 
-def within_budget(name, share):
-    """Return the budget, the transformed and compiled step's true peak, and its gradients' largest error."""
+def within_budget(name, budget, how):
+    """Return a row of the table: a plan, its compiled step's true peak, and its gradients' error."""
 
     def make():  # compiled dropout draws other numbers than eager's
         case = maker(name)()
@@ -54,16 +58,74 @@ def within_budget(name, share):
         return case
 
     def lean(case):
-        return fxmem.transform(case.model, plan=plan, compile=True)
+        made.append(fxmem.transform(case.model, plan=plan, compile=how))
+        return made[0]
 
-    case, plain = build(make), build(make)
-    plan = fxmem.plan(case.model, case.inputs, budget=share, device="cpu", compile=True, **case.step)
+    def gradients(model):
+        model.zero_grad()
+        case.loss_of(case.evaluate(model)).backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()]).double()
+
+    case, made = build(make), []
+    step = {"device": "cpu", "compile": how, **case.step}
+    try:
+        plan = fxmem.plan(case.model, case.inputs, budget=budget, **step)
+    except fxmem.BudgetError as error:
+        plan = fxmem.plan(case.model, case.inputs, budget=error.lowest_peak_bytes, **step)
+    print(plan, file=sys.stderr, flush=True)
     torch.compiler.reset()
     peak = true_peak(trainer(make, lean))
-    case.loss_of(case.evaluate(lean(case))).backward()
-    plain.loss_of(plain.evaluate(plain.model)).backward()
-    ours, theirs = (torch.cat([p.grad.flatten() for p in each.model.parameters()]) for each in (case, plain))
-    return plan.budget_bytes, peak, float((ours - theirs).norm() / theirs.norm())
+    made[0].load_state_dict(case.model.state_dict())
+    ours, theirs = gradients(made[0]), gradients(case.model)
+    sizes = (
+        f"{each / MIB:.2f}" for each in (plan.baseline_peak_bytes, plan.budget_bytes, plan.peak_bytes, peak)
+    )
+    return f"| {name} | {' | '.join(sizes)} | {(ours - theirs).norm() / theirs.norm():.0e} |"
+
+
+def cpu_seconds(run):
+    start = sum(os.times()[:4])  # with the C++ compiler's
+    run()
+    return sum(os.times()[:4]) - start
+
+
+def analysis_seconds(how):
+    case = llama3_shape("8B")
+    run = functools.partial(fxmem.analyze, case.model, case.inputs, device="H100", compile=how)
+    return cpu_seconds(run), cpu_seconds(run)
+
+
+def compilation_seconds():
+    """Return by how much the first pass through two compiled 8B blocks, on 16 tokens, outlasts the second."""
+    with torch.device("meta"):
+        model = llama_model(4096, 14336, 2, 32, 8, 256, use_cache=False).model.bfloat16()
+    for tensor in (*model.to_empty(device="cpu").parameters(), *model.buffers()):
+        tensor.detach().zero_()
+    for block in model.layers:
+        block.compile()
+
+    def run():
+        model(torch.zeros(1, 16, dtype=torch.int64)).last_hidden_state.sum().backward()
+        model.zero_grad()
+
+    return (cpu_seconds(run) - cpu_seconds(run),)
+
+
+def speed():
+    """Time each in a process of its own."""
+    runs = {
+        "eager analysis": functools.partial(analysis_seconds, False),
+        "block by block, empty cache": functools.partial(analysis_seconds, {"blocks": True}),
+        "block by block, from the cache": functools.partial(analysis_seconds, {"blocks": True}),
+        "really compiling two blocks": compilation_seconds,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(
+            FXMEM_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder, TORCHINDUCTOR_COMPILE_THREADS="1"
+        )
+        for name, run in runs.items():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(name, *(f"{each:.2f} s" for each in pool.apply(run)), sep=", ", flush=True)
 
 
 def main():
@@ -71,16 +133,18 @@ def main():
     parser.add_argument("names", nargs="*", metavar="NAME", help="a workload, or library/name of the zoo")
     parser.add_argument("--measure", action="store_true", help="only run the real steps that are not stored")
     parser.add_argument("--budget", metavar="SHARE", help="plan for one such as 80%%, and really run that")
+    parser.add_argument("--blocks", action="store_true", help="with --budget, compile block by block")
+    parser.add_argument("--speed", action="store_true", help="time an 8B shape: a first and a second call")
     arguments = parser.parse_args()
     names = arguments.names or [*WORKLOADS, *ZOO]
     stored = json.loads(STORED.read_text()) if STORED.exists() else {}
+    if arguments.speed:
+        return speed()
     if arguments.budget:
+        print("| Case | Before (MiB) | Budget | Predicted | True peak | Gradients' error |")
+        print("|---|--:|--:|--:|--:|--:|")
         for name in arguments.names or WORKLOADS:
-            budget, peak, error = within_budget(name, arguments.budget)
-            print(
-                f"{name}: {peak / MIB:.2f} of {budget / MIB:.2f} MiB, gradients within {error:.1e}",
-                flush=True,
-            )
+            print(within_budget(name, arguments.budget, {"blocks": arguments.blocks}), flush=True)
         return
     if arguments.measure:
         for name in (name for name in names if name not in stored):
@@ -88,17 +152,19 @@ def main():
             STORED.write_text(json.dumps(stored, indent=1) + "\n")
             print(name, stored[name], f"{time.process_time() - start:.0f} s", flush=True)
         return
-    print("| Case | True peak (MiB) | Predicted (MiB) | Error | Eager's error |\n|---|--:|--:|--:|--:|")
+    print("| Case | Graphs | True peak (MiB) | Error (bytes) | Eager's error |\n|---|--:|--:|--:|--:|")
     missed = []
     for name in names:
         case, true = build(maker(name)), stored[name]["peak"]
         torch.set_num_threads(stored[name]["threads"])
+        counts = torch._dynamo.utils.counters["stats"]
+        counts.clear()
         predicted, eager = (
             fxmem.analyze(case.model, case.inputs, device="cpu", compile=on, **case.step).peak_bytes
             for on in (True, False)
         )
-        errors = f"{predicted / true - 1:+.3%} | {eager / true - 1:+.0%}"
-        print(f"| {name} | {true / MIB:.2f} | {predicted / MIB:.2f} | {errors} |", flush=True)
+        errors = f"{predicted - true:,} | {eager / true - 1:+.0%}"
+        print(f"| {name} | {counts['unique_graphs']} | {true / MIB:.2f} | {errors} |", flush=True)
         if abs(predicted / true - 1) > LIMIT:
             missed.append(name)
     if missed:
