@@ -31,7 +31,7 @@ def llama():
         "AGGRESSIVE": lambda case: fxmem.transform(case.model, plan=plan),
         "Chunked loss, budget 340 MiB": lambda case: fxmem.transform(case.model, plan=looser),
     }
-    times = step_times("llama", variants, rounds=9)
+    times = step_times("llama", variants, rounds=5)
     rows, reference = [], None
     for label, prepare in variants.items():
         twin = copy.deepcopy(case)

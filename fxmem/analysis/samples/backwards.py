@@ -78,7 +78,7 @@ class OwnBackwards(DispatchMode):
         """Yield a sentence for each backward that micro-batches would change, with its forward's results."""
         self._note(loss)
         for node, known in self._outputs.items():
-            if _is_own(function := private.function_of(node)):
+            if (function := private.function_of(node)) and _is_own(function):
                 outputs = [known.get(index) for index in range(len(gradient_types(node)))]
                 gradients = [loss.new_empty(shape, dtype=dtype) for shape, dtype in gradient_types(node)]
                 if fault := self._fault(node.apply, gradients, outputs):
