@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.imports import unheard
 from fxmem._utils.optimizer_names import unknown_optimizer
 from fxmem.errors import InputError
 
@@ -163,6 +164,7 @@ def _muon(parameters: Iterable[nn.Parameter], model: nn.Module | None = None) ->
     return MuonWithAdamW(matrices, others) if others else torch.optim.Muon(matrices)
 
 
+@unheard()  # transformers loads torchao
 def _named(given: str) -> Any:
     name = given.strip().lower()
     classes = {

@@ -73,6 +73,8 @@ class Combiner:
         """Say whether `suggest` has something to simulate."""
         if self._is_planned(kind):
             return self._base.step.options.training
+        if kind == "8bit_optimizer" and self._base.step.trainer is None:  # its library takes seconds to load
+            return self._base.facts.optimizer in remedies.ADAMS
         return not self._is_ruled_out(kind, kinds) and bool(self._applied(kinds, least=True)[1])
 
     def suggest(self, kind: str, *kinds: str) -> Suggestion | None:

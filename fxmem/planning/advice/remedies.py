@@ -31,7 +31,8 @@ from fxmem.rewrite.techniques.mixed_precision import Casts
 from fxmem.step import Step
 
 _WORTH_COMPILING = 16 * MIB  # for less, nobody would wait for the compiler
-_FUSED = ("Adam", "AdamW", "SGD")
+ADAMS = ("Adam", "AdamW")
+_FUSED = (*ADAMS, "SGD")
 _ADAM_KEYS = ("params", "lr", "betas", "eps", "weight_decay")
 _EIGHT_BIT = ("bitsandbytes", "torchao")
 _NEW_STATE = "Make it before training, since the old optimizer's state is not carried over."
@@ -161,7 +162,7 @@ def fused_optimizer(base: Variant) -> Variant | None:
 
 def eight_bit_optimizer(base: Variant) -> Variant | None:
     name = base.facts.optimizer
-    if name not in ("Adam", "AdamW"):
+    if name not in ADAMS:
         return None
     library = eight_bit_library()
     try:

@@ -163,8 +163,9 @@ class Variant:
 
     @cached_property
     def prediction(self) -> Prediction:
-        loads_kernels = self.script is not None and self.script.liger  # in its first call, with much to say
-        with self.patches.applied(), unheard() if loads_kernels else contextlib.nullcontext():
+        # Liger warns as it loads its kernels, and transformers as checkpointing turns its cache off.
+        is_loud = self.script is not None and (self.script.liger or self.script.recomputes)
+        with self.patches.applied(), unheard() if is_loud else contextlib.nullcontext():
             step = self.cached or self.step
             return predict(step) if self.recipe is None else prove(step, self.recipe)
 
