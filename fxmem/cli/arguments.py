@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import importlib
 import re
 from typing import Any
 
 import fxmem
-from fxmem._utils.units import parse_dtype
+from fxmem._utils.units import dtype_name
 from fxmem.cli import diagnose
 from fxmem.cli.exit_status import Parser
 from fxmem.config import QUANTIZATIONS, OptimizationMode
 from fxmem.errors import InputError
+from fxmem.parallel import Mesh
 
 _MODELS = (
     "a torchvision or timm name, a Hugging Face id, a config.json or its folder, or file.py:factory; "
@@ -53,10 +53,8 @@ def _layers(text: str) -> str | list[str]:
     return names[0] if names == ["all-linear"] else names
 
 
-def _mesh(text: str) -> Any:
-    """`Mesh`'s numbers, switches and schedule, and the dtypes of its `mp_policy`."""
-    from fxmem.parallel import Mesh  # it needs torch
-
+def _mesh(text: str) -> tuple[Mesh, dict[str, str]]:
+    """`Mesh`'s numbers, switches and schedule, and the dtypes of its `mp_policy`, which needs torch."""
     known = [
         f.name for f in dataclasses.fields(Mesh) if f.name not in ("tp_plan", "parallelize", "mp_policy")
     ]
@@ -68,11 +66,8 @@ def _mesh(text: str) -> Any:
             if (name := name.replace("-", "_")) not in (*known, *dtypes):
                 raise InputError(f"{name!r} is none of {', '.join((*known, *dtypes))}")
             given[name] = int(value) if re.fullmatch("[0-9]{1,7}", value) else words.get(value.lower(), value)
-        if policy := {name: parse_dtype(given.pop(name), name) for name in dtypes if name in given}:
-            given["mp_policy"] = importlib.import_module("torch.distributed.fsdp").MixedPrecisionPolicy(
-                **policy
-            )
-        return Mesh(**given)
+        policy = {name: dtype_name(given.pop(name), name) for name in dtypes if name in given}
+        return Mesh(**given), policy
     except InputError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import importlib
 import json
 import sys
 from collections import Counter
@@ -27,7 +28,7 @@ from fxmem.cli import fine_tune
 from fxmem.cli.exit_status import Status, show, tell
 from fxmem.config import Config, OptimizationMode
 from fxmem.devices.catalogue import resolve_device
-from fxmem.parallel import DDP, FSDP, ZeRO
+from fxmem.parallel import DDP, FSDP, Mesh, ZeRO
 from fxmem.report import Report
 from fxmem.step import StepOptions
 
@@ -102,7 +103,7 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
     if options.expandable_segments:
         step["expandable_segments"] = True
     if options.mesh:
-        step["parallel"] = options.mesh
+        step["parallel"] = _with_policy(*options.mesh)
     if options.ddp or options.fsdp:
         step["parallel"] = DDP(options.ddp) if options.ddp else FSDP(options.fsdp)
     if options.zero:
@@ -113,6 +114,13 @@ def _step_flags(options: argparse.Namespace) -> dict[str, Any]:
     if options.accelerate:
         step["parallel"] = options.accelerate
     return step
+
+
+def _with_policy(mesh: Mesh, dtypes: Mapping[str, str]) -> Mesh:
+    if not dtypes:
+        return mesh
+    policy = importlib.import_module("torch.distributed.fsdp").MixedPrecisionPolicy
+    return dataclasses.replace(mesh, mp_policy=policy(**{key: getattr(torch, dtypes[key]) for key in dtypes}))
 
 
 def _analyze(given: tuple[Any, Any], step: dict[str, Any], options: argparse.Namespace) -> _Answer:

@@ -48,7 +48,7 @@ def test_a_message_is_an_argument_words_a_file_or_standard_input(capsys, monkeyp
         (["plan", "gpt2", "--device", "T4", "--dtype", "bf17"], b"bfloat16"),
         (["plan", "gpt2", "--autocast", "fp32"], b"bfloat16"),
         (["plan", "gpt2", "--optimizer", "admaw"], b"'adamw'?"),
-        (["plan", "gpt2", "--mesh", "shard=0"], b"whole number"),
+        (["plan", "gpt2", "--mesh", "shard=0,param_dtype=bf16"], b"whole number"),
     ],
 )
 def test_they_run_without_torch(words, mistake):

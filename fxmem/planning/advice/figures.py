@@ -31,7 +31,7 @@ class Figures:
     unrecomputed_bytes: int  # weights, the optimizer's, and all that the blocks recompute for backward
 
     @classmethod
-    def of(cls, prediction: Prediction, blocks: Sequence[str]) -> Figures:
+    def of(cls, prediction: Prediction, fits: bool, blocks: Sequence[str]) -> Figures:
         """`blocks` are the paths of the layers that a transformers model's own switch checkpoints, if any."""
         timeline = prediction.timeline
         operations, level = timeline.operations, timeline.bytes_at.__getitem__
@@ -47,7 +47,7 @@ class Figures:
         outputs = (each for each in update if blocks and _is_beside(each.site.module, blocks))
         return cls(
             prediction.peak_bytes,
-            prediction.fits,
+            fits,
             optimizer_bytes=_bytes(passes, Category.OPTIMIZER),
             state_bytes=state,
             update_bytes=state + _bytes(derived.intersection(update), Category.TEMPORARIES),

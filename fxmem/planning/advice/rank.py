@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fxmem._utils.progress import Progress
-from fxmem.analysis import Prediction
+from fxmem.analysis import Prediction, Timeline
 from fxmem.errors import FxmemError
 from fxmem.planning.advice import remedies
 from fxmem.planning.advice.combine import GIVES_UP, LOSSES, Combiner, Remedy
@@ -17,11 +17,10 @@ from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.advice.gpu_count import cards_of, more_cards
 from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion
-from fxmem.planning.advice.variants import Variant, starting_point
+from fxmem.planning.advice.variants import WORTH_SAYING, Variant, starting_point
 from fxmem.planning.weightless_copy import Kept
 from fxmem.step import Step
 
-_WORTH_SAYING = 0.01  # of the peak
 _WORDS = {"lora": "LoRA", "qlora": "QLoRA", "liger": "Liger", "more_cards": "more GPUs"}
 
 
@@ -40,17 +39,12 @@ class Adviser:
                 loader, step.example_input, step.options.target, step.card is not None
             )
         self._kept, self._is_pretrained = Kept(step), is_pretrained(step.model)
-        self._card, self._peak_bytes = step.card, prediction.peak_bytes
+        self._card, self._prediction = step.card, prediction
 
     def __call__(self) -> Advice:
         try:
             with collecting_after():
-                subject = self._kept.again(self._peak_bytes)
-                base, notes = (
-                    starting_point(subject.step, subject.prediction, self._is_pretrained),
-                    subject.notes,
-                )
-                del subject  # and its prediction
+                base, notes = self._start()
         except FxmemError as error:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
         with contextlib.closing(Progress(None)) as progress:
@@ -70,6 +64,13 @@ class Adviser:
             cards=trials.cards if self._card else None,
             loader=self._loader,
         )
+
+    def _start(self) -> tuple[Variant, tuple[str, ...]]:
+        """The report's prediction may have its verdict already. It serves if it is of this very step."""
+        subject = self._kept.again(self._prediction.peak_bytes)
+        is_same = not subject.notes and type(self._prediction.timeline) is Timeline  # and not of many batches
+        prediction = self._prediction if is_same else subject.prediction
+        return starting_point(subject.step, prediction, self._is_pretrained), subject.notes
 
 
 class _Trials:
@@ -91,9 +92,7 @@ class _Trials:
 
     def _alone(self, combiner: Combiner, kind: str, kinds: list[str]) -> Suggestion | None:
         facts, floor = self._base.facts, combiner.floor(kinds)
-        if facts.peak_bytes - floor >= _WORTH_SAYING * facts.peak_bytes or not (
-            facts.fits or floor > facts.room_bytes
-        ):
+        if facts.is_worth_saying(floor) or not (facts.fits or floor > facts.room_bytes):
             return combiner.suggest(kind, *kinds)
         self._useless += [_words(kind)] * combiner.applies(kind, *kinds)
         return None
@@ -115,13 +114,13 @@ class _Trials:
         except FxmemError as error:
             self._failed[kind] = f"{words[0].upper()}{words[1:]}: {error}"
             return []
-        if item and (item.saved_bytes >= _WORTH_SAYING * facts.peak_bytes or item.fits > facts.fits):
+        if item and (facts.is_worth_saying(item.peak_bytes) or item.fits > facts.fits):
             return [item]
         self._useless += [words] * bool(item)
         return []
 
     def notes(self) -> list[str]:
-        useless = [f"Saves less than {_WORTH_SAYING:.0%}: {', '.join(self._useless)}."]
+        useless = [f"Saves less than {WORTH_SAYING:.0%}: {', '.join(self._useless)}."]
         return [*useless * bool(self._useless), *self._failed.values()]
 
 

@@ -38,6 +38,7 @@ from fxmem.step import Step
 
 EACH_STEP = "# In each step:"
 OTHER_ARGUMENTS = "# and your other arguments"
+WORTH_SAYING = 0.01  # of the peak
 _STATE = (Category.PARAMETERS, Category.OPTIMIZER)
 CHECKPOINTING = {"activation_checkpointing", "gradient_checkpointing"}
 
@@ -70,6 +71,9 @@ class Facts:
     keeps_all: bool  # the built-in loop, with nothing recomputed, offloaded or compiled
     lacks_bfloat16: bool  # and attention falls back to the math kernel for that
     habits: Habits
+
+    def is_worth_saying(self, peak_bytes: int) -> bool:
+        return self.peak_bytes - peak_bytes >= WORTH_SAYING * self.peak_bytes
 
     @cached_property
     def splitting(self) -> Any:
@@ -178,7 +182,10 @@ class Variant:
         return figures
 
     def figures_of(self, prediction: Prediction) -> Figures:
-        return Figures.of(prediction, find_blocks(self.step.model) if self.has_own_switch else [])
+        """A verdict can cost as much as a capture. If the step fits, an idle change's is never shown."""
+        is_idle = self.facts.fits and not self.facts.is_worth_saying(prediction.peak_bytes)
+        fits = is_idle or prediction.fits
+        return Figures.of(prediction, fits, find_blocks(self.step.model) if self.has_own_switch else [])
 
     @property
     def has_own_switch(self) -> bool:
