@@ -283,3 +283,15 @@ def test_quantized_layers_are_tiled_from_their_first_call(caplog):
     for _ in range(2):
         torch.testing.assert_close(results(lean, x), results(model, x))
     assert not not_tiled(caplog)
+
+
+@pytest.mark.parametrize("tiles", [1, 3])
+def test_every_tile_is_recomputed_from_the_state_of_its_forward(tiles, caplog):
+    model = nn.Sequential(Block())
+    both = tiled(model, tiles=tiles), model
+    for each in both:
+        loss = each(tokens()).square().mean()
+        each.get_submodule("0.mlp").mixes = True
+        loss.backward()
+    torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in both))
+    assert not not_tiled(caplog)
