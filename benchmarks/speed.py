@@ -9,6 +9,7 @@ Times are CPU seconds and leave out imports and building the model. Exits with 1
 
 import argparse
 import functools
+import gc
 import multiprocessing
 import platform
 import resource
@@ -58,6 +59,8 @@ def timed(function):
 
 def profile(function, repeats):
     """Return the first call's time, the median of later ones, and the memory that all of them added."""
+    _ = fxmem.analyze  # the package imports most of itself when it is first used
+    gc.collect()
     before = resident_bytes()
     first, *later = (timed(function) for _ in range(1 + repeats))
     return first, statistics.median(later) if later else None, peak_resident_bytes() - before

@@ -12,7 +12,7 @@ from fxmem._utils.units import format_bytes
 from fxmem.analysis.allocator_replay import Replay, replay, requests, requests_in
 from fxmem.analysis.growth import steps_that_fit
 from fxmem.analysis.histories import ESTIMATE, History, Loading, histories, left_by_quantizing
-from fxmem.analysis.liveness import Lifetime, Schedule, handover
+from fxmem.analysis.liveness import Lifetime, Schedule, handover, on_device
 from fxmem.analysis.unsplit_blocks import LARGEST_REMAINDER, Demand, demands
 from fxmem.devices.allocator import MIN_BLOCK
 from fxmem.devices.catalogue import Card
@@ -188,7 +188,9 @@ class Timeline:
 
     def live_at(self, index: int) -> list[Storage]:
         """Return the storages on the device during one operation, in the order of allocation."""
-        return [lifetime.storage for lifetime in self.lifetimes if lifetime.covers(index)]
+        made = self.operations[: max(index + 1, self.step.placeholders)]
+        gone = {storage for op in self.operations[:index] for storage in op.releases}
+        return [s for op in made for s in op.allocates if s not in gone and on_device(s)]
 
     @cached_property
     def breakdown(self) -> dict[str, int]:

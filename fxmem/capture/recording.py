@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fxmem._torch.distributed import unwrapped
@@ -162,12 +162,12 @@ def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
         driver.step()
         compiler.after_first_step()
         run.name_optimizer_state()
-        steady: dict[Hashable, Recording] = {}  # the last of each kind
+        steady: list[Recording] = []
         while driver.advance():
             recording = _next_step(step, run, driver)
             if driver.is_steady:
-                steady[tuple((op, *sizes) for op, sizes in _allocations(recording))] = recording
-        captures = Captures([*reversed(steady.values())] or [recording], [])
+                steady = _last_of_each_kind([*steady, recording]) if steady else [recording]
+        captures = Captures(steady[::-1] or [recording], [])
         if step.options.parallel is None:  # DDP and FSDP need every gradient
             with contextlib.suppress(Exception):  # the optimizer needs a closure, or a step of the user's own
                 captures.worse += _with_every_gradient(step, run, driver)
@@ -178,6 +178,12 @@ def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
             each.warnings = list(dict.fromkeys(warnings))
             compiler.finish(each)
         return captures
+
+
+def _last_of_each_kind(recordings: list[Recording]) -> list[Recording]:
+    return [
+        *{tuple((id(op), *sizes) for op, sizes in _allocations(each)): each for each in recordings}.values()
+    ]
 
 
 def _with_every_gradient(step: Step, run: CaptureContext, driver: LoopDriver) -> list[Recording]:

@@ -305,15 +305,17 @@ class Counters:
 
     def _integers(self) -> dict[Any, tuple[Any, Any, Any]]:
         found: dict[Any, tuple[Any, Any, Any]] = {
-            name: (each, None, each.get()) for name, each in self._variables.items()
+            name: (each, None, value)
+            for name, each in self._variables.items()
+            if _may_count(value := each.get())
         }
         for owner in (*filter(None, self._plain), *self._derived):
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
                 for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
-                    if type(value) not in _NO_NUMBERS and key is not None:
+                    if type(value) not in _NO_NUMBERS and key is not None and _may_count(value):
                         found[id(owner), key] = owner, key, value
-        return {name: each for name, each in found.items() if _may_count(each[2])}
+        return found
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:

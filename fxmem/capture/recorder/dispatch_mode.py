@@ -24,7 +24,7 @@ from fxmem.capture.stack_trace import CallStack, user_line
 from fxmem.capture.tensors import lazy_values, sparse, subclasses
 from fxmem.capture.tensors.op_schema import Invocation, Kind, operator_of
 from fxmem.capture.tensors.standin import GPU, HOST, Allocation, Handle, StandIn, alias_of, laid_out
-from fxmem.capture.tensors.strides import META, Layout
+from fxmem.capture.tensors.strides import Layout
 from fxmem.devices.registry import Kernels
 from fxmem.graph import Category, Operation, Phase, Storage
 
@@ -210,7 +210,7 @@ class Recorder(dispatch.Mode):
         """Take in a tensor that `torch.tensor` or `torch.from_numpy` has just filled."""
         (real,) = invocation.args
         made = type(real) is StandIn
-        layout = real._fxmem.layout if made else Layout(torch.empty_like(real, device=META))
+        layout = real._fxmem.layout if made else self.shapes.of_data(real)
         result = self.new_tensor(layout, HOST if real.is_cpu else self.device, invocation)
         if made:
             result._fxmem.allocation.value = real._fxmem.allocation.value

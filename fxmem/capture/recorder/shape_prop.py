@@ -76,6 +76,13 @@ class Shapes:
             layouts = self._views[key] = map_tensors(invocation.operator.op(*args, **kwargs), Layout)
         return layouts
 
+    def of_data(self, real: torch.Tensor) -> Layout:
+        """Return the layout of a copy of a tensor."""
+        key = real.shape, real.stride(), real.dtype
+        if key not in self._views:
+            self._views[key] = Layout(torch.empty_like(real, device=META))
+        return self._views[key]
+
     def infer(self, invocation: Invocation, metas: list[torch.Tensor], key: Any = None) -> Outcome:
         """Run a call with `metas` in place of its tensors. `key` is equal for calls that have the same."""
         operator = invocation.operator

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
@@ -12,6 +13,7 @@ from fxmem.capture.repeats.likeness import Incomparable
 from fxmem.graph import Operation, Site, Storage, is_within
 
 _T = TypeVar("_T")
+_site = functools.lru_cache(maxsize=2**14)(Site)  # each pass through a block names the same
 
 
 class Table(Generic[_T]):
@@ -132,7 +134,7 @@ class Script:
     ) -> Sequence[Operation]:
         """Record the pass for the block at `path`, and add what it makes to that block's two lists."""
         tracker, builder, get = recorder.tracker, recorder.builder, storages.__getitem__
-        sites = [other or Site(path + inner, file, line) for inner, other, file, line in self._sites]
+        sites = [other or _site(path + inner, file, line) for inner, other, file, line in self._sites]
         storages += [
             Storage(nbytes, category, value, sites[site], name, counted, False, stream)
             for (nbytes, category, site, name, counted, stream), value in zip(
