@@ -11,9 +11,8 @@ from fxmem.analysis.run_peaks import Run
 from fxmem.budgets import Budget
 from fxmem.devices.catalogue import Card
 from fxmem.devices.cpu.machine import host_memory_bytes
-from fxmem.errors import CaptureError
 from fxmem.graph import Category, Phase, Storage
-from fxmem.planning.batch_size.extension import Outline, outline_at, outline_of, resized
+from fxmem.planning.batch_size.trials import Trials
 
 # The allocator makes the last per cent of a large batch a matter of chance, which only bisection settles.
 _EXACT_TRIALS, _TOLERANCE = 10, 0.01
@@ -23,8 +22,6 @@ _BLIND_FACTOR, _MOST_GUESSES = 4, 5
 _FEW = 16  # samples; one more then adds far more than the allocator's chance
 _DOUBT = 0.1  # of what one more is expected to add
 _FAR = 0.8  # of the room; a size under it is taken to pass until it turns out to be the answer
-_REACH = 2  # times a captured size; further away, kernels have mostly changed
-_MOST_MISSES = 2  # of captures that differ from their extension; after them every size is captured
 
 
 @dataclass(frozen=True)
@@ -76,11 +73,7 @@ def slack_of(prediction: Prediction, size: int, rough_from: float) -> int:
 
 
 class SizeSearch:
-    """Analyses one step at several sizes, each at most once.
-
-    Once there are two captures, further sizes are extended from them, and only the answer is
-    captured. `whole_run` adds to such a steady step what `analyse` adds to a captured one.
-    """
+    """Tries one step at several sizes, and captures each at most once. The answer is always captured."""
 
     def __init__(
         self,
@@ -92,18 +85,14 @@ class SizeSearch:
         rough_from: float = math.inf,
         whole_run: Callable[[Prediction, int], Prediction] = lambda prediction, _: prediction,
     ) -> None:
-        self._rough_from, self._whole_run = rough_from, whole_run
         self._power = power  # memory grows about as this power of the size
-        self._analyse, self._goal, self._most, self._growth = analyse, goal, most, growth
-        self.predictions: dict[int, Prediction] = {}
-        self.errors: dict[int, CaptureError] = {}  # sizes at which the step itself fails
-        self._outlines: dict[int, Outline] = {}
-        self._extended: set[int] = set()  # the sizes that were not captured
-        self._verdicts: dict[int, bool] = {}  # of those that were
-        self._hits = self._misses = 0
+        self._goal, self._most, self._growth, self._rough_from = goal, most, growth, rough_from
+        self._trials = trials = Trials(analyse, whole_run)
+        self.predictions, self.errors = trials.predictions, trials.errors
+        self._verdicts: dict[int, bool] = {}  # of captured sizes
 
     def passes(self, size: int) -> bool:
-        self._capture(size)
+        self._trials.capture(size)
         self._verdicts[size] = size in self.predictions and self._goal.passes(self.predictions[size])
         return self._verdicts[size]
 
@@ -111,80 +100,39 @@ class SizeSearch:
         """Return a size that passes while the next does not, or None. The step must run at `start`."""
         while True:
             found, above = self._bracket(start)
-            is_guess = above in self._extended
+            was_extended = above in self._trials.extended
             if found is not None and not self.passes(found):
                 wrong = found
-            elif (
-                is_guess
-                and not (found and self._surely_fails(above))
-                and (self.passes(above) or above in self.errors)
-            ):
+            elif not was_extended or (found and self._surely_fails(above)):
+                break
+            elif self.passes(above) or above in self.errors:
                 wrong = above
             else:
                 break
             start = wrong if wrong in self.predictions else start
-        for size in self._extended - {above}:
-            self._forget(size)
+        for size in self._trials.extended - {above}:
+            self._trials.forget(size)
         return found
-
-    def _capture(self, size: int) -> None:
-        expected = self._forget(size) if size in self._extended else None
-        if size not in self.predictions and size not in self.errors:
-            try:
-                self.predictions[size] = self._analyse(size)
-            except CaptureError as error:
-                self.errors[size] = error
-        if expected is not None and size in self.predictions and self._outline(size) == expected:
-            self._hits += 1
-        elif expected is not None:
-            self._hits, self._misses = 0, self._misses + 1
-            for other in list(self._extended):
-                self._forget(other)
-
-    def _forget(self, size: int) -> Outline:
-        self._extended.remove(size)
-        del self.predictions[size]
-        return self._outlines.pop(size)
-
-    def _outline(self, size: int) -> Outline:
-        if size not in self._outlines:
-            self._outlines[size] = outline_of(self.predictions[size])
-        return self._outlines[size]
-
-    def _extend(self, size: int) -> bool:
-        """Add the step at `size` from the nearest captures, and say whether that worked."""
-        ratios = {n: max(n / size, size / n) for n in self.predictions if n not in self._extended}
-        nearest = sorted(ratios, key=ratios.__getitem__)[:3]
-        if len(nearest) < 2 or ratios[nearest[0]] > _REACH or self._misses >= _MOST_MISSES:
-            return False
-        if self._power > 1:  # an image's sides are rounded at each stride
-            return False
-        if self.errors or not (outline := outline_at(size, {n: self._outline(n) for n in nearest})):
-            return False
-        near = self.predictions[nearest[0]]
-        self.predictions[size] = self._whole_run(resized(near, outline), size)
-        self._outlines[size] = outline
-        self._extended.add(size)
-        return True
 
     def _seems_to_pass(self, size: int) -> bool:
         if size in self._verdicts:
             return self._verdicts[size]
-        if size not in self.predictions and not self._extend(size):
-            self._capture(size)
-        if (prediction := self.predictions.get(size)) is None:
+        trials, is_polynomial = self._trials, self._power == 1  # an image's sides are rounded at each stride
+        if size not in self.predictions and not (is_polynomial and trials.extend(size)):
+            trials.capture(size)
+        if (found := self.predictions.get(size)) is None:
             return False
-        is_far = max(highest_peak(prediction), prediction.timeline.reserved_bytes) <= _FAR * self._goal.room(
-            prediction
-        )
-        return is_far or (self._goal.passes(prediction) if size in self._extended else self.passes(size))
+        if max(highest_peak(found), found.timeline.reserved_bytes) <= _FAR * self._goal.room(found):
+            return True
+        return self._goal.passes(found) if size in trials.extended else self.passes(size)
 
     def _surely_fails(self, size: int) -> bool:
         """An extension that a capture has borne out is exact. Any other falls short beyond the captures."""
-        if size not in self._extended:
+        trials = self._trials
+        if size not in trials.extended:
             return False
-        prediction, is_beyond = self.predictions[size], size > max(self.predictions.keys() - self._extended)
-        return bool(self._hits) or (is_beyond and prediction.peak_bytes > self._goal.most(prediction))
+        found, is_beyond = self.predictions[size], size > max(self.predictions.keys() - trials.extended)
+        return trials.is_borne_out or (is_beyond and found.peak_bytes > self._goal.most(found))
 
     def _bracket(self, start: int) -> tuple[int | None, int]:
         """Return the largest size that seems to pass, and one above it that does not."""
