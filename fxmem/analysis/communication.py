@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fxmem.analysis.roofline import bubble, costs
 from fxmem.devices.catalogue import Card
 from fxmem.errors import InputError
-from fxmem.graph import Collective, Phase, Recording, operation
+from fxmem.graph import Collective, Phase, Recording, operations_of
 from fxmem.parallel import Mesh
 
 # GB/s each way for one GPU: NVLink, and the InfiniBand port that clusters of its generation give it
@@ -88,7 +88,7 @@ class Links:
 
 def split_seconds(recording: Recording, card: Card) -> tuple[list[float], float, int]:
     """Return each operation's seconds outside the optimizer, those inside it, and the backward passes."""
-    operations = [op for op in map(operation, recording.graph.nodes) if op.target is not None]
+    operations = [op for op in operations_of(recording.graph)[0] if op.target is not None]
     pairs = list(zip(operations, costs(recording.graph, card), strict=True))
     seconds = [cost.seconds * (op.phase is not Phase.OPTIMIZER and not op.collective) for op, cost in pairs]
     update = sum(cost.seconds for op, cost in pairs if op.phase is Phase.OPTIMIZER)

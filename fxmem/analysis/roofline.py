@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ import torch
 from torch import fx
 from torch.utils.flop_counter import flop_registry
 
+from fxmem.capture.recorder.graph_builder import Entry, call_at, entries_of, value_of
 from fxmem.devices.catalogue import Card
-from fxmem.graph import Operation, Phase, operation
+from fxmem.graph import Operation, Phase, operation, operations_of
 from fxmem.parallel import Mesh
 
 # Plans must agree between machines, so these are fixed. Only their ratios matter. They are round figures
@@ -67,12 +69,25 @@ _FLOPS: dict[str, Callable[..., int]] = {
 
 def costs(graph: fx.Graph, card: Card | None) -> list[Cost]:
     """Return the cost of each ATen call in a step graph, in order."""
+    if (entries := entries_of(graph)) is not None:
+        return costs_of_entries(entries, card)
     return [_cost(node, card) for node in graph.nodes if operation(node).target is not None]
+
+
+def costs_of_entries(entries: list[Entry], card: Card | None) -> list[Cost]:
+    """Cost each operation without the nodes of a graph, and once for all its copies, which share its form."""
+    known: dict[int, Cost] = {}
+    calls = [(at, entry) for at, entry in enumerate(entries) if entry.operation.target is not None]
+    for at, entry in calls:
+        if id(entry.form) not in known:
+            read, call = map(value_of, dict.fromkeys(entry.sources)), functools.partial(call_at, entries, at)
+            known[id(entry.form)] = _cost_of(entry.operation, read, call, card)
+    return [known[id(entry.form)] for _, entry in calls]
 
 
 def step_seconds(graph: fx.Graph, card: Card | None, accumulation: int, mesh: Mesh) -> float:
     """Return the time from one update to the next. A graph holds only the micro-batches that differ."""
-    phases = [op.phase for op in map(operation, graph.nodes) if op.target is not None]
+    phases = [op.phase for op in operations_of(graph)[0] if op.target is not None]
     seconds = [cost.seconds for cost in costs(graph, card)]
     passes = sum(phase is Phase.BACKWARD for phase, _ in itertools.groupby(phases))
     update = sum(each for each, phase in zip(seconds, phases, strict=True) if phase is Phase.OPTIMIZER)
@@ -90,10 +105,10 @@ def _cost(node: fx.Node, card: Card | None) -> Cost:
     def call() -> Any:
         return *fx.node.map_arg((node.args, node.kwargs), lambda each: each.meta["val"]), node.meta["val"]
 
-    return cost_of(operation(node), (source.meta["val"] for source in node.all_input_nodes), call, card)
+    return _cost_of(operation(node), (source.meta["val"] for source in node.all_input_nodes), call, card)
 
 
-def cost_of(
+def _cost_of(
     effects: Operation, tensors: Iterable[torch.Tensor], call: Callable[[], Any], card: Card | None
 ) -> Cost:
     """Return the cost of an operation that reads `tensors`. `call()` gives arguments, keywords and result."""

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._torch import dispatch
-from fxmem.analysis.roofline import Cost, cost_of
+from fxmem.analysis.roofline import Cost, costs_of_entries
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
-from fxmem.capture.recorder.graph_builder import Entry, call_at, value_of
 from fxmem.capture.repeats.parts import copying_parts
 from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
@@ -173,20 +172,9 @@ def _listen(
         recorder.tracker.settle()
         entries, trace = recorder.builder.entries, SavedTensorTrace([], [], [], [], [])
         gone = _read_notes([recorder.builder.start, *run.operations[first:]], trace)
-    trace.costs = _costs(entries, step)
+    trace.costs = costs_of_entries(entries, step.card)
     trace.residents = [storage for storage in residents if storage not in gone]
     return trace
-
-
-def _costs(entries: list[Entry], step: Step) -> list[Cost]:
-    """Cost each operation without the nodes of a graph, and once for all its copies, which share its form."""
-    known: dict[int, Cost] = {}
-    calls = [(at, entry) for at, entry in enumerate(entries) if entry.operation.target is not None]
-    for at, entry in calls:
-        if id(entry.form) not in known:
-            read, call = map(value_of, dict.fromkeys(entry.sources)), functools.partial(call_at, entries, at)
-            known[id(entry.form)] = cost_of(entry.operation, read, call, step.card)
-    return [known[id(entry.form)] for _, entry in calls]
 
 
 def _read_notes(record: list[Operation], trace: SavedTensorTrace) -> set[Storage]:

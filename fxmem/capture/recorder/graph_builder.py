@@ -118,6 +118,12 @@ class GraphBuilder:
         return entry
 
 
+def entries_of(graph: fx.Graph) -> list[Entry] | None:
+    """Return the entries of a builder's graph, unless they have become its nodes."""
+    *_, fill = vars(graph).get("unmade", [None])
+    return fill.args[0] if isinstance(fill, functools.partial) and fill.func is _fill else None
+
+
 def value_of(entry: Entry) -> Any:
     """Return an entry's number, or a meta tensor like its tensor, which must not be changed."""
     if entry.storage is None:

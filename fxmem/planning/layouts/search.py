@@ -131,9 +131,11 @@ class _Search:
             step, policy = self._alone, self._template.mp_policy
             if policy and policy.param_dtype and policy.param_dtype.itemsize == 2 and not step.options.step:
                 step = step.replace(autocast=policy.param_dtype)  # for the kernels that the ranks will run
-            timeline = predict(self._lean(step, recomputes)).timeline
-            self._operations = max(self._operations, len(timeline.operations))
-            self._sums[recomputes] = Arithmetic(self._alone, self._template, timeline, recomputes)
+            with collecting_after():
+                timeline = predict(self._lean(step, recomputes)).timeline
+                self._operations = max(self._operations, len(timeline.operations))
+                self._sums[recomputes] = Arithmetic(self._alone, self._template, timeline, recomputes)
+                del timeline
         return self._sums[recomputes]
 
     def _least(self, candidate: tuple[Mesh, bool]) -> float:

@@ -12,6 +12,7 @@ from torch import fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.workloads import llama_model
+from fxmem.analysis.roofline import costs
 from fxmem.capture import record_all
 from fxmem.capture.models.liger import GlobalPatches
 from fxmem.capture.repeats import stacks
@@ -37,8 +38,9 @@ def written_out(recording):
             return item.shape, item.stride(), item.storage_offset(), item.dtype
         return tuple(map(value, item)) if isinstance(item, tuple) else item
 
-    operations = operations_of(recording.graph)[0]
+    operations, times = operations_of(recording.graph)[0], costs(recording.graph, None)
     assert operations == [operation(node) for node in recording.graph.nodes]
+    assert times == costs(recording.graph, None)  # now those of its nodes
     for op in (*recording.warmup, *operations):
         named = [list(map(number, each)) for each in (op.allocates, op.reads, op.writes, op.tracks)]
         facts = op.scratch, op.empties_cache, op.recomputed, op.caller, op.differentiated
