@@ -25,8 +25,6 @@ from fxmem.diagnose.saved_report import completed, read_report
 from fxmem.errors import FxmemError, InputError
 from fxmem.parallel import Mesh
 from fxmem.planning.advice import Advice
-from fxmem.report.heatmap.overview import default_depth, overview
-from fxmem.report.heatmap.zoom import zoom
 from fxmem.report.html import page
 from fxmem.report.json_data import bound_reasons, guesses, summarize, would_settle
 from fxmem.report.memory_snapshot import snapshot
@@ -280,6 +278,8 @@ class Report:
             raise InputError(f"depth={depth!r} must be a whole number of levels, 0 or more, or None.")
         with _needing("graphviz", "The heatmap"):
             from fxmem.report.heatmap.draw import Panel, heatmap
+            from fxmem.report.heatmap.overview import default_depth, overview
+            from fxmem.report.heatmap.zoom import zoom
         panels = []
         for report in self._with(before):
             if module is None:

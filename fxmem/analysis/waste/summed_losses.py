@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from networkx.utils import UnionFind
-
 from fxmem.analysis import Lifetime, Timeline
 from fxmem.analysis.waste.findings import mention
 from fxmem.analysis.waste.suspect import Idle, Suspect, line_of
@@ -97,6 +95,8 @@ def _before_one_backward(timeline: Timeline, tracked: Sequence[tuple[int, Operat
 
 def _passes(tracked: Sequence[tuple[int, Operation]]) -> list[_Pass]:
     """Return the sets of operations that share no tensor but weights, in order. Each reads some data."""
+    from networkx.utils import UnionFind  # slow to import
+
     weights: dict[Storage, Storage] = {}  # a parameter, or its cast in autocast's cache, to the parameter
     joined: UnionFind[object] = UnionFind()
     members = []

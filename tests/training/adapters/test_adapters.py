@@ -36,6 +36,10 @@ def test_the_adapter_of_the_nearest_class_wins_in_any_order(monkeypatch):
         assert [report.breakdown["inputs"] for report in reports] == [32, 3200]
 
 
-def test_no_trainers_library_is_imported():
-    code = "import sys, fxmem; assert not {'transformers', 'trl', 'lightning', 'accelerate'} & {*sys.modules}"
+def test_an_analysis_imports_no_library_that_it_does_not_use():
+    unused = {"transformers", "trl", "lightning", "accelerate", "torchao", "networkx"}
+    code = (
+        "import sys, torch, fxmem; fxmem.analyze(torch.nn.Linear(4, 4), torch.ones(2, 4), device='T4').fits"
+    )
+    code += f"; assert not (found := {unused} & set(sys.modules)), found"
     subprocess.run([sys.executable, "-c", code], check=True)
