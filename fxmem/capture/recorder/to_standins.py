@@ -28,6 +28,11 @@ class _Foreign(NamedTuple):
     grad: torch.Tensor | None
 
 
+def _layout(dtype: torch.dtype, nbytes: int, *placing: Any) -> Layout:
+    meta = torch.empty(0, dtype=dtype, device=META)
+    return Layout(meta.set_(torch.UntypedStorage(nbytes, device=META), *placing))
+
+
 class Loader:
     """Places the model, the batch and the optimizer on the target device, without copying any data."""
 
@@ -37,6 +42,7 @@ class Loader:
         self._shared: dict[int, tuple[torch.Tensor, Allocation]] = {}  # by real storage
         self._foreign: dict[int, _Foreign] = {}  # by id
         self._shadows: dict[int, tuple[weakref.ref[torch.Tensor], StandIn]] = {}  # by id
+        self._layout = functools.cache(_layout)  # each block's weights have the same few
 
     def load(self, tensor: torch.Tensor, role: Role, dtype: torch.dtype | None) -> torch.Tensor:
         """Return a stand-in for `tensor`, as if it had been moved to the device and converted to `dtype`."""
@@ -130,17 +136,12 @@ class Loader:
             value = lazy_values.constant(tensor.detach, meta) if known else None
             return Handle(self._allocate(meta, role, value), Layout(meta))
 
-        meta = torch.empty(0, dtype=tensor.dtype, device=META)
-        meta.set_(
-            torch.UntypedStorage(nbytes, device=META), tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
+        layout = self._layout(tensor.dtype, nbytes, tensor.storage_offset(), tensor.shape, tensor.stride())
         key = dispatch.storage_id(tensor)
         if key not in self._shared:
-            self._shared[key] = (
-                tensor,
-                self._allocate(meta, role, lazy_values.existing(tensor) if known else None),
-            )
-        return Handle(self._shared[key][1], Layout(meta))
+            value = lazy_values.existing(tensor) if known else None
+            self._shared[key] = tensor, self._allocate(layout.meta, role, value)
+        return Handle(self._shared[key][1], layout)
 
     def _allocate(self, meta: torch.Tensor, role: Role, value: lazy_values.Value | None) -> Allocation:
         recorder = self._recorder
