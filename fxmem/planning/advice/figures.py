@@ -43,7 +43,8 @@ class Figures:
         for op in map(operations.__getitem__, updating):
             if op.reads and all(each.category in _STATE or each in derived for each in op.reads):
                 derived.update(each for each in op.allocates if each.category is Category.TEMPORARIES)
-        state = _bytes((each for each in update if each.site.module is not None), *_STATE)
+        returned = timeline.recording.returned  # a step's last gradients may be among it
+        state = _bytes((s for s in update if s.site.module is not None and s not in returned), *_STATE)
         outputs = (each for each in update if blocks and _is_beside(each.site.module, blocks))
         return cls(
             prediction.peak_bytes,

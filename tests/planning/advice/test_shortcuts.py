@@ -75,6 +75,19 @@ def test_an_update_that_is_too_large_rules_out_what_leaves_it_alone(monkeypatch)
     assert "fused_optimizer" in advice and fast < plain
 
 
+@pytest.mark.slow
+def test_gradients_that_a_step_returns_are_no_floor(monkeypatch):
+    def step(model, batch, optimizer):
+        model(batch).sum().backward()
+        optimizer.step()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        optimizer.zero_grad()
+        return gradients
+
+    given = mlp(4096, 1), torch.empty(16, 4096, device="meta")
+    assert "drop_output" in both_ways(*given, 2, monkeypatch, step=step)[0]
+
+
 def test_a_remedy_that_was_skipped_alone_and_fails_is_left_out_of_the_set(monkeypatch):
     def fails(base):
         return base.changed("Broken", "", step={"loss": lambda output: output.sum().item()})
