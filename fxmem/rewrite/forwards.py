@@ -81,6 +81,8 @@ class Forward:
             if not any(wrapper.in_every_call for wrapper in self.wrappers):
                 return self.own(module, *args, **kwargs)
             return self.wrapped(lambda a, k: self.own(module, *a, **k), module, False)(args, kwargs)
+        if torch.compiler.is_compiling():
+            ask(_recompute_safely)
         return self.wrapped(functools.partial(self._call, module), module, self.is_edited)(args, kwargs)
 
     def wrapped(self, call: Call, module: nn.Module, is_edited: bool) -> Call:
@@ -300,6 +302,10 @@ def _is_outdated_when_compiled(compilation: Compilation, traced: Traced) -> bool
         answer = known[traced] = _is_outdated(traced)
         compilation.require(lambda: _is_outdated(traced) == answer, f"what {traced.cls.__name__} reads")
     return known[traced]
+
+
+def _recompute_safely(compilation: Compilation) -> None:
+    compilation.recompute_safely()
 
 
 def _warn_declined_once_compiled(compilation: Compilation, forward: Forward) -> None:

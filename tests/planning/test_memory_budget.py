@@ -36,6 +36,8 @@ def test_a_compiled_step_keeps_its_budget_with_eagers_gradients(regions, monkeyp
     step = {"device": "cpu", "compile": COMPILE, **case.step}
     found = fxmem.plan(case.model, case.inputs, budget="70%", **step)
     assert bool(found.regions) != bool(MemoryBudget.of(found.recipe)) and (regions or not found.regions)
+    points = [(point.peak_bytes, point.slowdown) for point in found.curve]
+    assert points[0] == (found.baseline_peak_bytes, 0) and (found.peak_bytes, found.slowdown) in points
     found = fxmem.Plan.from_dict(found.to_dict())
 
     def lean(case):
@@ -64,11 +66,11 @@ class Unrepeatable(nn.Module):
         return self.down(hidden).sin()
 
 
-@pytest.mark.parametrize("regions", [True, False])
-def test_no_draw_and_no_read_of_a_changed_buffer_is_repeated(regions):
+@pytest.mark.parametrize("techniques", [None, (), (MemoryBudget(("",), 5),)])
+def test_no_draw_and_no_read_of_a_changed_buffer_is_repeated(techniques):
     plain, inputs = nn.Sequential(Unrepeatable(), Unrepeatable()), torch.randn(256, 4)
-    lean, budget = copy.deepcopy(plain), Recipe(techniques=(MemoryBudget(("",), 5),))
-    lean = fxmem.transform(lean) if regions else apply(lean, budget)
+    lean = copy.deepcopy(plain)
+    lean = fxmem.transform(lean) if techniques is None else apply(lean, Recipe(techniques=techniques))
     for model in (plain, torch.compile(lean, **COMPILE)):
         torch.manual_seed(0)
         model(inputs).sum().backward()
