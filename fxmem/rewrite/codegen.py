@@ -40,13 +40,16 @@ class Generated:
     admit: Callable[..., Any] | None  # the checks that need only the arguments; raises `Unexpected`
     listing: str
     is_optional: bool  # it has neither regions nor marks, so the module's own forward does as well
+    sites: tuple[Site, ...]  # of its regions
     is_edited: bool = False  # by the user, so the module's own forward does something else
 
     def edited(self, graph: fx.Graph) -> Generated:
         frozen = fx.Graph()
         copy_graph(graph, frozen)
         run = compile_graph(frozen, "forward")
-        return replace(self, graph=frozen, run=run, listing=listing(frozen), is_edited=True)
+        return replace(
+            self, graph=frozen, run=run, listing=listing(frozen), sites=_sites(frozen), is_edited=True
+        )
 
 
 def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = False) -> Generated:
@@ -54,7 +57,9 @@ def generate(traced: Traced, spans: Sequence[Span], where: str, marked: bool = F
     writer = _Writer(traced, where, marked)
     graph = writer.function((PROLOGUE, len(traced.texts) + 1), list(spans), writer.placeholders, None)
     run = compile_graph(graph, "forward")
-    return Generated(traced, graph, run, writer.admission(), listing(graph), not (spans or marked))
+    return Generated(
+        traced, graph, run, writer.admission(), listing(graph), not (spans or marked), _sites(graph)
+    )
 
 
 def mark(marker: Callable[..., None], index: int, values: tuple[Any, ...]) -> None:
@@ -151,7 +156,7 @@ def region_of(name: str, graph: fx.Graph, site: Site) -> Callable[..., Any]:
 
     region.__name__ = region.__qualname__ = name
     region.__module__ = "fxmem"
-    vars(region).update(graph=graph, place=site.name)
+    vars(region).update(graph=graph, place=site.name, site=site)
     return region
 
 
@@ -165,6 +170,10 @@ def nodes_in(graph: fx.Graph) -> Iterator[fx.Node]:
         yield node
         if is_region(node.target):
             yield from nodes_in(node.target.graph)
+
+
+def _sites(graph: fx.Graph) -> tuple[Site, ...]:
+    return tuple(node.target.site for node in nodes_in(graph) if is_region(node.target))
 
 
 def graphs_in(graph: fx.Graph) -> list[fx.Graph]:

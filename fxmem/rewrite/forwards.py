@@ -99,6 +99,7 @@ class Forward:
         if self._has_declined or None in wrappers:
             return None
         sites = [self.site, *(each[1] for each in wrappers if each)]
+        sites += self.generated.sites if self.generated else ()
         if any(site.warned or site.kept for site in sites):
             return None
         settings = self.own, self.whole, self.whole_fallback, id(self.generated)

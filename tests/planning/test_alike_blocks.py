@@ -14,9 +14,20 @@ import fxmem
 from fxmem.capture.repeats import stacks
 from fxmem.planning import coarse
 from fxmem.planning.parallel_boundaries import legal_regions_for_step
+from fxmem.planning.recapture import prove
 from fxmem.planning.saved_tensors import record_saved_tensors
+from fxmem.recipes import Region
 from fxmem.step import Step
-from tests.capture.repeats.test_stacks import BODIES, LOOKALIKES, Model, X, changed, only_in, own_step
+from tests.capture.repeats.test_stacks import (
+    BODIES,
+    LOOKALIKES,
+    Model,
+    X,
+    changed,
+    only_in,
+    own_step,
+    written_out,
+)
 from tests.planning.models import stack
 
 
@@ -170,3 +181,12 @@ def test_the_graph_of_the_whole_model_waits_until_the_recipe_is_read(monkeypatch
     assert gone() is None
     with torch.inference_mode():
         assert found == wanted
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_what_a_shared_range_learns_in_the_first_block_is_followed():
+    """Among ranks a region holds its first call's activations, to hear whether it communicates."""
+    keywords = {"device": "H100", "optimizer": None, "parallel": fxmem.FSDP(2)}
+    step, legal, _ = verdicts(Model, **keywords)
+    recipe = legal.recipe(Region(path, (0, len(legal.graphs[path].nodes))) for path in legal.blocks)
+    assert both_ways(lambda: written_out(prove(step, recipe).timeline.recording))
