@@ -183,9 +183,11 @@ class Planner:
             return passes(proof), needs(proof)
 
         offset = needs(self._start[1]) - self._curve[0].peak
-        index = first_within([point.peak for point in self._curve], limit, offset, trial)
+        is_compiled = self._baseline.timeline.recording.is_compiled
+        spare = int(_COMPILED_SPARE * limit) if is_compiled else 0
+        index = first_within([point.peak for point in self._curve], limit, offset, trial, spare)
         choice = None if index is None else self._choice(self._curve[index])
-        if self._baseline.timeline.recording.is_compiled and self._mode is not OptimizationMode.CONSERVATIVE:
+        if is_compiled and self._mode is not OptimizationMode.CONSERVATIVE:
             self._progress("trying the compiler's own recomputation")
             choice = cheaper_of(choice, self._start, self._step, lambda proof: needs(proof) - limit, passes)
             self._proofs.update({choice[1].recipe: choice[1]} if choice else {})
@@ -285,18 +287,23 @@ def _on_any_path(proof: Proof) -> int:
 
 _GUIDED_TRIALS = 3
 _FIRST_SPARE = 0.04  # of the limit. Each trial is a capture, and a finer step saves little time in training.
+_COMPILED_SPARE = 0.02  # There a trial compiles, and regions save less than is estimated for eager code.
 
 
 def first_within(
-    estimates: Sequence[int], limit: int, offset: int, trial: Callable[[int], tuple[bool, int]]
+    estimates: Sequence[int],
+    limit: int,
+    offset: int,
+    trial: Callable[[int], tuple[bool, int]],
+    spare: int = 0,
 ) -> int | None:
     """Return the first index that passes, or None. Index 0 is known to fail, and estimates fall.
 
     `trial(index)` says whether a point passes, and how many bytes it turned out to need. That exceeds its
     estimate by about `offset`, which each trial corrects. A point may fail though it needs no more than
-    the limit, as fragmentation makes it; the search then asks for room to spare.
+    the limit, as fragmentation makes it; the search then asks for more room to `spare`.
     """
-    failed, passed, spare, trials = 0, len(estimates), 0, 0
+    failed, passed, trials = 0, len(estimates), 0
     while failed + 1 < passed:
         index = next(
             (i for i, peak in enumerate(estimates) if peak + offset + spare <= limit), len(estimates) - 1

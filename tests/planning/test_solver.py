@@ -65,6 +65,17 @@ def test_the_search_finds_the_first_point_in_a_few_trials_when_estimates_are_off
     assert len(trials) <= 2
 
 
+def test_room_to_spare_shortens_the_search_when_points_save_less_than_estimated():
+    estimates, trials = list(range(10_000, 0, -10)), []
+
+    def trial(index):
+        trials.append(needed := 10_000 - (10_000 - estimates[index]) * 3 // 4)
+        return needed <= 8000, needed
+
+    first_within(estimates, 8000, 0, trial, 160)
+    assert len(trials) == 2 and 7840 <= trials[-1] <= 8000
+
+
 def test_the_search_makes_room_when_points_fail_below_the_limit():
     estimates, trials = list(range(10_000, 0, -10)), []
 
