@@ -30,6 +30,7 @@ from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
+from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
 from fxmem.planning.coarse import completed
 from fxmem.planning.layouts.results import Layouts
@@ -288,6 +289,7 @@ def transform(
         return cast(Transformed, result)
 
 
+@collecting_after()
 def _planned(
     step: Step, budget: Any, config: Config, show_progress: bool | None, *, is_applied: bool
 ) -> Plan:
