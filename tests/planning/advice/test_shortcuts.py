@@ -88,6 +88,7 @@ def test_gradients_that_a_step_returns_are_no_floor(monkeypatch):
     assert "drop_output" in both_ways(*given, 2, monkeypatch, step=step)[0]
 
 
+@pytest.mark.slow
 def test_a_remedy_that_was_skipped_alone_and_fails_is_left_out_of_the_set(monkeypatch):
     def fails(base):
         return base.changed("Broken", "", step={"loss": lambda output: output.sum().item()})
