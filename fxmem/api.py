@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from typing_extensions import Unpack
 
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
 from fxmem.analysis import predict
@@ -30,7 +31,6 @@ from fxmem.config import Config, checked_config
 from fxmem.devices.catalogue import is_present_at, names_a_card
 from fxmem.errors import InputError
 from fxmem.planning.advice import Adviser
-from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.batch_size.largest_batch import Fit, largest_batch
 from fxmem.planning.coarse import completed
 from fxmem.planning.layouts.results import Layouts

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fxmem.analysis import Prediction, Timeline
@@ -100,19 +98,3 @@ def _recomputed(timeline: Timeline, blocks: Sequence[str]) -> int:
             total += _bytes(read, Category.ACTIVATIONS)
             most = max(most, total)
     return most
-
-
-@contextlib.contextmanager
-def collecting_after() -> Iterator[None]:
-    """Free the cycles of the predictions that the block makes and lets go: a large model's takes 100 MB.
-
-    With the collector paused they stay young. A full collection would visit all of torch and transformers.
-    """
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect(1)
-        if was_on:
-            gc.enable()

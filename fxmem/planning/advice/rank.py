@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.progress import Progress
 from fxmem.analysis import Prediction, Timeline
 from fxmem.errors import FxmemError
 from fxmem.planning.advice import remedies
 from fxmem.planning.advice.combine import GIVES_UP, LOSSES, Combiner, Remedy
 from fxmem.planning.advice.dataloader import inspect_loader
-from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.advice.gpu_count import cards_of, more_cards
 from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.imports import unheard
 from fxmem.analysis import Prediction, predict
 from fxmem.analysis.logits import find_projections, logits_hints
@@ -28,7 +29,7 @@ from fxmem.devices.catalogue import CARDS
 from fxmem.errors import InputError
 from fxmem.graph import Category, Operation
 from fxmem.optimizers import TrainerOptimizer
-from fxmem.planning.advice.figures import Figures, collecting_after
+from fxmem.planning.advice.figures import Figures
 from fxmem.planning.advice.script import Script, script_of
 from fxmem.planning.advice.source import call, literal, with_imports
 from fxmem.planning.advice.suggestions import Suggestion

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fxmem._torch.dispatch import storage_id
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
 from fxmem._utils.pytree import named_tensors
@@ -72,15 +73,16 @@ def largest_batch(
     cast_dtype_of(settings, card)
     parsed = None if budget is None else parse_budget(budget)
     _check(given, parsed, effective_batch, vary, max_size, resize)
-    baseline = predict(given)
-    limit = parsed.limit(baseline.peak_bytes) if parsed else None
-    goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
-    question = Question(
-        goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress, run, stages
-    )
-    search = _Search(question, given)
-    search.notes += baseline.timeline.warnings
-    plain = search.plain(baseline)
+    with collecting_after():
+        baseline = predict(given)
+        limit = parsed.limit(baseline.peak_bytes) if parsed else None
+        goal = Goal(limit, fit_device=limit is None or names_a_card(options.device))
+        question = Question(
+            goal, card, settings, effective_batch, vary, batch_dim, max_size, resize, progress, run, stages
+        )
+        search = _Search(question, given)
+        search.notes += baseline.timeline.warnings
+        plain = search.plain(baseline)
     redactor = Redactor((given.example_input, options.target), (given.model, options.loss, options.step))
     if config is not None:
         if (transformed := search.transformed(plain)) is None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.privacy import Redactor
 from fxmem._utils.progress import Progress
 from fxmem._utils.units import format_bytes
@@ -21,7 +22,6 @@ from fxmem.capture.stages import StageRecording
 from fxmem.config import Config
 from fxmem.errors import CaptureError, InputError
 from fxmem.parallel import DDP, DEGREES, FSDP, Mesh
-from fxmem.planning.advice.figures import collecting_after
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak
 from fxmem.planning.layouts.arithmetic import Arithmetic
 from fxmem.planning.layouts.meshes import MOST_GPUS, Meshes, fewest, gpu_counts

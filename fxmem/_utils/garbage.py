@@ -1,0 +1,23 @@
+"""Collect garbage once, after work that makes much of it."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collecting_after() -> Iterator[None]:
+    """Free the cycles of the predictions that the block makes and lets go: a large model's takes 100 MB.
+
+    With the collector paused they stay young. A full collection would visit all of torch and transformers.
+    """
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect(1)
+        if was_on:
+            gc.enable()
