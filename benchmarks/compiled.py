@@ -12,6 +12,7 @@ import os
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -124,8 +125,8 @@ def speed():
             FXMEM_CACHE_DIR=folder, TORCHINDUCTOR_CACHE_DIR=folder, TORCHINDUCTOR_COMPILE_THREADS="1"
         )
         for name, run in runs.items():
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(name, *(f"{each:.2f} s" for each in pool.apply(run)), sep=", ", flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                print(name, *(f"{each:.2f} s" for each in pool.submit(run).result()), sep=", ", flush=True)
 
 
 def main():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxmem._torch import cuda as private
 from fxmem._torch import dispatch
-from fxmem.capture.compiled.unknowns import of_tuning
+from fxmem.capture.compiled.unknowns import allow_for_matmuls, of_tuning
 from fxmem.capture.cuda.launches import launch
 from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.tensors.standin import GPU
@@ -41,6 +41,7 @@ class Running:
 
     recorder: Recorder
     modules: frozenset[str]
+    settings: set[str] = dataclasses.field(default_factory=set)  # those of Inductor's that add unknowns
 
 
 RUNNING: list[Running] = []
@@ -52,13 +53,15 @@ def on_stand_ins(call: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]
 
     def run(args: list[Any]) -> Any:
         recorder = RUNNING[-1].recorder
-        first = len(recorder.tracker.operations)
+        entries = recorder.builder.entries if recorder.builder and recorder.device is GPU else []
+        first, first_entry = len(recorder.tracker.operations), len(entries)
         try:
             with private.no_function_modes(), dispatch.as_in_a_kernel():
                 return call(args)
         finally:
             recorder.call_stack.refine = None
             recorder.generated.update(recorder.tracker.operations[first:])
+            allow_for_matmuls(entries[first_entry:], RUNNING[-1].settings)
             for op in recorder.tracker.operations[first:]:
                 _name(op.writes, op.target.overloadpacket.__name__)
 

@@ -86,7 +86,6 @@ class Session:
         self._callbacks: dict[str, Any] = {}
         self._progress = Progress(None, "compiling")
         self._graphs = 0
-        self._settings: set[str] = set()  # those of Inductor's that add unknowns
         self._running = runtime.Running(run.recorder, frozenset(dict(step.model.named_modules())))
 
     @functools.cached_property
@@ -152,7 +151,7 @@ class Session:
         wrappers, card = _private("wrappers"), self._card
         if name == "aot_eager":
             return wrappers.without_fusion(graph, inputs, self._recorder.device)
-        self._settings |= {each for each in unknowns.SETTINGS if wrappers.is_set(options, each)}
+        self._running.settings |= {each for each in unknowns.SETTINGS if wrappers.is_set(options, each)}
         gpu = card and {
             "multi_processor_count": card.multiprocessors,
             "cc": 10 * card.capability[0] + card.capability[1],
@@ -174,8 +173,8 @@ class Session:
             recording.warnings.append(
                 "torch.compile finds nothing to compile here, so the step runs eagerly."
             )
-        if self._card is not None:
-            unknowns.add_to(recording, self._recorder.generated, self._settings)
+        if self._card is not None and "triton.cudagraphs" in self._running.settings:
+            unknowns.allow_for_pool(recording, self._recorder.generated)
 
 
 def calls_to_compile(model: nn.Module, how: bool | Mapping[str, Any] | None) -> dict[str, Any]:

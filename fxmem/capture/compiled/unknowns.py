@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from fxmem._utils.units import MIB
-from fxmem.graph import Category, Operation, Recording, Scratch, Storage, operation
+from fxmem.capture.recorder.graph_builder import Entry
+from fxmem.graph import Category, Operation, Recording, Scratch, Storage, operations_of
 
 SETTINGS = "shape_padding", "max_autotune", "max_autotune_gemm", "triton.cudagraphs"
 # Between two timings the L2 cache is overwritten with at most this (torch/_inductor/runtime/benchmarking.py).
@@ -23,16 +25,14 @@ def of_tuning(copied: int) -> Scratch:
     return Scratch(unknown=_FLUSH_BYTES + copied, reason=_TUNING)
 
 
-def add_to(recording: Recording, generated: Collection[Operation], settings: Collection[str]) -> None:
-    """Raise the upper bound of a step of which `generated` ran, under those of `SETTINGS` that are on."""
-    if not generated:
-        return
-    nodes = [node for node in recording.graph.nodes if operation(node) in generated]
-    for node in nodes:
-        op = operation(node)
-        if op.target.name().partition(".")[0] not in _MATMULS:
+def allow_for_matmuls(entries: Iterable[Entry], settings: Collection[str]) -> None:
+    """Raise the upper bound of generated code that has just run, under those of `SETTINGS` that are on."""
+    for entry in entries:
+        op = entry.operation
+        if op.target is None or op.target.name().partition(".")[0] not in _MATMULS:
             continue
-        tensors = [each.meta["val"] for each in node.all_input_nodes]
+        given: Any = dict.fromkeys(entry.sources)
+        tensors = [each.result.meta if each.result else each.storage.value for each in given]
         nbytes = sum(tensor.nbytes for tensor in tensors)
         if "max_autotune" in settings or "max_autotune_gemm" in settings:
             _allow(op, _FLUSH_BYTES + nbytes, _TUNING)
@@ -40,11 +40,15 @@ def add_to(recording: Recording, generated: Collection[Operation], settings: Col
             size * tensor.itemsize % 16 for tensor in tensors for size in tensor.shape[-2:] if size > 1
         ):
             _allow(op, nbytes, _PADDING)
-    if "triton.cudagraphs" in settings:
-        pool = _pool_bytes([operation(node) for node in recording.graph.nodes], generated)
-        for node in recording.graph.nodes:
-            if operation(node).target is not None:
-                _allow(operation(node), pool, _POOL)
+
+
+def allow_for_pool(recording: Recording, generated: Collection[Operation]) -> None:
+    """Raise the upper bound of a step of which `generated` ran in CUDA graphs."""
+    step = operations_of(recording.graph)[0]
+    pool = _pool_bytes(step, generated)
+    for op in step:
+        if op.target is not None:
+            _allow(op, pool, _POOL)
 
 
 def _pool_bytes(step: Sequence[Operation], generated: Collection[Operation]) -> int:

@@ -169,7 +169,7 @@ class Attention(nn.Module):
 
 def test_a_gpu_gets_its_own_kernels_and_buffers_keep_their_lines():
     model, step = nn.Sequential(Attention()), {"device": "A100-40GB", "autocast": "bf16"}
-    operations = recorded(model, torch.randn(2, 2, 128, 64), **step, compile={"mode": "reduce-overhead"})
+    operations = recorded(model, torch.randn(2, 2, 125, 64), **step, compile={"mode": "reduce-overhead"})
     for name, phase in (("attention", Phase.FORWARD), ("attention_backward", Phase.BACKWARD)):
         (found,) = (op for op in operations if op.target.name().endswith(f"flash_{name}"))
         assert (found.phase, found.site.module, found.site.file) == (phase, "0", __file__)
@@ -177,6 +177,7 @@ def test_a_gpu_gets_its_own_kernels_and_buffers_keep_their_lines():
         assert found.allocates[0].value.dtype == torch.bfloat16
     assert {op.site.module for op in operations if op.target.name() == "aten::mm.out"} == {"0.qkv"}
     assert all("CUDA graphs" in op.scratch.reason for op in operations)
+    assert any("pads this matmul" in op.scratch.reason for op in operations)  # 500 rows of bf16
     assert any("autotuning" in op.scratch.reason and op.scratch.unknown > 256 * MIB for op in operations)
 
 
