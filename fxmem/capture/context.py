@@ -120,8 +120,11 @@ def _without_workers(original: Any, loader: Any) -> Any:
 
 
 @contextlib.contextmanager
-def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[CaptureContext]:
-    """Put stand-ins in the model and record this thread's operations; undo all of it on exit."""
+def capture_context(step: Step, guesser: Guesser | None = None, *others: Any) -> Iterator[CaptureContext]:
+    """Put stand-ins in the model and record this thread's operations; undo all of it on exit.
+
+    `others` is code of the user's that will run although the step does not lead to it.
+    """
     model, options, card = step.model, step.options, step.card
     check_model(model)
     wrapped_models.announce(step)
@@ -154,7 +157,7 @@ def capture_context(step: Step, guesser: Guesser | None = None) -> Iterator[Capt
         stack.callback(setattr, recorder, "active", False)
         stack.callback(sandbox.restore)
         stack.callback(loader.close)
-        loop = Loop(sandbox, step)
+        loop = Loop(sandbox, step, *others)
         for path, module in model.named_modules():
             recorder.warnings += vars(module).get(quantized.NOTES, ())
             vars(module)[dispatch.CALL_OVERRIDE] = recorder.call_stack.watched(module, path)

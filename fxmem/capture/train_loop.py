@@ -56,7 +56,7 @@ def as_call(example_input: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 class Loop:
     """The user's model, batch and optimizer inside a sandbox, and one step over them."""
 
-    def __init__(self, sandbox: Sandbox, step: Step) -> None:
+    def __init__(self, sandbox: Sandbox, step: Step, *others: Any) -> None:
         model, options = step.model, step.options
         self.model = model
         self.options = options
@@ -71,8 +71,8 @@ class Loop:
         self._loss: torch.Tensor | None = None
         self._rank: Rank | None = None
 
-        _, example_input, target, self._loss_function, self._step_function, _ = sandbox.protect(
-            model, step.example_input, options.target, options.loss, options.step, options.optimizer
+        _, example_input, target, self._loss_function, self._step_function, *_ = sandbox.protect(
+            model, step.example_input, options.target, options.loss, options.step, options.optimizer, *others
         )
         sandbox.take_module(model, is_model=True)
         self.example_input = sandbox.take_data(example_input, "input")

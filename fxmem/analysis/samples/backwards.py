@@ -7,6 +7,7 @@ what it is given: a constant would be added each time, and a bound would hold fo
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,9 +21,11 @@ from fxmem._torch.operators import gradient_types
 from fxmem._torch.rewrite import DispatchMode
 from fxmem.analysis.samples.owners import Mixed, Owned, Shared, Total
 from fxmem.analysis.samples.tracker import UNKNOWN_OPERATION, SampleTracker
+from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.stack_trace import is_installed, is_users
 from fxmem.capture.tensors.op_schema import Kind, operator_of, tensors_in
 from fxmem.capture.tensors.standin import StandIn
+from fxmem.errors import FxmemError
 from fxmem.graph import Storage
 
 # The arguments that an operation adds to its result, or sets beside it.
@@ -40,6 +43,9 @@ _PRODUCTS = {"addmm", "addmv", "addr", "addbmm", "baddbmm", "addcmul", "mul", "m
 _PRODUCTS |= {"div", "neg", "sum", "mean", "cumsum", "_to_copy", "clone", "_unsafe_view", "repeat", "roll"}
 _PRODUCTS |= {"index", "index_select", "gather", "flip", "tril", "triu", "convolution", "nan_to_num"}
 _CHECKS = {"isnan", "isinf", "eq", "ne"}  # the same for almost all gradients
+# What Python is told in turn when it asks about a gradient, so that it takes both ways at a threshold.
+_ANSWERS = (False, 1e-12), (True, 1e12)
+_READS = "reads a gradient's value, which differs in a micro-batch"
 
 
 def _is_own(code: Any) -> bool:
@@ -91,18 +97,30 @@ class OwnBackwards(DispatchMode):
     def _fault(
         self, backward: Callable[..., Any], gradients: list[Any], outputs: list[Any], in_place: bool = False
     ) -> str:
-        tracker = self._tracker
+        """Code that reads a gradient's value may log it or stop the run, and must leave it as it is."""
+        tracker, stops = self._tracker, 0
         states = [None if output is None else tracker.state_of(output) for output in outputs]
         has_samples = any(isinstance(state, Owned) for state in states)
-        follower = _Linearity(tracker, gradients, has_samples)
         for gradient, state in zip(gradients, states, strict=True):
             if isinstance(state, Owned):
                 tracker.assign(gradient, Owned(state.dim, state.run, state.ids, state.is_selected))
-        with tracker, follower, torch.no_grad():
-            returned = tensors_in(backward(*gradients))
-        if returned and follower.was_read:
-            return "reads a gradient's value, which differs in a micro-batch"
-        for result in returned or gradients[:in_place]:
+        for answers in _ANSWERS:
+            follower = _Linearity(tracker, gradients, has_samples, answers)
+            try:
+                returned = follower.run(backward)
+            except (AssertionError, ArithmeticError, RuntimeError, ValueError) as error:
+                if isinstance(error, FxmemError) or not follower.was_read:
+                    raise
+                returned, stops = [], stops + 1
+            if not follower.was_read:
+                return self._fault_in(returned or gradients[:in_place], follower, has_samples)
+            if follower.has_written or not set(map(id, returned)) <= set(map(id, gradients)):
+                return _READS
+        return _READS if stops == len(_ANSWERS) else ""
+
+    def _fault_in(self, results: list[torch.Tensor], follower: _Linearity, has_samples: bool) -> str:
+        tracker = self._tracker
+        for result in results:
             state = tracker.state_of(result) if has_samples else Shared()
             if isinstance(state, Owned) and not state.is_divided:
                 if tracker.storage_of(result) in follower.summed:
@@ -119,13 +137,44 @@ class OwnBackwards(DispatchMode):
 class _Linearity(DispatchMode):
     """Follows what is linear in the given gradients. With samples, so is a sum over them, of anything."""
 
-    def __init__(self, tracker: SampleTracker, gradients: list[torch.Tensor], has_samples: bool) -> None:
+    def __init__(
+        self,
+        tracker: SampleTracker,
+        gradients: list[torch.Tensor],
+        has_samples: bool,
+        answers: tuple[bool, float],
+    ) -> None:
         super().__init__()
+        self._gradients, self._answers = gradients, answers
         self._tracker, self._has_samples = tracker, has_samples
         self._linear = set(map(tracker.storage_of, gradients))  # zeros too
         self._dependent = set(self._linear)
         self.summed: set[Storage] = set()  # depends on such a sum
         self.was_read = False  # by Python
+        self.has_written = False  # to a given gradient
+
+    def run(self, backward: Callable[..., Any]) -> list[torch.Tensor]:
+        """What the code prints would be about made-up values."""
+        reads, silence = (
+            for_this_thread(StandIn, "_contents", self._contents),
+            contextlib.redirect_stdout(io.StringIO()),
+        )
+        with reads, silence, self._tracker, self, torch.no_grad():
+            return tensors_in(backward(*self._gradients))
+
+    def _answer(self, tensor: torch.Tensor) -> Any:
+        """Note that Python reads a tensor. Return the value to give it, or None for the usual one."""
+        if self._tracker.storage_of(tensor) not in self._dependent:
+            return None
+        self.was_read = True
+        truth, number = self._answers
+        return truth if tensor.dtype is torch.bool else number if tensor.is_floating_point() else None
+
+    def _contents(self, read: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+        if (answer := self._answer(tensor)) is None:
+            return read(tensor)
+        with dispatch.untraced():
+            return torch.tensor(answer, device="cpu").to(tensor.dtype).expand(tensor.shape)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, kwargs, tracker = operator_of(op), kwargs or {}, self._tracker
@@ -137,6 +186,10 @@ class _Linearity(DispatchMode):
         if operator.kind is Kind.VIEW or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         name, names = operator.name.rstrip("_"), [each.name for each in dispatch.schema(op).arguments]
+        if name == "_local_scalar_dense" and (answer := self._answer(args[0])) is not None:
+            return answer
+        written = map(tracker.storage_of, operator.written_tensors(args, kwargs))
+        self.has_written |= not set(written).isdisjoint(map(tracker.storage_of, self._gradients))
         given = {**dict(zip(names, args, strict=False)), **kwargs}
         for key in ("out", *["self"] * (name in ("copy", "fill"))):
             given.pop(key, None)
@@ -147,7 +200,6 @@ class _Linearity(DispatchMode):
             map(self.is_term, tree_leaves([given[k] for k in _TERMS.get(name, ()) if k in given]))
         )
         is_linear, depends = has_no_constant and self._is_linear(name, given), bool(sources & self._dependent)
-        self.was_read |= depends and name == "_local_scalar_dense"
         result = op(*args, **kwargs)
         for tensor in tensors_in(result):
             storage, state = tracker.storage_of(tensor), tracker.state_of(tensor)

@@ -186,7 +186,7 @@ class _Proof:
         hooks = [(name, hook) for name, p in resized.model.named_parameters() for hook in own_hooks(p)]
 
         def attempt(guesser: Guesser) -> tuple[_Found, SampleTracker]:
-            with capture_context(resized, guesser) as run:
+            with capture_context(resized, guesser, hooks) as run:
                 for name, hook in hooks:  # stand-ins come without them
                     if (weight := resized.model.get_parameter(name)).requires_grad:
                         weight.register_hook(hook)

@@ -54,7 +54,27 @@ def straight_through(gradient, given):
     return gradient
 
 
+def clipped(gradient, _):
+    if (norm := gradient.norm().item()) > 5:
+        return gradient * (5 / norm)
+
+
+def clipped_in_place(gradient, _):
+    if gradient.norm() > 5:
+        gradient.mul_(5 / gradient.norm())
+
+
+def watched(gradient, _):
+    assert gradient.norm() < 1e3
+    print(gradient.numpy().max(), gradient.norm().item())
+    return gradient
+
+
 RULES = {
+    "clipped": clipped,
+    "clipped in place": clipped_in_place,
+    "numpy": lambda g, given: torch.from_numpy(g.numpy().clip(-0.01, 0.01)),
+    "watched": watched,
     "straight through": straight_through,
     "reversed": lambda g, given: -g / 2,
     "constant": lambda g, given: g + 0.1 * given,
@@ -65,8 +85,10 @@ RULES = {
 }
 RIGHT = [("product", "straight through"), ("weight", "straight through"), ("weight hook", "reversed")]
 RIGHT += [("sample", "constant"), ("sample hook", "bound"), ("weight", "centred")]
+RIGHT += [("weight hook", "watched"), ("sample hook", "watched")]
 WRONG = [("product", "constant"), ("product", "bound"), ("weight", "constant"), ("weight", "branch")]
 WRONG += [("weight hook", "bound"), ("sample", "centred"), ("sample hook", "norm")]
+WRONG += [("weight hook", "clipped"), ("sample hook", "clipped in place"), ("weight", "numpy")]
 
 
 @pytest.mark.parametrize(("place", "rule"), RIGHT)
@@ -81,6 +103,14 @@ def test_a_backward_that_each_micro_batch_would_change_is_refused(place, rule):
     with pytest.raises(fxmem.InputError, match=r"The (backward of P|gradient hook)"):
         fxmem.accumulate(model, x, micro_batch=2, loss=F.mse_loss, target=y)
     assert model.weight.grad is None
+
+
+def test_a_hook_that_logs_hears_of_real_gradients_alone(capsys):
+    model, log = nn.Linear(4, 3), []
+    model.weight.register_hook(lambda gradient: log.append(gradient.clone()) or print(gradient.norm().item()))
+    fxmem.accumulate(model, torch.randn(6, 4), micro_batch=2, loss=F.mse_loss, target=torch.randn(6, 3))
+    assert len(log) == len(capsys.readouterr().out.split()) == 3
+    torch.testing.assert_close(sum(log), model.weight.grad)
 
 
 def test_such_a_backward_in_the_loss_runs_once_on_cached_outputs():
