@@ -64,7 +64,7 @@ def outline_at(size: int, known: Mapping[int, Outline]) -> Outline | None:
     for place, nbytes in first.items():
         rows = [nbytes]
         for other in others:
-            if len(other.get(place, ())) != len(nbytes):
+            if place not in other or len(other[place]) != len(nbytes):
                 break
             rows.append(other[place])
         outline[place] = [*map(through, *rows)] if len(rows) > 1 else nbytes

@@ -15,7 +15,7 @@ from fxmem.graph import Category, Phase, Storage
 from fxmem.planning.batch_size.trials import Trials
 
 # The allocator makes the last per cent of a large batch a matter of chance, which only bisection settles.
-_EXACT_TRIALS, _TOLERANCE = 10, 0.01
+_EXACT_TRIALS, _TOLERANCE = 10, 0.01  # of captures
 _SLACK, _MANY_OPERATIONS = 0.02, 5000  # a step of so many takes seconds to analyse
 _APART = 1.1  # sizes closer than this ratio differ more by rounding than by their samples
 _BLIND_FACTOR, _MOST_GUESSES = 4, 5
@@ -147,7 +147,7 @@ class SizeSearch:
                 low = size  # too small to run, as one sample is for BatchNorm
             else:
                 high = size
-            trials += 1
+            trials += size not in self._trials.extended
             is_close = found and trials >= _EXACT_TRIALS and high - low <= _TOLERANCE * low
             if low + 1 >= high or (is_close and high in self.predictions) or self._is_last(found):
                 return found, high

@@ -48,6 +48,10 @@ def test_steps_of_other_operations_are_not_extended():
     assert outline_at(30, {size: outline_of(at(size, rows)) for size in (20, 10)}) is None
 
 
+def test_a_place_that_asks_for_nothing_may_be_missing_at_another_size():
+    assert outline_at(3, {2: {(0, "a"): [8], (0, "b"): []}, 1: {(0, "a"): [4]}})[0, "a"] == [12]
+
+
 def jump(x):
     return x.repeat(1, 40).tanh()[:, :512] if len(x) > 700 else x.tanh()
 
