@@ -72,6 +72,7 @@ class Forward:
         self._verdicts: dict[Any, bool] = {}  # whether the graph's checks hold for a kind of input
         self.warns = True  # of the first call that its graph declines
         self._has_declined = False
+        self._is_unsettled = False  # a call has changed what its graph reads
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -219,6 +220,10 @@ class Forward:
                 return _DECLINED
         extra = () if self.marker is None else (self.marker,)
         run = functools.partial(generated.run, module, *extra, *inputs)
+        if not compiling:
+            if self._is_unsettled:
+                return _DECLINED
+            run = functools.partial(self._settled, run, traced, module)
         if traced.fragility == Fragility.NONE:
             return run()
         shapes, examples = tuple(tuple(tensor.shape) for tensor in inputs), traced.assumptions.shapes or ()
@@ -238,6 +243,15 @@ class Forward:
         except Unexpected as error:
             self._verdicts[kind] = False
             raise self._stranded(error) from None
+
+    def _settled(self, run: Callable[[], Any], traced: Traced, module: nn.Module) -> Any:
+        """A hook or a child may have changed what the guard read, as by adding a loss to a list."""
+        result = run()
+        if not traced.has_same_code(module) or traced.surroundings.has_gained_a_graph():
+            self._is_unsettled = True
+            traced.surroundings.restore()
+            raise self._stranded(Unexpected("an attribute or a global that changed during the call"))
+        return result
 
     def _inputs(self, generated: Generated, args: Any, kwargs: Any) -> list[torch.Tensor] | None:
         """Return the tensor arguments, if the others are those of the example."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import logging
 from bisect import bisect_left
 from collections.abc import Collection
@@ -14,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxmem._utils.bytecode import mentions
 from fxmem.capture.blocks import is_layer
 from fxmem.capture.repeats.likeness import Unlike
 from fxmem.rewrite.legality.call_tree import Event, LoopScope, Observer, Transcript, flatten
 from fxmem.rewrite.legality.hazards import Hazards
 from fxmem.rewrite.state.arg_spec import layout_of, leaves, tensors_in
+from fxmem.rewrite.state.bytecode_refs import forward_names
 from fxmem.rewrite.tracer import records
 from fxmem.rewrite.tracer.graph_builder import STEP, Fragility
 from fxmem.rewrite.tracer.proxy import is_proxy
@@ -166,27 +164,11 @@ class Prover:
         return found
 
 
-@functools.lru_cache(maxsize=1024)
-def _set_by_forward(cls: type[nn.Module]) -> frozenset[str]:
-    """Return the attributes that a forward, or a method that it leads to, may set."""
-    names, stored = ["forward"], set()
-    for name in names:
-        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
-            if inspect.isfunction(method := vars(base).get(name)):
-                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
-                said = mentions(code)
-                stored |= said.stored
-                if "register_buffer" in said.attributes or "setattr" in said.globals:
-                    stored |= said.attributes | {text for text in code.co_consts if type(text) is str}
-                names += sorted(said.attributes.difference(names, ("__init__",)))
-    return frozenset(stored)
-
-
 def _may_have_filled_a_cache(module: nn.Module) -> bool:
     """The graph of such a module holds only once it has run, and a plan must apply to a new one."""
     held = {**vars(module), **dict(module.named_buffers(recurse=False))}
     cls: Any = type(module)
-    values = (held.get(name) for name in _set_by_forward(cls))
+    values = (held.get(name) for name in forward_names(cls).stored)
     return any(value is True or tensors_in(value) for value in values)
 
 

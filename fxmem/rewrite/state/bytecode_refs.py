@@ -8,7 +8,9 @@ import types
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from fxmem._utils.bytecode import MISSING, Mentions, Variable, codes_in, imported_by, instructions, mentions
 from fxmem.capture.stack_trace import is_installed
@@ -251,3 +253,24 @@ def _reads(code: types.CodeType) -> tuple[set[str], bool]:
                     ("LOAD_CONST", "PRECALL", "CALL")
                 )
     return names, looks_up or not _LOOKUPS.isdisjoint(names)
+
+
+class ForwardNames(NamedTuple):
+    named: set[str]
+    stored: set[str]
+
+
+@lru_cache(maxsize=1024)
+def forward_names(cls: type[nn.Module]) -> ForwardNames:
+    """Return the attributes that a forward, or a method that it leads to, names and may set."""
+    names, stored = ["forward"], set()
+    for name in names:
+        for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
+            if inspect.isfunction(method := vars(base).get(name)):
+                code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+                said = mentions(code)
+                stored |= said.stored
+                if "register_buffer" in said.attributes or "setattr" in said.globals:
+                    stored |= said.attributes | {text for text in code.co_consts if type(text) is str}
+                names += sorted(said.attributes.difference(names, ("__init__",)))
+    return ForwardNames(set(names), stored)

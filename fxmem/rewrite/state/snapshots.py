@@ -21,7 +21,7 @@ from torch import nn
 
 from fxmem._torch import rewrite as private
 from fxmem._utils.bytecode import unpatched
-from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES
+from fxmem.rewrite.state.arg_spec import CONSTANT_TYPES, tensors_in
 from fxmem.rewrite.state.bytecode_refs import (
     References,
     Variable,
@@ -121,6 +121,12 @@ class Snapshot:
             )
             or any(private.version(tensor) != version for tensor, version in versions)
         )
+
+    def has_gained_a_graph(self) -> bool:
+        """Was a tensor that leads back to weights put anywhere since?"""
+        new = [_copy(live) for live, saved in self._containers if not _same(live, saved)]
+        new += [now for variable, was in self._variables if (now := variable.get()) is not was]
+        return any(tensor.requires_grad for tensor in tensors_in(new))
 
     def restore(self) -> None:
         """Undo for good what was changed since."""

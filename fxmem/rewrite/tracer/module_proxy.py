@@ -19,8 +19,15 @@ import torch
 from torch import nn
 
 from fxmem._torch import rewrite as private
+from fxmem.graph import is_within
 from fxmem.rewrite.state.arg_spec import is_constant
-from fxmem.rewrite.state.bytecode_refs import MISSING, function_references, is_library, namespace_references
+from fxmem.rewrite.state.bytecode_refs import (
+    MISSING,
+    forward_names,
+    function_references,
+    is_library,
+    namespace_references,
+)
 from fxmem.rewrite.tracer import huggingface
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
 from fxmem.rewrite.tracer.guards import Guards
@@ -55,6 +62,7 @@ class ModuleProxy:
         subject = subject_of(self)
         if name == "__class__":
             return subject.reader.class_of(subject)
+        subject.reader.check_settled(subject, name)
         if name not in subject.read:
             declared = inspect.getattr_static(type(subject.real), name, None)
             if isinstance(declared, (property, types.FunctionType)):
@@ -130,6 +138,7 @@ class Reader:
     ) -> None:
         self.builder, self.reach, self.call_module = builder, reach, call_module
         self._call_helper = call_helper
+        self.called: list[str] = []  # the children that a new trace has called without looking inside
         self._unset: set[tuple[Proxied, str]] = set()  # inferred settings that were shown as None
         self._guards, self._meet = guards, reach.meet
         self._tensors: dict[str, Any] = {}
@@ -151,6 +160,16 @@ class Reader:
                 f"isinstance({subject.variable}, {self._guards.constant(type(subject.real))})"
             )
         return type(subject.real)
+
+    def check_settled(self, subject: Proxied, name: str) -> None:
+        """Guards are read before the call, so they miss what a child leaves behind, such as a loss."""
+        if subject.path is None or not self.called:
+            return
+        names, value = forward_names(type(subject.real)), vars(subject.real).get(name)
+        is_set = name in names.stored and any(is_within(subject.path, path) for path in self.called)
+        is_collector = "clear" in names.named and type(value) in (list, dict, OrderedDict, set) and not value
+        if is_set or is_collector:
+            raise Untraceable(f"it reads `{name}`, which a child's call may change")
 
     def intercepted(self, value: Any) -> Any:
         """Return what traced code gets for a value: in a coarse trace, the tracer sees calls of helpers."""

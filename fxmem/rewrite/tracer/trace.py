@@ -159,7 +159,7 @@ def _replay(module: nn.Module, assumptions: Assumptions, cls: type | None) -> Tr
         dict(assumptions.answers), assumptions.shapes is None, COARSE in assumptions.opaque
     )
     opaque = set(assumptions.opaque)
-    tracer = _Tracer(builder, lambda path, _: path in opaque, None)
+    tracer = _Tracer(builder, lambda path, _: path in opaque, None, is_new=False)
     return tracer.run(module, cls or type(module), assumptions.layout, assumptions.shapes)
 
 
@@ -183,15 +183,19 @@ def trace(
 
     shapes = None if example is None else tuple(tuple(tensor.shape) for tensor in example.tensors)
     builder = GraphBuilder({}, assumes_tensors=True) if example is None else GraphBuilder(None, coarse=coarse)
-    return _Tracer(builder, is_opaque, example).run(module, type(module), layout, shapes)
+    return _Tracer(builder, is_opaque, example, is_new=True).run(module, type(module), layout, shapes)
 
 
 class _Tracer:
     def __init__(
-        self, builder: GraphBuilder, is_opaque: Callable[[str, Any], bool], example: Example | None
+        self,
+        builder: GraphBuilder,
+        is_opaque: Callable[[str, Any], bool],
+        example: Example | None,
+        is_new: bool,
     ) -> None:
         self._builder, self._is_opaque, self._example = builder, is_opaque, example
-        self._guards = Guards()
+        self._guards, self._is_new = Guards(), is_new
         self._reach = Reach(builder, self._meet)
         self._watcher = Watcher(builder, self._reach)
         self._stack: list[Any] = []  # the inlined modules and helper functions that are running
@@ -330,6 +334,7 @@ class _Tracer:
             if is_layer(module):
                 return result
             self._opaque[path] = None
+            self._reader.called += [path] * self._is_new
             builder.check_context()
             if type(result) is not Tensor:
                 self._guards.precaution = True

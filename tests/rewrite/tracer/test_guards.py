@@ -4,6 +4,7 @@ import array
 import collections
 import configparser
 import contextvars
+import copy
 import ctypes
 import functools
 import logging
@@ -22,7 +23,8 @@ from torch import nn
 from fxmem import RewriteError
 from fxmem.recipes import Region
 from fxmem.rewrite import apply
-from tests.rewrite.rewriting import Stack, batches, blockwise, look
+from tests.random_models import assert_trains_alike
+from tests.rewrite.rewriting import Block, Stack, batches, blockwise, look
 from tests.rewrite.test_later_changes import Reading, assert_equal, gradients
 
 CARRIERS = {}  # each gives a function that reads the setting, and one that changes it
@@ -419,3 +421,81 @@ def test_code_that_reads_a_file_through_numpy_has_no_graph(tmp_path):
     path = str(tmp_path / "gain.npy")
     np.save(path, 1.0)
     assert with_graphs(a_model(lambda: float(np.load(path)), held=False), batches()[0])[1] == 0
+
+
+class Leaving(Block):
+    is_on, loss, sink = False, None, None
+
+    def forward(self, x):
+        if self.is_on:
+            self.loss = x.square().mean()
+        if self.sink is not None:
+            self.sink.append(x.mean())
+        return super().forward(x)
+
+
+class Collecting(Stack):
+    def __init__(self):
+        super().__init__(Leaving)
+        self.losses = []
+
+    def listen(self):
+        self.blocks[1].register_forward_hook(lambda module, args, result: self.losses.append(result.mean()))
+
+    def forward(self, x):
+        return super().forward(x) + sum(self.losses)
+
+
+class Clearing(Collecting):
+    def forward(self, x):
+        self.losses.clear()
+        return super().forward(x)
+
+
+class Gathering(Collecting):
+    def listen(self):
+        self.blocks[1].is_on = True
+
+    def forward(self, x):
+        return super().forward(x) + sum(block.loss for block in self.blocks if block.loss is not None)
+
+
+def with_first_nodes(model):
+    found = look(model, batches()[0])
+    return apply(model, found.recipe(Region(path, (0, 1)) for path in found.graphs))
+
+
+@pytest.mark.parametrize(("cls", "is_late"), [(Gathering, False), (Gathering, True), (Clearing, True)])
+def test_a_loss_that_a_block_leaves_behind_is_trained(cls, is_late):
+    model = cls()
+    reference = copy.deepcopy(model)
+    reference.listen()
+    if not is_late:
+        model.listen()
+    lean = with_first_nodes(model)
+    if is_late:
+        lean.listen()
+    assert_trains_alike(lean, reference, batches(2))
+
+
+LOSSES = []
+
+
+class Summing(Stack):
+    def forward(self, x):
+        return super().forward(x) + sum(LOSSES)
+
+
+@pytest.mark.parametrize("make", [Collecting, lambda: Summing(Leaving)])
+def test_a_list_that_a_block_starts_to_fill_costs_one_step_and_says_so(make):
+    model, x, results = make(), batches()[0], []
+    lean = with_first_nodes(model)
+    losses = lean.blocks[1].sink = model.blocks[1].sink = getattr(model, "losses", LOSSES)
+    with pytest.raises(RewriteError, match="changed during the call"):
+        lean(x)
+    losses.clear()
+    for each in (lean, model):
+        torch.manual_seed(0)
+        results.append(each(x))
+        losses.clear()
+    assert torch.equal(*results)
