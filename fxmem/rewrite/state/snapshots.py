@@ -125,8 +125,13 @@ class Snapshot:
     def has_gained_a_graph(self) -> bool:
         """Was a tensor that leads back to weights put anywhere since?"""
         new = [_copy(live) for live, saved in self._containers if not _same(live, saved)]
-        new += [now for variable, was in self._variables if (now := variable.get()) is not was]
-        return any(tensor.requires_grad for tensor in tensors_in(new))
+        new += [now for variable, was in self._data if (now := variable.get()) is not was]
+        return bool(new) and any(tensor.requires_grad for tensor in tensors_in(new))
+
+    @functools.cached_property
+    def _data(self) -> list[tuple[Variable, Any]]:
+        """The few variables in which a loss could be gathered."""
+        return [(v, was) for v, was in self._variables if was is None or type(was) in (int, float)]
 
     def restore(self) -> None:
         """Undo for good what was changed since."""

@@ -165,7 +165,8 @@ class Reader:
         """Guards are read before the call, so they miss what a child leaves behind, such as a loss."""
         if subject.path is None or not self.called:
             return
-        names, value = forward_names(type(subject.real)), vars(subject.real).get(name)
+        cls: Any = type(subject.real)
+        names, value = forward_names(cls), vars(subject.real).get(name)
         is_set = name in names.stored and any(is_within(subject.path, path) for path in self.called)
         is_collector = "clear" in names.named and type(value) in (list, dict, OrderedDict, set) and not value
         if is_set or is_collector:
