@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fxmem._utils.garbage import collecting_after
 from fxmem._utils.progress import Progress
 from fxmem.budgets import Budget
 from fxmem.capture.assumed_loss import OWN_LOSSES
@@ -51,6 +52,7 @@ class Target:
     may_split_step: bool
 
 
+@collecting_after()  # its garbage holds real tensors, which would count against the step that follows
 def arrange(
     step: Step,
     target: Target,
