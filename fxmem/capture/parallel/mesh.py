@@ -244,9 +244,10 @@ class MeshRank(Rank):
         ranks = self._job.mesh(outer=outer, context=mesh.context, tensor=mesh.tensor)["context"]
         with unrecorded():  # it insists on a buffer to split
             context = private.module("tensor.experimental").context_parallel
-            self.recorder.exits.enter_context(
-                context(ranks, buffers=[torch.empty(2 * mesh.context)], buffer_seq_dims=[0])
-            )
+            ring = context(ranks, buffers=[torch.empty(2 * mesh.context)], buffer_seq_dims=[0])
+            ring.__enter__()
+            # Told of an error, torch 2.11 would leave its patch of attention in the process.
+            self.recorder.exits.callback(ring.__exit__, None, None, None)
         return map_leaves(part, data, "")
 
     def end_step(self) -> None:

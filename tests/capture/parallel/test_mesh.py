@@ -145,8 +145,10 @@ def test_context_parallelism_splits_the_sequence_and_gathers_keys():
     )
     assert 0.45 < split.peak_activation_bytes / one.peak_activation_bytes < 0.65
     assert ("all_gather", "context") in {(each.kind, each.group) for each in collectives(split)}
+    attention = nn.functional.scaled_dot_product_attention
     with pytest.raises(InputError, match="calls none"):
         fxmem.analyze(nn.Linear(4, 4), torch.ones(2, 8, 4), parallel=Mesh(context=2), device="H100")
+    assert nn.functional.scaled_dot_product_attention is attention
 
 
 def test_cpu_offload_keeps_shards_and_state_on_the_host():
