@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import random
 
 import pytest
 
@@ -29,6 +30,28 @@ def pytest_configure(config):
 
         os.environ.update(OMP_NUM_THREADS="1")
         torch.set_num_threads(1)
+
+
+def seed():
+    import numpy
+    import torch
+
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.manual_seed(0)
+
+
+def pytest_collectstart(collector):
+    """A module draws the same numbers at import, whatever was imported before it."""
+    if isinstance(collector, pytest.Module):
+        seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef):
+    """A fixture that tests share is made before `seeded` runs, after whichever test came last."""
+    if fixturedef.scope != "function":
+        seed()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -109,9 +132,7 @@ def own_workspace_config():
 
 @pytest.fixture(autouse=True)
 def seeded():
-    import torch
-
-    torch.manual_seed(0)
+    seed()
 
 
 @pytest.fixture(autouse=True)

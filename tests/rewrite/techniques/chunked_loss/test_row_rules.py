@@ -27,8 +27,7 @@ def leaving(model, rows=6, **settings):
 @pytest.fixture(scope="module")
 def pairs():
     """A student and a teacher, plain and rewritten."""
-    with torch.random.fork_rng(devices=[]):
-        plain = Headed(tied=True).double(), Headed(width=9).double().eval()
+    plain = Headed(tied=True).double(), Headed(width=9).double().eval()
     return plain, tuple(map(leaving, plain))
 
 
@@ -308,13 +307,19 @@ def test_logits_do_not_leave_a_checkpoint_deferred(reentrant):
 
 
 @pytest.mark.parametrize("name", ["generalized jsd", "entropy by exp", "mse"])
-def test_16_bit_chunks_are_as_accurate_as_eager_mode(pairs, name):
-    plain = tuple(copy.deepcopy(model).float() for model in pairs[0])
-    exact = gradients(pairs[0][0], run(pairs[0], ROW_WISE[name])[0])
-    with torch.autocast("cpu", torch.bfloat16):
-        losses = [run(models, ROW_WISE[name])[0] for models in (plain, tuple(map(leaving, plain)))]
-    eager, ours = (
-        sum((g - e).square().sum() for g, e in zip(gradients(plain[0], loss), exact, strict=True)).sqrt()
-        for loss in losses
-    )
-    assert losses[0].dtype == losses[1].dtype and ours <= 1.5 * eager
+def test_16_bit_chunks_are_as_accurate_as_eager_mode(name):
+    """One model's rounding errors can be half or twice another order's, so those of 20 are added up."""
+    errors = torch.zeros(2, dtype=torch.float64)
+    for seed in range(20):
+        torch.manual_seed(seed)
+        plain = Headed(tied=True), Headed(width=9).eval()
+        wide = tuple(copy.deepcopy(model).double() for model in plain)
+        exact = gradients(wide[0], run(wide, ROW_WISE[name])[0])
+        with torch.autocast("cpu", torch.bfloat16):
+            losses = [run(models, ROW_WISE[name])[0] for models in (plain, tuple(map(leaving, plain)))]
+        assert losses[0].dtype == losses[1].dtype
+        for place, loss in enumerate(losses):
+            found = zip(gradients(plain[0], loss), exact, strict=True)
+            errors[place] += sum((g - e).square().sum() for g, e in found).sqrt()
+    eager, ours = errors
+    assert ours <= 1.25 * eager
