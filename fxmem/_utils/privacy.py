@@ -123,7 +123,11 @@ class Redactor:
 
     def __init__(self, batches: Any = None, code: Iterable[Any] = ()) -> None:
         texts = {text for text in _texts_in(batches) if text.strip()}
-        self.texts = texts - words_of(*code, sought=texts) if texts else texts
+        code = tuple(code)
+        forwards = [type(each).forward for each in code if isinstance(each, nn.Module)]
+        for owners in (forwards, code):  # the first is quick, and mostly names all keys
+            texts -= words_of(*owners, sought=texts) if texts else set()
+        self.texts = texts
 
     @functools.cached_property
     def _spellings(self) -> list[str]:

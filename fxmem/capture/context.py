@@ -51,6 +51,7 @@ class CaptureContext:
         self.guesses = recorder.guesser.guesses
         self.turn: Callable[[], Any] = contextlib.nullcontext  # surrounds each call of the driver's
         self._sandbox = sandbox
+        self._named: set[Storage] = set()
 
     @property
     def optimizers(self) -> tuple[Any, ...]:
@@ -100,13 +101,15 @@ class CaptureContext:
             for parameter, entry in getattr(optimizer, "state", {}).items():
                 role = self._sandbox.roles.get(id(parameter), Role(Category.PARAMETERS, "a parameter"))
                 for key, item in entry.items() if isinstance(entry, dict) else ():
+                    if type(item) is StandIn and item._fxmem.allocation.storage in self._named:
+                        continue
                     entries = item if isinstance(item, list) else [item]
                     for tensor in (inner for entry in entries for inner in subclasses.inner_tensors(entry)):
                         if isinstance(tensor, torch.Tensor):
                             self._name_state(tensor, f"{type(optimizer).__name__} {key}", role)
 
     def _name_state(self, tensor: torch.Tensor, name: str, owner: Role) -> None:
-        storage = self.storage_of(tensor)
+        self._named.add(storage := self.storage_of(tensor))
         if storage.category is not Category.PARAMETERS:
             storage.category, storage.name = Category.OPTIMIZER, f"{name} of {owner.name}"
             storage.site = Site(owner.module)

@@ -15,6 +15,7 @@ from fxmem.capture.context import CaptureContext
 from fxmem.capture.paths.driver import LoopDriver
 from fxmem.capture.recorder.autograd_info import AutogradInfo
 from fxmem.capture.recorder.data_dependent import Guesser, Scenario
+from fxmem.capture.repeats.passes import Passes
 from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.sandbox.process_state import EndlessStepError
 from fxmem.capture.train_loop import own_checkpointing
@@ -157,6 +158,8 @@ def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
         recorder, loop = run.recorder, run.loop
         loop.build_optimizer()
         run.turn = install(recorder, compiler)
+        if run.turn is not contextlib.nullcontext:
+            Passes(run)
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         driver.step()

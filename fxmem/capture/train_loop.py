@@ -68,7 +68,8 @@ class Loop:
         self._device_type = "cpu" if step.card is None else "cuda"
         self.sandbox = sandbox
         self.output: Any = None
-        self._loss: torch.Tensor | None = None
+        self.loss: Any = None
+        self.passes = self._passes  # forward and backward, of every micro-batch of a step
         self._rank: Rank | None = None
 
         _, example_input, target, self._loss_function, self._step_function, *_ = sandbox.protect(
@@ -152,14 +153,17 @@ class Loop:
             elif not options.training:
                 self._pass()
             else:
-                for around in self._micro_batches():
-                    with around:
-                        self._pass()
+                self.passes()
                 if self.optimizer is not None:
                     self.optimizer.step()
                 (self.model if self.optimizer is None else self.optimizer).zero_grad()
         if self._rank is not None:
             self._rank.end_step()
+
+    def _passes(self) -> None:
+        for around in self._micro_batches():
+            with around:
+                self._pass()
 
     def _micro_batches(self) -> list[contextlib.AbstractContextManager[None]]:
         count, parallel = self.options.accumulation, self.options.parallel
@@ -181,12 +185,12 @@ class Loop:
             self.output = self.forward()
             self.twins.sync()
             if self.options.training or self.options.loss is not None:
-                self._loss = self.loss_of(self.output, self.target)
+                self.loss = self.loss_of(self.output, self.target)
         if not self.options.keep_output:
             self.output = None
 
     def _backward(self) -> None:
-        loss, count = self._loss, self.options.accumulation
+        loss, count = self.loss, self.options.accumulation
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = (
                 f"a tensor of shape {list(loss.shape)}"

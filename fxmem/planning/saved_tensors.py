@@ -7,9 +7,10 @@ What is heard goes into the record as operations of its own, so a block that is 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ import torch
 from fxmem._torch import dispatch
 from fxmem.analysis.roofline import Cost, costs_of_entries
 from fxmem.capture import CaptureContext, Guesser, capture_context, past_checks
+from fxmem.capture.repeats.likeness import UnlikeAtFirst
 from fxmem.capture.repeats.parts import copying_parts
+from fxmem.capture.repeats.passes import Passes
 from fxmem.capture.repeats.stacks import Install, repeating
 from fxmem.capture.tensors.standin import Allocation, StandIn, laid_out
 from fxmem.graph import Category, Operation, Phase, Site, Storage
@@ -86,6 +89,16 @@ class _Listener:
 
     def __init__(self) -> None:
         self.run: CaptureContext | None = None
+        self.may_start_early = True  # in the first step, so that the second can be a copy of it
+
+    @contextlib.contextmanager
+    def listening(self, run: CaptureContext) -> Iterator[None]:
+        self.run = run
+        try:
+            with torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack):
+                yield
+        finally:
+            self.run = None
 
     def _note(
         self, note: _Note, path: str | None, values: Iterable[Any] = (), token: Allocation | None = None
@@ -104,7 +117,7 @@ class _Listener:
 
     def around(self, path: str, call: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if dispatch.current_autograd_node() is not None:  # the model's own checkpoint recomputes it
+            if self.run is None or dispatch.current_autograd_node():  # as under the model's own checkpoint
                 return call(*args, **kwargs)
             self._note(_START, path, leaves((args, kwargs)))
             try:
@@ -152,21 +165,23 @@ def _record(step: Step, legal: LegalRegions, guesser: Guesser) -> SavedTensorTra
 def _listen(
     step: Step, legal: LegalRegions, listener: _Listener, guesser: Guesser, install: Install
 ) -> SavedTensorTrace:
-    listener.run = None
     with capture_context(step, guesser) as run, run.driver() as driver:
         recorder = run.recorder
         run.loop.build_optimizer()
         run.turn = install(recorder, None)
-        driver.step()
-
-        recorder.start_step(build_graph=True)
-        assert recorder.builder is not None
-        listener.run, first = run, len(run.operations)
-        residents = list(recorder.tracker.alive)
         for path in legal.wholes | legal.offloads | legal.graphs.keys():
             attributes = vars(step.model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
-        with torch.autograd.graph.saved_tensors_hooks(listener.pack, listener.unpack):
+        is_early = listener.may_start_early and run.turn is not contextlib.nullcontext
+        with listener.listening(run) if is_early and Passes(run).is_installed else contextlib.nullcontext():
+            driver.step()
+        recorder.start_step(build_graph=True)
+        assert recorder.builder is not None
+        residents, first = list(recorder.tracker.alive), len(run.operations)
+        if any(storage.name in (_SAVE.kind, _USE.kind) for storage in residents):
+            listener.may_start_early = False
+            raise UnlikeAtFirst("what is saved outlives the step")
+        with listener.listening(run):
             while driver.advance():
                 driver.step()
         recorder.tracker.settle()

@@ -43,6 +43,9 @@ class Rewrite:
     meta: dict[str, Any] | None = None
     link: Link | None = None  # to the original
 
+    def likeness(self) -> Any:
+        return self.forward.likeness()
+
 
 class RewrittenModel(Linked, fx.GraphModule):
     """Copies and pickles as the plain model plus its recipe. A stock GraphModule traces itself again on

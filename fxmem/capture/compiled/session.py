@@ -133,6 +133,7 @@ class Session:
     def _at_work(self, task: str) -> Iterator[None]:
         self._progress(f"{task}, after {self._graphs} graphs")
         self._recorder.busy, self.traced = True, self.traced + 1
+        self._recorder.first_uses += 1
         try:  # the random state that the compiler puts aside is no part of the step
             with for_this_thread(self._recorder.loader, "count", lambda _, state: state):
                 yield

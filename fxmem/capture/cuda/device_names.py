@@ -15,6 +15,7 @@ from fxmem._torch import cuda as private
 from fxmem._torch.distributed import local_part
 from fxmem.capture.cuda.real_tensors import RealTensors
 from fxmem.capture.recorder.dispatch_mode import Recorder
+from fxmem.capture.repeats.optimizer_state import Factories
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.standin import GPU, HOST, StandIn
 
@@ -63,6 +64,7 @@ class Placement(TorchFunctionMode):
         self._recorder = recorder
         self._cuda_device = device
         self._real = real
+        self._pass_on = Factories(recorder).call
         self._handlers: dict[Any, _Handler] = {
             _DEVICE: _answering(device),
             _Tensor.is_cuda.__get__: _answering(True),
@@ -104,7 +106,7 @@ class Placement(TorchFunctionMode):
             kwargs = {**kwargs, "device": GPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
-        return func(*args, **kwargs)
+        return self._pass_on(func, args, kwargs)
 
     def _wants_gpu(self, device: Any) -> bool:
         if device is not self._cuda_device and names_cuda(device):
@@ -150,7 +152,7 @@ class Placement(TorchFunctionMode):
         device = kwargs.get("device")
         kwargs = {name: item for name, item in kwargs.items() if name != "pin_memory"}
         if not self._wants_gpu(private.default_device(function) if device is None else device):
-            return function(*args, **kwargs)
+            return self._pass_on(function, args, kwargs)
         if any(isinstance(item, Tensor) for item in (*args[-1:], kwargs.get("data"), kwargs.get("obj"))):
             return function(*args, **{**kwargs, "device": GPU})
         needs_gradient = kwargs.pop("requires_grad", False)

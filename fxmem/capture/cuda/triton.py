@@ -148,6 +148,7 @@ def triton_launches(recorder: Recorder, card: Card | None) -> Iterator[None]:
 
     def benchmark(call: Callable[[], None], **_: Any) -> list[float]:
         flush = torch.empty(_FLUSH_BYTES * (card is not None), dtype=torch.uint8, device=recorder.device)
+        recorder.first_uses += 1
         call()
         del flush
         return [1.0, 1.0, 1.0]

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fxmem._utils.bytecode import Variable, mentions
-from fxmem.capture.sandbox.reachable import BASES, Reachable
+from fxmem.capture.sandbox.reachable import BASES, Reachable, addresses_in
 from fxmem.capture.stack_trace import is_users
 
 _LONGEST_PERIOD, _LATEST_CALL = 2**20, 2**40
@@ -273,13 +273,12 @@ class Counters:
             for item in reachable.objects
             if issubclass(type(item), torch.optim.lr_scheduler.LRScheduler) and not is_read
         }
-        containers = [
+        self._containers = [
             item
             for item in reachable.objects
             if (issubclass(type(item), dict) or type(item) is list) and id(item) not in schedules
         ]
-        self._plain = [item for item in containers if type(item) in BASES]  # mostly a module's empty ones
-        self._derived = [item for item in containers if type(item) not in BASES]
+        self._scanned: tuple[Any, dict[Any, tuple[Any, Any, Any]]] = None, {}
         self._variables = {
             (id(each.owner), each.name if isinstance(each, Variable) else each.descriptor): each
             for each in reachable.variables
@@ -309,7 +308,13 @@ class Counters:
             for name, each in self._variables.items()
             if _may_count(value := each.get())
         }
-        for owner in (*filter(None, self._plain), *self._derived):
+        if (addresses := addresses_in(self._containers)) != self._scanned[0]:
+            self._scanned = addresses, self._entries()
+        return found | self._scanned[1]
+
+    def _entries(self) -> dict[Any, tuple[Any, Any, Any]]:
+        found = {}
+        for owner in self._containers:
             is_dict = issubclass(type(owner), dict)
             if 0 < (dict.__len__(owner) if is_dict else len(owner)) <= _MOST_ENTRIES:
                 for key, value in list(dict.items(owner) if is_dict else enumerate(owner)):
@@ -339,6 +344,8 @@ class Counters:
             for name, (owner, key, value) in self._integers().items():
                 if isinstance(value, _Watched):
                     _set(owner, key, value := value.plain())
+                elif name not in self._counters and name in before and before[name][2] is value:
+                    continue
                 old, new = whole(before[name][2]) if name in before else None, whole(value)
                 change = 0 if old is None or new is None else new - old
                 if change:

@@ -56,6 +56,7 @@ class Recorder(dispatch.Mode):
         self.exits = contextlib.ExitStack()  # closed when the capture ends
         self.device_names: Any = contextlib.nullcontext  # lets Python inside an operation see the device
         self.draws = 0  # operations so far that would have advanced a random generator
+        self.first_uses = 0  # work that only a first call does: tuning a kernel, or compiling
         self.generated: set[Operation] = set()  # those of code that Inductor wrote
         self.active = True
         self.busy = False  # at work on the step's behalf, not in the user's code

@@ -41,6 +41,7 @@ class GraphBuilder:
         self.entries: list[Entry] = []
         self.first: dict[Storage, Entry] = {}  # the first with a tensor of each storage
         self.start = Operation(None, Phase.FORWARD, Site())  # takes the releases before the first call
+        self.step = object()
         self._handle_of = handle_of
         self.placeholders: list[Entry] = []
         for storage in alive:
@@ -57,15 +58,32 @@ class GraphBuilder:
         kwargs = invocation.kwargs
         kwargs = dict(zip(kwargs, self._blanked(kwargs.values(), sources), strict=True)) if kwargs else {}
         form = invocation.operator.name, args, kwargs
-        return self._add(Entry(invocation.operation, form, tuple(sources), self.start), result)
+        return self._add(Entry(invocation.operation, form, tuple(sources), self.step), result)
 
     def known_source(self, handle: Handle) -> Entry | None:
         """Return the entry that stands for a tensor, if there is one yet."""
-        if handle.node is None or handle.node.step is not self.start:
+        if handle.node is None or handle.node.step is not self.step:
             storage = handle.allocation.storage
             is_whole = handle.meta is storage.value or Layout(storage.value).exact == handle.layout.exact
             handle.node = self.first.get(storage) if is_whole else None
         return handle.node
+
+    def take_over(
+        self, other: GraphBuilder, operations: dict[Operation, Operation], storages: dict[Any, Storage]
+    ) -> None:
+        """Begin with the calls of an earlier step, some of whose operations and storages are replaced."""
+        declared = {entry.storage: entry for entry in other.placeholders if entry.operation.allocates}
+        for index, entry in enumerate(self.placeholders):
+            kept = self.placeholders[index] = declared.get(entry.storage, entry)
+            kept.operation, kept.form, kept.step = entry.operation, entry.form, other.step
+        self.placeholders += [entry for entry in other.placeholders if not entry.operation.allocates]
+        self.first |= {storages.get(storage, storage): entry for storage, entry in other.first.items()}
+        for entry in other.entries:
+            if entry.operation in operations:
+                entry.operation = operations[entry.operation]
+            if entry.storage in storages:
+                entry.storage = storages[entry.storage]
+        self.entries, self.step = other.entries, other.step
 
     def finish(self, alive: Iterable[Storage]) -> fx.Graph:
         """End the graph with what the step made and leaves alive."""
@@ -106,14 +124,14 @@ class GraphBuilder:
             for index, part in enumerate(result):
                 if part is not None:
                     picking = Operation(None, of.phase, of.site, recomputed=of.recomputed)
-                    self._add(Entry(picking, ("getitem", (_TENSOR, index), {}), (entry,), self.start), part)
+                    self._add(Entry(picking, ("getitem", (_TENSOR, index), {}), (entry,), self.step), part)
         else:
             entry.result = result
         return entry
 
     def placeholder(self, storage: Storage, layout: Layout | None, allocates: tuple[Storage, ...]) -> Entry:
         operation = Operation(None, Phase.FORWARD, storage.site, allocates=allocates)
-        entry = Entry(operation, (storage.name, (), {}), (), self.start, storage, layout)
+        entry = Entry(operation, (storage.name, (), {}), (), self.step, storage, layout)
         self.placeholders.append(entry)
         return entry
 

@@ -9,7 +9,7 @@ import torch
 
 from fxmem.capture.recorder import nonzero_bounds
 from fxmem.capture.tensors import lazy_values
-from fxmem.capture.tensors.lazy_values import Doubt, Value
+from fxmem.capture.tensors.lazy_values import Doubt
 from fxmem.capture.tensors.op_schema import Invocation, map_tensors, tensors_in
 from fxmem.capture.tensors.standin import Handle
 from fxmem.capture.tensors.strides import META, Layout
@@ -33,13 +33,19 @@ def follow(
     if changed or bound is not None:
         for allocation in changed or [handle.allocation for _, handle in made]:
             allocation.most_set = bound
-    left: Sequence[Value | None] = [None] * len(changed)
+    left: list[Any] = [None] * len(changed)
     if operator.ignores_values or None not in [handle.allocation.value for handle in invocation.handles]:
         metas = [(position, handle.meta) for position, handle in made]
         steer = None
         if operator.is_random:
             steer = recorder.guesser.draws.of_operation(operator.name, (*written, *(m for _, m in metas))[0])
-        left = lazy_values.derived(operator, args, kwargs, recorder.handle_of, written, metas, steer)
+        if _counts_alike(invocation, written):
+            left = lazy_values.derived(
+                operator, (written[:1], *args[1:]), kwargs, recorder.handle_of, written[:1], ()
+            )
+            left *= len(written)
+        else:
+            left = lazy_values.derived(operator, args, kwargs, recorder.handle_of, written, metas, steer)
         for (_, handle), value in zip(made, left[len(changed) :], strict=True):
             handle.allocation.value = value
     else:
@@ -51,6 +57,15 @@ def follow(
         # Real values stay those of the first step: following the updates would mean running backward.
         if allocation.storage.category is not Category.PARAMETERS:
             allocation.value = now
+
+
+def _counts_alike(invocation: Invocation, written: Sequence[torch.Tensor]) -> bool:
+    """Say whether a call adds one number to many equal tensors, as an optimizer does to its counts."""
+    if invocation.operator.name != "_foreach_add_" or isinstance(invocation.args[1], (list, tuple)):
+        return False
+    handles = invocation.handles[: len(written)]
+    is_apart = len({handle.allocation for handle in invocation.handles}) == len(invocation.handles)
+    return is_apart and len({(handle.allocation.value, handle.layout) for handle in handles}) == 1
 
 
 def answer(recorder: Any, invocation: Invocation) -> Any:

@@ -21,9 +21,10 @@ from fxmem._torch import rewrite as private
 from fxmem._torch.cuda import no_function_modes
 from fxmem._torch.dispatch import gradient_hooks, own_tensors
 from fxmem._torch.distributed import is_dtensor, is_setting, local_part, spread_of
+from fxmem._torch.switches import read_switches
 from fxmem._utils.bytecode import MISSING, Variable
 from fxmem.capture.repeats import kv_cache
-from fxmem.capture.sandbox.reachable import ATOMS, Reachable
+from fxmem.capture.sandbox.reachable import ATOMS, CONTAINERS, RECORDS, Reachable
 from fxmem.capture.stack_trace import is_users
 from fxmem.capture.tensors.standin import Handle, StandIn
 from fxmem.graph import Storage
@@ -31,6 +32,7 @@ from fxmem.graph import Storage
 _MOST_OBJECTS, _DEEPEST = 2000, 12  # a block that reaches more takes longer to compare than to run
 _CODE = (types.FunctionType, type, types.ModuleType, property, staticmethod, classmethod)
 _INERT = (enum.Enum, logging.Logger, torch.layout, torch.memory_format, range, types.EllipsisType)
+_HOLDERS = (tuple, frozenset, functools.partial, types.MethodType, types.BuiltinFunctionType)
 _HOOKS = operator.itemgetter(*private.CALL_HOOKS)
 _STANDARD = private.MODULE_KEYS - {"training"}
 _FSDP_STATE = "__composable_api"  # only its hooks read it
@@ -43,6 +45,10 @@ class Incomparable(Exception):
 
 class Unlike(BaseException):
     """Blocks were taken to be alike, and may not be. It is no `Exception`, so the step lets it pass."""
+
+
+class UnlikeAtFirst(Unlike):
+    """A second capture may not meet the cause, such as a library's import or the filling of its cache."""
 
 
 class Unread:
@@ -72,6 +78,27 @@ def handle_of(tensor: Any) -> Handle:
 def generators() -> Any:
     numpy = sys.modules.get("numpy")
     return random.getstate(), numpy and pickle.dumps(numpy.random.get_state())
+
+
+def modes_and_switches() -> Any:
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
+    return autocast, modes, private.function_modes(), read_switches()
+
+
+def has_only_a_dict(kind: type) -> bool:
+    """Only an instance of Python's own classes has all its state in its dict."""
+    is_plain = all(c.__flags__ & _PLAIN_CLASS and not vars(c).get("__slots__") for c in kind.__mro__[:-1])
+    return (is_plain and kind.__new__ is object.__new__) or kind is types.SimpleNamespace
+
+
+def hides_state(kind: type) -> bool:
+    """Say whether an object of this class can change while the containers that `Reachable` lists do not."""
+    if issubclass(kind, (*_CODE, *_INERT, *_HOLDERS, *CONTAINERS, torch.Tensor)):
+        return False
+    if kind.__module__.partition(".")[0] in ("fxmem", *sys.stdlib_module_names) and kind not in RECORDS:
+        return not getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return not has_only_a_dict(kind)
 
 
 def trains_plainly(tensor: Any) -> bool:
@@ -366,11 +393,7 @@ class Likeness:
             if len(item) > _MOST_OBJECTS:
                 raise Incomparable
             return iter((len(item), *item, *(item.values() if issubclass(kind, dict) else ())))
-        # Only an instance of Python's own classes has all its state in its dict.
-        if all(c.__flags__ & _PLAIN_CLASS and not vars(c).get("__slots__") for c in kind.__mro__[:-1]):
-            if kind.__new__ is object.__new__ and hasattr(item, "__dict__"):
-                self._code[kind] = None
-                return self._parts(vars(item))
-        elif kind is types.SimpleNamespace:
-            return self._parts(vars(item))
-        raise Incomparable
+        if not (has_only_a_dict(kind) and hasattr(item, "__dict__")):
+            raise Incomparable
+        self._code[kind] = None
+        return self._parts(vars(item))

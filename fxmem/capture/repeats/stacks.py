@@ -22,7 +22,6 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem._torch import rewrite as private
 from fxmem._torch.cuda import no_function_modes
-from fxmem._torch.switches import read_switches
 from fxmem.capture.compiled.session import Session
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
@@ -33,9 +32,11 @@ from fxmem.capture.repeats.likeness import (
     Likeness,
     Surroundings,
     Unlike,
+    UnlikeAtFirst,
     generators,
     handle_of,
     labels_of,
+    modes_and_switches,
     trains_plainly,
 )
 from fxmem.capture.repeats.script import Mark
@@ -48,7 +49,6 @@ from fxmem.step import Step
 FEWEST_BLOCKS = 6  # in a stack; three or four of them are run anyway
 _MOST_GROUPS = 16  # in one turn of the loop; with more, few calls are alike
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
-_DIFFERED = "blocks that looked alike ran differently"
 
 logger = logging.getLogger("fxmem")
 _T = TypeVar("_T")
@@ -104,12 +104,10 @@ def with_stacks(attempt: Callable[[list[list[nn.Module]]], _T], step: Step, gues
         ours = (each for each in forwards if type(each).__module__.startswith("fxmem."))
         found = (each.likeness() for each in ours if hasattr(each, "likeness"))
         saved = [(notes, dict(notes)) for each in found if each for notes in each[1]]
-        modules = len(sys.modules)
         try:
             return attempt(stacks)
         except Unlike as reason:
-            # A block that imports, as Liger's first does, may hold tensors in an ImportError's frames.
-            if is_last or reason.args != (_DIFFERED,) or len(sys.modules) == modules:
+            if is_last or type(reason) is not UnlikeAtFirst:
                 stacks = []
                 logger.debug("Every block is run, since %s.", reason)
         for notes, before in saved:
@@ -132,7 +130,7 @@ class Repeats:
         stacks: list[list[nn.Module]],
     ) -> None:
         self._recorder, self._thread = recorder, threading.get_ident()
-        self._compiler = compiler
+        self._compiler, self._modules = compiler, len(sys.modules)
         self._around = Surroundings(model, is_parallel=recorder.distributed is not None)
         self._copiable: dict[nn.Module, bool] = {}  # of the blocks that are followed
         self._owners: dict[Storage, nn.Module] = {}
@@ -243,7 +241,7 @@ class Repeats:
         previous, self._last_output = self._last_output, None
         try:
             like = Likeness(self._around, block, args, kwargs)
-            settings = _settings()
+            settings = modes_and_switches()
             with no_function_modes():
                 group, chained = self._group(like, (*args, *kwargs.values()), settings)
         except Incomparable:
@@ -322,7 +320,7 @@ class Repeats:
         self, block: nn.Module, call: Call, like: Likeness, given: Any, run: Any, *arguments: Any
     ) -> Any:
         recorder, group = self._recorder, call.group
-        is_first, storages, settings = not group.run, like.storages(), _settings()
+        is_first, storages, settings = not group.run, like.storages(), modes_and_switches()
         group.run.append(call)
         like.tensors.clear()  # the block may let go of some
         labels, traced = call.labels, self._compiler and self._compiler.traced
@@ -342,7 +340,7 @@ class Repeats:
             if (
                 (after.key, after.storages()) != (like.key, storages)
                 or outside != (recorder.guesser.asked, generators())
-                or settings != _settings()
+                or settings != modes_and_switches()
                 or labels.have_changed()
                 # Dynamo tells these calls apart, and gives up on a function after a few.
                 or (not is_first and self._compiler and self._compiler.traced != traced)
@@ -359,7 +357,9 @@ class Repeats:
             self._last_output = output._fxmem.allocation.storage
         except Incomparable:
             if group.copied:
-                raise Unlike(_DIFFERED) from None
+                # A block that imports, as Liger's first does, may hold tensors in an ImportError's frames.
+                kind = Unlike if len(sys.modules) == self._modules else UnlikeAtFirst
+                raise kind("blocks that looked alike ran differently") from None
             group.forward = None
         return result
 
@@ -418,9 +418,3 @@ def _unwrapped(result: Any) -> tuple[Any, Any]:
     if len(parts) != 1:
         raise Incomparable
     return parts[0], (type(result), [part is not None for part in result])
-
-
-def _settings() -> Any:
-    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_cache_enabled()
-    return autocast, modes, private.function_modes(), read_switches()

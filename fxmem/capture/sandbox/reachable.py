@@ -37,6 +37,7 @@ _TORCH_HOLDERS = ("torch.utils.data", "torch.optim", "torch.ao", "torch.nn.utils
 _LIBRARY_DEPTH = 4  # installed libraries' objects within each other; beyond that lie their internals
 _LONG = 64  # entries; what a longer container holds is probably data, and is searched last
 _MOST_DATA = 10_000  # objects searched within all long containers
+_APART = [object()]  # shows where one container ends
 _ANY_NAME = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller"})
 
 
@@ -81,6 +82,12 @@ def base_of(container: Any) -> Any:
     """Return the built-in class of a container, whose methods bypass a subclass's checks."""
     kind = type(container)
     return kind if kind in BASES else next(base for base in BASES if issubclass(kind, base))
+
+
+def addresses_in(containers: list[Any]) -> list[int]:
+    """Return what is equal at two times if the containers hold the same. It keeps nothing alive."""
+    held = gc.get_referents(*itertools.chain.from_iterable(zip(containers, itertools.repeat(_APART))))
+    return [*map(object.__hash__, held)]  # `id` would call the audit hooks
 
 
 def _package(module: Any) -> str:

@@ -71,6 +71,7 @@ class Value(NamedTuple):
 class _Argument(NamedTuple):
     value: Value
     meta: torch.Tensor
+    storage: Any  # which may share its value with others
 
 
 def _finish(goal: Computation) -> None:
@@ -135,17 +136,17 @@ def derived(
         if value is None or operator.ignores_values:
             return meta
         needs.append(value)
-        return _Argument(value, meta)
+        return _Argument(value, meta, handle.allocation.storage)
 
     frozen_args, frozen_kwargs = map_arguments(args, kwargs, freeze)
-    changed = [handle_of(tensor).allocation.value for tensor in written]
+    changed = [(each.storage, each.value) for each in (handle_of(tensor).allocation for tensor in written)]
 
     def compute() -> list[Any]:
-        copies = {id(value): _storage(value).clone() for value in changed if value is not None}
+        copies = {storage: _storage(value).clone() for storage, value in changed if value is not None}
 
         def thaw(item: Any) -> Any:
             if isinstance(item, _Argument):
-                copy = copies.get(id(item.value))
+                copy = copies.get(item.storage)
                 return _view(_storage(item.value) if copy is None else copy, item.meta)
             if isinstance(item, torch.Tensor):
                 return torch.zeros((), dtype=item.dtype, device="cpu").expand(item.shape)
@@ -157,7 +158,10 @@ def derived(
         results = results or tensors_in(run_on_cpu(operator, real_args, real_kwargs))
         if steer is not None:
             steer(real_args, results[0])
-        return [*(copies[id(value)] for value in changed), *(_laid_out(results[i], meta) for i, meta in made)]
+        return [
+            *(copies[storage] for storage, _ in changed),
+            *(_laid_out(results[i], meta) for i, meta in made),
+        ]
 
     doubt = int(Doubt.RANDOM) if operator.draws(args, kwargs) else 0
     cost = max((meta.untyped_storage().nbytes() for _, meta in made), default=0)

@@ -39,7 +39,7 @@ _NEW_STATE = "Make it before training, since the old optimizer's state is not ca
 _CHUNKED = "fxmem.Config(use_chunked_loss=True)"
 _ONLY = 'model = fxmem.transform(model, config=fxmem.Config(mode="conservative", {}=True))'
 FUSED_COST = "None: the same update within rounding, with no temporary copies."
-EIGHT_BIT_COST = "Its moments are rounded to 8 bits, so training takes a slightly different driver."
+EIGHT_BIT_COST = "Its moments are rounded to 8 bits, so training takes a slightly different course."
 FLOAT16 = (
     "float16, not bfloat16",
     "Attention gets a fused kernel. float16 has less range: the loss is scaled, and some models overflow.",

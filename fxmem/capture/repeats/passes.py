@@ -1,0 +1,193 @@
+"""Run forward and backward once for both steps of a capture, if the first step leaves the model as it was.
+
+The second step then has the first one's operations and storages, but for the output, which outlives its step.
+The optimizer runs in both.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import operator
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fxmem._torch import dispatch
+from fxmem._torch.cuda import no_function_modes
+from fxmem.capture.context import CaptureContext
+from fxmem.capture.recorder.graph_builder import GraphBuilder
+from fxmem.capture.repeats.likeness import (
+    Incomparable,
+    UnlikeAtFirst,
+    generators,
+    hides_state,
+    modes_and_switches,
+)
+from fxmem.capture.sandbox.reachable import CONTAINERS, addresses_in
+from fxmem.capture.tensors.standin import HOST, StandIn, laid_out
+from fxmem.graph import Category, Operation, Site, Storage
+
+_NOTHING = torch.empty(0, device="meta")
+
+
+class Passes:
+    """Takes the place of the built-in loop's passes in its first two steps."""
+
+    def __init__(self, run: CaptureContext) -> None:
+        self._recorder, self._loop, self._run = run.recorder, run.loop, run.loop.passes
+        options = run.loop.options
+        is_built_in = options.step is None and options.parallel is None and options.training
+        self.is_installed = is_built_in and isinstance(run.loop.optimizer, torch.optim.Optimizer)
+        if self.is_installed:
+            run.loop.passes = self._first
+
+    def _state(self) -> Any:
+        """Return all that the passes can depend on, beside values. It holds no tensor."""
+        recorder, sandbox = self._recorder, self._loop.sandbox
+        theirs = {id(part) for optimizer in sandbox.optimizers for part in _parts_of(optimizer)}
+        objects = sandbox.reachable.objects
+        objects = [each for each in objects if id(each) not in theirs] if theirs else objects
+        kinds = {*map(type, objects)}
+        ours = {kind for kind in kinds if hasattr(kind, "likeness") and kind.__module__.startswith("fxmem.")}
+        found = [each.likeness() for each in objects if type(each) in ours]
+        if None in found or any(map(hides_state, kinds - ours)):
+            raise Incomparable
+        notes = [(settings, [*map(dict, learnt)]) for settings, learnt in found]
+        containers = [*sandbox.reachable.unused_tables, *_among(objects, kinds, CONTAINERS)]
+        classes = gc.get_referents(*map(vars, _among(objects, kinds, type)))
+        keys = [*itertools.chain.from_iterable(map(dict.keys, _among(objects, kinds, dict)))]
+        variables = [variable.get() for variable in sandbox.reachable.variables]
+        with no_function_modes():
+            tensors = [_facts(each) for each in sandbox.replacements if type(each) is StandIn]
+        # The sandbox holds what was there at first, so nothing else gets one of these addresses.
+        addresses = addresses_in([*containers, *classes, keys, variables])
+        unrepeated = len(recorder.tracker.loading.allocates), recorder.first_uses, recorder.tracker.readings
+        return addresses, tensors, notes, unrepeated, generators(), modes_and_switches()
+
+    def _values(self) -> list[Any]:
+        return [
+            each._fxmem.allocation.value for each in self._loop.sandbox.replacements if type(each) is StandIn
+        ]
+
+    def _first(self) -> None:
+        recorder, loop, tracker = self._recorder, self._loop, self._recorder.tracker
+        loop.passes = self._run
+        try:
+            self._before = self._state()
+        except Incomparable:
+            self._run()
+            return
+        tracker.settle()
+        residents, first, asked = set(tracker.alive), len(tracker.operations), recorder.guesser.asked
+        values = self._values()
+        self._builder = recorder.builder = GraphBuilder(tracker.alive, recorder.handle_of)
+        # Their releases show where the loop lets go of the step before's output and loss.
+        self._probes = {
+            Storage(0, Category.INPUTS, _NOTHING, Site(), name): name for name in ("output", "loss")
+        }
+        for probe, name in self._probes.items():
+            setattr(loop, name, recorder.allocate(probe, HOST, None))
+        try:
+            self._run()
+        finally:
+            recorder.builder = None
+            tracker.settle()
+            self._operations = tracker.operations[first:]
+            self._ends: dict[Operation, list[str]] = {}
+            for op in self._operations:
+                if not self._probes.keys().isdisjoint(op.releases):
+                    self._ends[op] = [name for probe, name in self._probes.items() if probe in op.releases]
+                    op.releases = tuple([each for each in op.releases if each not in self._probes])
+        with no_function_modes():
+            trained = [p for group in loop.optimizer.param_groups for p in group["params"]]
+            gradients: list[Any] = [(p, p.grad) for p in trained if p.grad is not None]
+        if any(type(gradient) is not StandIn for _, gradient in gradients):
+            return
+        handles = [(parameter, gradient._fxmem) for parameter, gradient in gradients]
+        self._gradients = [
+            (p, h.allocation.storage, h.allocation.value, h.layout, h.node) for p, h in handles
+        ]
+        self._made = [storage for storage in tracker.alive if storage not in residents]
+        self._read, self._phase = values * (recorder.guesser.asked != asked), recorder.call_stack.outside
+        if residents <= tracker.alive.keys() and not tracker.operations[first - 1].empties_cache:
+            loop.passes = self._second
+
+    def _second(self) -> None:
+        loop, tracker = self._loop, self._recorder.tracker
+        loop.passes = self._run
+        last = self._operations[-1]
+        gradients = {storage for _, storage, *_ in self._gradients}
+        left = [storage for storage in self._made if storage not in gradients]
+        try:
+            is_same = self._state() == self._before and all(map(operator.is_, self._read, self._values()))
+        except Incomparable:
+            is_same = False
+        is_same = is_same and gradients.isdisjoint(tracker.alive) and loop.assumed_loss.labels is None
+        is_same = is_same and not self._recorder.guesser.draws.lines and gradients.isdisjoint(last.releases)
+        if is_same and all(each.category is Category.ACTIVATIONS and each in tracker.alive for each in left):
+            self._write({storage: replace(storage) for storage in left})
+        else:
+            self._run()
+
+    def _write(self, twins: dict[Storage, Storage]) -> None:
+        recorder, loop, tracker = self._recorder, self._loop, self._recorder.tracker
+        is_apart, changed = twins.keys().isdisjoint, {*self._ends, self._operations[-1]}
+        copies = {
+            op: replace(op, reads=_with(twins, op.reads), writes=_with(twins, op.writes),
+                        allocates=_with(twins, op.allocates))
+            for op in self._operations
+            if op in changed or not (is_apart(op.reads) and is_apart(op.allocates))
+        }  # fmt: skip
+        kept = {}
+        for op, names in self._ends.items():
+            for name in names:
+                tracker.last, had = copies[op], len(copies[op].releases)
+                setattr(loop, name, None)
+                tracker.settle()
+                kept[name] = tracker.last.releases[had:]
+        if {*itertools.chain(*kept.values())} != twins.keys():
+            raise UnlikeAtFirst("something beside the loop keeps a tensor of the step")
+        tracker.operations += map(copies.get, self._operations, self._operations)
+        tracker.last, recorder.call_stack.outside = tracker.operations[-1], self._phase
+        assert recorder.builder is not None
+        recorder.builder.take_over(self._builder, copies, twins)
+        made = (twins.get(storage, storage) for storage in self._made)
+        allocations = {
+            each: recorder.allocate(each, recorder.device if each.counted else HOST, None) for each in made
+        }
+        for name, storages in kept.items():
+            setattr(loop, name, [allocations[twins[storage]] for storage in storages])
+        with no_function_modes():
+            for parameter, storage, value, layout, node in self._gradients:
+                parameter.grad = gradient = laid_out(allocations[storage], layout)
+                gradient._fxmem.node, allocations[storage].value = node, value
+
+
+def _with(twins: dict[Storage, Storage], storages: tuple[Storage, ...]) -> tuple[Storage, ...]:
+    return tuple(map(twins.get, storages, storages))
+
+
+def _among(objects: list[Any], kinds: set[type], classes: Any) -> list[Any]:
+    wanted = {kind for kind in kinds if issubclass(kind, classes)}
+    return [each for each in objects if type(each) in wanted]
+
+
+def _parts_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
+    return vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups
+
+
+def _facts(tensor: StandIn) -> tuple[Any, ...]:
+    handle = tensor._fxmem
+    storage = handle.allocation.storage
+    attributes = [*map(object.__hash__, vars(tensor).values())]
+    return (
+        storage,
+        storage.counted,
+        handle.layout,
+        tensor.requires_grad,
+        dispatch.count_gradient_hooks(tensor),
+        attributes,
+    )
