@@ -23,7 +23,6 @@ _AUTOCAST = _C.DispatchKeySet(_KEYS.AutocastCUDA)
 
 # Owners and names of functions that a capture replaces.
 MAKE_WRAPPER = torch.Tensor, "_make_wrapper_subclass"  # no function mode sees its device
-RUN_BACKWARD = torch.autograd, "_engine_run_backward"
 DEVICE_SWITCHES = (torch.cuda, "_exchange_device"), (torch.cuda, "_maybe_exchange_device")
 MEMORY_HISTORY = "_record_memory_history", "_dump_snapshot"  # of torch.cuda.memory; torch documents both
 # Checkpointing compares what this says of a tensor inside an operation with what it says outside one.

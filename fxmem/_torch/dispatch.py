@@ -32,7 +32,7 @@ next_sequence_number = _C._autograd._get_sequence_nr
 is_wrapper_subclass = is_traceable_wrapper_subclass
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 count_modes = _C._len_torch_dispatch_stack
-CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` runs this attribute instead, if it is set
+CALL_OVERRIDE = "_compiled_call_impl"  # `Module.__call__` runs it instead; `Module.compile()` sets it
 PARAMETER_FLAG = "_is_param"  # makes `isinstance(tensor, nn.Parameter)` true for a subclass
 
 

@@ -117,17 +117,17 @@ def unshard(twin: nn.Module, model: nn.Module) -> bool:
         for table in (attributes[key] for key in FORWARD_HOOKS):
             for key in [key for key, hook in table.items() if is_fsdps(hook) or is_of_a_style(hook)]:
                 del table[key]
-        if _is_unit(copy):
+        if is_unit(copy):
             copy.__class__ = type(copy).__bases__[-1]
     return True
 
 
-def _is_unit(module: nn.Module) -> bool:
+def is_unit(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def _states(model: Any) -> list[Any]:
-    return list(dict.fromkeys(module._get_fsdp_state() for module in model.modules() if _is_unit(module)))
+    return list(dict.fromkeys(module._get_fsdp_state() for module in model.modules() if is_unit(module)))
 
 
 def _groups(state: Any) -> list[Any]:
@@ -304,7 +304,7 @@ def swap_shards(group: Any, convert: Callable[[Any], Any], padded: Callable[[Any
 
 @contextlib.contextmanager
 def without_gradient_sync(root: Any) -> Iterator[None]:
-    switch = root.set_requires_gradient_sync if _is_unit(root) else bool
+    switch = root.set_requires_gradient_sync if is_unit(root) else bool
     switch(False)
     try:
         yield

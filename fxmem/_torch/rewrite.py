@@ -16,7 +16,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fxmem._torch.compiler import never_a_frame
-from fxmem._torch.dispatch import current_autograd_node
+from fxmem._torch.cuda import no_function_modes
+from fxmem._torch.dispatch import CALL_OVERRIDE, current_autograd_node
 
 # Keys of a module's `__dict__`.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
@@ -24,16 +25,14 @@ TENSOR_TABLES = (PARAMETERS, BUFFERS, "_non_persistent_buffers_set")
 FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_backward_pre_hooks", "_backward_hooks")
 CALL = "_call_impl"  # what `__call__` runs: the hooks and `forward`
-COMPILED_CALL = "_compiled_call_impl"  # set by `Module.compile()`
 REPLICATE = "_replicate_for_data_parallel"
-MODULE_KEYS = frozenset({*vars(nn.Module()), CALL, COMPILED_CALL, REPLICATE})
+MODULE_KEYS = frozenset({*vars(nn.Module()), CALL, CALL_OVERRIDE, REPLICATE})
 HOOK_TABLES = frozenset(
     key for key, value in vars(nn.Module()).items() if "hook" in key and value is not None
 )
 GRAPH_MODULE_CODE = "_code"  # set by `GraphModule.recompile()`
 
 without_dispatch = torch._C._DisableTorchDispatch
-without_function_modes = torch._C.DisableTorchFunction
 
 
 class DispatchMode(TorchDispatchMode):
@@ -178,7 +177,7 @@ def function_modes_added(modes: Sequence[Any]) -> Iterator[None]:
 def hollow_tensor(cls: type[Any]) -> Any:
     """Return an instance of a Tensor subclass that has no data. It requires a gradient, so that an
     `autograd.Function` cannot hand it back unnoticed."""
-    with without_function_modes():
+    with no_function_modes():
         return torch.Tensor._make_wrapper_subclass(cls, (0,), requires_grad=True)
 
 

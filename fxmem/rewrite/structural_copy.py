@@ -17,6 +17,7 @@ from torch import nn
 
 from fxmem._torch import rewrite as private
 from fxmem._torch.compiler import settings_of
+from fxmem._torch.dispatch import CALL_OVERRIDE
 from fxmem.capture.sandbox.wrapped_models import is_compiled_in_place
 from fxmem.capture.stack_trace import is_installed
 from fxmem.errors import InputError, RewriteError
@@ -85,7 +86,7 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
         attributes["forward"] = attributes.pop(PATCH)
     if attributes.pop(STATE, None) is not None:
         attributes.pop("plan", None)
-    attributes.pop(private.COMPILED_CALL, None)
+    attributes.pop(CALL_OVERRIDE, None)
     return attributes
 
 
@@ -111,7 +112,7 @@ def structural_copy(
             warnings.append(f"{where} was transformed before. That rewrite is replaced, its casts included.")
     copier.copy_modules(model, root_class)
     for module in filter(is_compiled_in_place, model.modules()):
-        copier.copy(module).compile(**settings_of(vars(module)[private.COMPILED_CALL]))
+        copier.copy(module).compile(**settings_of(vars(module)[CALL_OVERRIDE]))
     return copier.copy(model), warnings
 
 

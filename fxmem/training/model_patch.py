@@ -19,7 +19,8 @@ import torch
 from torch import nn
 
 from fxmem._torch.autograd import call_without_override
-from fxmem._torch.rewrite import COMPILED_CALL, REPLICATE, uncompiled
+from fxmem._torch.dispatch import CALL_OVERRIDE
+from fxmem._torch.rewrite import REPLICATE, uncompiled
 from fxmem.errors import InputError, RewriteError
 from fxmem.recipes import Recipe
 from fxmem.rewrite.forwards import PATCH, Forward
@@ -269,10 +270,10 @@ class ModelPatch(InPlacePatch):
         self._parts = watcher
         for module in model.modules():
             attributes = vars(module)
-            if type(attributes.get(COMPILED_CALL)) is _Part:
-                del attributes[COMPILED_CALL]
+            if type(attributes.get(CALL_OVERRIDE)) is _Part:
+                del attributes[CALL_OVERRIDE]
             if watcher and module is not model and not isinstance(module, torch.jit.ScriptModule):
-                attributes.setdefault(COMPILED_CALL, _Part(module, watcher))
+                attributes.setdefault(CALL_OVERRIDE, _Part(module, watcher))
 
     def forget(self) -> None:
         """Have the next `apply` trace the modules again."""

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import cuda as private
+from fxmem._torch.autograd import RUN_BACKWARD
 from fxmem._torch.distributed import local_part
+from fxmem.capture.cuda.optimizer_state import Factories
 from fxmem.capture.cuda.real_tensors import RealTensors
 from fxmem.capture.recorder.dispatch_mode import Recorder
-from fxmem.capture.repeats.optimizer_state import Factories
 from fxmem.capture.sandbox.patches import for_this_thread
 from fxmem.capture.tensors.standin import GPU, HOST, StandIn
 
@@ -198,7 +199,7 @@ def cuda_placement(recorder: Recorder, device: torch.device, has_real: bool) -> 
             if StandIn not in classes:
                 classes.append(StandIn)
                 stack.callback(classes.remove, StandIn)
-        stack.enter_context(for_this_thread(*private.RUN_BACKWARD, run_backward))
+        stack.enter_context(for_this_thread(*RUN_BACKWARD, run_backward))
         stack.enter_context(for_this_thread(*private.MAKE_WRAPPER, make_wrapper))
         if real is not None:
             stack.enter_context(real.in_custom_functions())

@@ -94,7 +94,7 @@ def has_only_a_dict(kind: type) -> bool:
 
 def hides_state(kind: type) -> bool:
     """Say whether an object of this class can change while the containers that `Reachable` lists do not."""
-    if issubclass(kind, (*_CODE, *_INERT, *_HOLDERS, *CONTAINERS, torch.Tensor)):
+    if issubclass(kind, (*_CODE, *_INERT, *_HOLDERS, *CONTAINERS, torch.Tensor, nn.Module)):
         return False
     if kind.__module__.partition(".")[0] in ("fxmem", *sys.stdlib_module_names) and kind not in RECORDS:
         return not getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)

@@ -30,6 +30,7 @@ from fxmem.capture.sandbox.reachable import CONTAINERS, addresses_in
 from fxmem.capture.tensors.standin import HOST, StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
 
+_PASSING = (Category.ACTIVATIONS, Category.TEMPORARIES)
 _NOTHING = torch.empty(0, device="meta")
 
 
@@ -127,7 +128,7 @@ class Passes:
             is_same = False
         is_same = is_same and gradients.isdisjoint(tracker.alive) and loop.assumed_loss.labels is None
         is_same = is_same and not self._recorder.guesser.draws.lines and gradients.isdisjoint(last.releases)
-        if is_same and all(each.category is Category.ACTIVATIONS and each in tracker.alive for each in left):
+        if is_same and all(each.category in _PASSING and each in tracker.alive for each in left):
             self._write({storage: replace(storage) for storage in left})
         else:
             self._run()
@@ -182,11 +183,11 @@ def _parts_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
 def _facts(tensor: StandIn) -> tuple[Any, ...]:
     handle = tensor._fxmem
     storage = handle.allocation.storage
-    attributes = [*map(object.__hash__, vars(tensor).values())]
+    attributes = [object.__hash__(item) for item in vars(tensor).values() if item is not handle]
     return (
         storage,
         storage.counted,
-        handle.layout,
+        handle.layout.exact,
         tensor.requires_grad,
         dispatch.count_gradient_hooks(tensor),
         attributes,

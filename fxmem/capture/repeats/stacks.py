@@ -22,6 +22,7 @@ from torch import nn
 from fxmem._torch import dispatch
 from fxmem._torch import rewrite as private
 from fxmem._torch.cuda import no_function_modes
+from fxmem._torch.distributed import is_unit
 from fxmem.capture.compiled.session import Session
 from fxmem.capture.recorder.data_dependent import Guesser
 from fxmem.capture.recorder.dispatch_mode import Recorder
@@ -144,7 +145,7 @@ class Repeats:
                 continue
             if any(stack[0] in module.modules() for module in compiled if module is not stack[0]):
                 continue
-            self._around.hooked.update(filter(_is_unit, stack))
+            self._around.hooked.update(filter(is_unit, stack))
             self._around.labels |= labels_of(stack)
             self._choose(stack)
         self._install(recorder.exits)
@@ -404,10 +405,6 @@ class Repeats:
 def _only_observes(hook: Any) -> bool:
     """Such a hook writes all that it learns into the record, so a copy leaves nothing out."""
     return hasattr(getattr(hook, "__self__", None), "fxmem_only_observes")
-
-
-def _is_unit(block: nn.Module) -> bool:
-    return any(cls.__name__ == "FSDPModule" for cls in type(block).__mro__)
 
 
 def _unwrapped(result: Any) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from fxmem._utils.garbage import collector_paused
 from fxmem.capture.sandbox import watchdog, wrapped_models
 from fxmem.capture.sandbox.interrupts import Interrupts
 from fxmem.capture.stack_trace import is_installed, is_users
@@ -38,14 +39,9 @@ def isolated() -> Iterator[Interrupts]:
         torch.device("cpu") if torch.get_default_device().type == "meta" else contextlib.nullcontext(),
         wrapped_models.on_other_tensors(),
         python_generators(),
+        collector_paused(),
     ):
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            yield interrupts
-        finally:
-            if collecting:
-                gc.enable()
+        yield interrupts
 
 
 @contextlib.contextmanager

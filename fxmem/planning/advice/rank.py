@@ -19,6 +19,7 @@ from fxmem.planning.advice.smaller_model import is_pretrained, smaller_model
 from fxmem.planning.advice.suggestions import Advice, Suggestion
 from fxmem.planning.advice.variants import WORTH_SAYING, Variant, starting_point
 from fxmem.planning.weightless_copy import Kept
+from fxmem.planning.workers import Workers, cores_for
 from fxmem.step import Step
 
 _WORDS = {"lora": "LoRA", "qlora": "QLoRA", "liger": "Liger", "more_cards": "more GPUs"}
@@ -41,19 +42,24 @@ class Adviser:
         self._kept, self._is_pretrained = Kept(step), is_pretrained(step.model)
         self._card, self._prediction = step.card, prediction
 
+    @collecting_after()
     def __call__(self) -> Advice:
         try:
             with collecting_after():
                 base, notes = self._start()
         except FxmemError as error:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
-        with contextlib.closing(Progress(None)) as progress:
+        # The search for more GPUs is long, and needs nothing of the other remedies.
+        is_wanted = base.step.card is not None and base.step.options.training and not base.facts.fits
+        workers = Workers[None, Any](lambda _: _spread(base), int(is_wanted and cores_for(base.step) > 1))
+        with contextlib.closing(workers), contextlib.closing(Progress(None)) as progress:
+            workers.start([None])
             trials = _Trials(base, progress)
             items = trials.ranked()
             if base.step.trainer is None:
                 is_solved = any(item.fits for item in items)
-                if not (is_solved and base.script and base.script.adapters):  # the search is long
-                    items += trials.last_resort("more_cards", "more GPUs", more_cards)
+                if not (is_solved and base.script and base.script.adapters):
+                    items += trials.more_cards(lambda: workers.result(None))
                 items += trials.last_resort("smaller_batch", "the batch size", remedies.smaller_batch)
                 is_last = base.script is None or not any(item.fits for item in items)
                 if is_last and not self._is_pretrained:
@@ -97,11 +103,16 @@ class _Trials:
         self._useless += [_words(kind)] * combiner.applies(kind, *kinds)
         return None
 
+    def more_cards(self, spread: Callable[[], tuple[Suggestion, int] | None]) -> list[Suggestion]:
+        def suggest() -> Suggestion | None:
+            item, self.cards = spread() or (None, self.cards)
+            return item
+
+        return self._tried("more_cards", suggest)
+
     def last_resort(self, kind: str, gives_up: str, remedy: Remedy) -> list[Suggestion]:
         def suggest() -> Suggestion | None:
             variant = remedy(self._base)
-            if variant is not None and kind == "more_cards":
-                self.cards = cards_of(variant)
             return variant.suggestion(kind, gives_up) if variant else None
 
         return self._tried(kind, suggest)
@@ -122,6 +133,11 @@ class _Trials:
     def notes(self) -> list[str]:
         useless = [f"Saves less than {WORTH_SAYING:.0%}: {', '.join(self._useless)}."]
         return [*useless * bool(self._useless), *self._failed.values()]
+
+
+def _spread(base: Variant) -> tuple[Suggestion, int] | None:
+    variant = more_cards(base)
+    return (variant.suggestion("more_cards", "more GPUs"), cards_of(variant)) if variant else None
 
 
 def _words(kind: str) -> str:

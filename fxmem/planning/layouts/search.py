@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxmem._utils.garbage import collecting_after
 from fxmem._utils.privacy import Redactor
@@ -20,7 +20,9 @@ from fxmem.capture.batch import Batch
 from fxmem.capture.parallel.limits import batch_size
 from fxmem.capture.stages import StageRecording
 from fxmem.config import Config
+from fxmem.devices.catalogue import Card
 from fxmem.errors import CaptureError, InputError
+from fxmem.graph import Collective
 from fxmem.parallel import DDP, DEGREES, FSDP, Mesh
 from fxmem.planning.batch_size.search import Goal, SizeSearch, highest_peak
 from fxmem.planning.layouts.arithmetic import Arithmetic
@@ -28,6 +30,7 @@ from fxmem.planning.layouts.meshes import MOST_GPUS, Meshes, fewest, gpu_counts
 from fxmem.planning.layouts.results import Layout, Layouts, name_of
 from fxmem.planning.layouts.settings import settings_for
 from fxmem.planning.planner import unplanned_recipe
+from fxmem.planning.workers import Workers, cores_for
 from fxmem.plans import Plan
 from fxmem.recipes import Recipe
 from fxmem.rewrite import apply
@@ -50,6 +53,29 @@ class Subject:
     step: Callable[[Mesh], Step]
     stages: Callable[[Step], Sequence[StageRecording]]
     plan: Callable[[Mesh], Plan]
+
+
+class _Captured(NamedTuple):
+    """What a search needs of a prediction."""
+
+    miss: str  # why it is not listed, if it is not
+    peak_bytes: int
+    operations: int
+    ranks: list[tuple[Any, list[Collective]]]  # the times and the exchanges of each stage of a pipeline
+
+    @classmethod
+    def of(cls, found: Prediction, goal: Goal, card: Card) -> _Captured:
+        ways = found.timeline, *found.alternatives
+        operations = sum(len(each.operations) for each in ways)
+        if not goal.passes(found):
+            miss = "is over the budget" if found.fits else found.verdict
+            return cls(miss, highest_peak(found), operations, [])
+        ranks = [
+            (split_seconds(each.recording, card), [op.collective for op in each.operations if op.collective])
+            for each in ways
+            if each is found.timeline or not each.recording.premise
+        ]
+        return cls("", found.peak_bytes, operations, ranks)
 
 
 def find_layouts(
@@ -76,8 +102,9 @@ def find_layouts(
         raise InputError('layouts takes a budget in bytes, such as "70GiB".')
     if given.card is None:
         raise InputError('layouts compares ways to use GPUs. Name one, as in device="H100".')
-    with contextlib.closing(Progress(progress, "comparing layouts")) as shown:
-        search = _Search(given, subject, Goal(limit), cluster or Cluster(), shown)
+    shown = Progress(progress, "comparing layouts")
+    search = _Search(given, subject, Goal(limit), cluster or Cluster(), shown)
+    with contextlib.closing(shown), contextlib.closing(search.workers):
         allowed = [False] if checkpointing is False else [False, True]
         count = cards or search.fewest(allowed)
         for ways in [[False], [True]] if checkpointing is None else [allowed]:
@@ -116,6 +143,8 @@ class _Search:
         self._sums: dict[bool, Arithmetic] = {}
         self._tried: dict[tuple[Mesh, bool], Layout | str] = {}  # or why it is not listed
         self._rivals: list[tuple[Mesh, bool]] = []  # checkpointed, and faster than the plain ones that fit
+        cores = cores_for(self._alone)
+        self.workers = Workers(self._capture, cores * (cores > 1))
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -141,8 +170,11 @@ class _Search:
     def _least(self, candidate: tuple[Mesh, bool]) -> float:
         return self._arithmetic(candidate[1]).least_bytes(candidate[0])
 
+    def _meshes_of(self, count: int) -> list[Mesh]:
+        return list(self._meshes.of(count, Links(self._cluster, self._card, count).per_machine))
+
     def _candidates(self, count: int, ways: list[bool]) -> list[tuple[Mesh, bool]]:
-        meshes = list(self._meshes.of(count, Links(self._cluster, self._card, count).per_machine))
+        meshes = self._meshes_of(count)
         return [(mesh, way) for way in ways if not way or self._recipe.regions for mesh in meshes]
 
     def fewest(self, ways: list[bool]) -> int | None:
@@ -185,8 +217,11 @@ class _Search:
             done = _BAR * len(found) // min(wanted, len(found) + len(queue) + 1)
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
             if candidate not in self._tried:
-                with collecting_after():
-                    self._tried[candidate] = self._capture(mesh, recomputes, links)
+                ahead = [] if in_doubt else [each for each in likely if each not in self._tried]
+                captured = self.workers.result(
+                    self._key(candidate), map(self._key, ahead[: wanted - len(found)])
+                )
+                self._tried[candidate] = self._judged(candidate, captured, links)
             if isinstance(layout := self._tried[candidate], Layout):
                 found.append(layout)
                 continue
@@ -204,32 +239,40 @@ class _Search:
         found = predict(step)
         return found.with_run(self._subject.stages(step)) if self._goal.passes(found) else found
 
-    def _capture(self, mesh: Mesh, recomputes: bool, links: Links) -> Layout | str:
-        try:
-            step = self._subject.step(mesh)
-            found = self._whole_run(step, recomputes)
-        except (CaptureError, InputError) as error:
-            return f"{_FAILS} {str(error).splitlines()[0]}"
-        result: Layout | str
-        if self._goal.passes(found):
-            result = self._layout(step, mesh, recomputes, links, found)
-        else:
-            self._too_low = highest_peak(found) / max(self._least((mesh, recomputes)), 1)
-            verdict = "is over the budget" if found.fits else found.verdict
-            result = f"{verdict}, with a peak of {format_bytes(highest_peak(found))}."
-        self._spent += sum(len(each.operations) for each in (found.timeline, *found.alternatives))
-        return result
+    def _key(self, candidate: tuple[Mesh, bool]) -> tuple[int, int, bool]:
+        """Name a candidate to a worker. A mesh may hold the user's objects, which a pickle would copy."""
+        mesh, recomputes = candidate
+        return mesh.world_size, self._meshes_of(mesh.world_size).index(mesh), recomputes
 
-    def _layout(self, step: Step, mesh: Mesh, recomputes: bool, links: Links, found: Prediction) -> Layout:
+    def _capture(self, key: tuple[int, int, bool]) -> _Captured | str:
+        """It may run in a worker, so it changes nothing."""
+        mesh, recomputes = self._meshes_of(key[0])[key[1]], key[2]
+        with collecting_after():
+            try:
+                found = self._whole_run(self._subject.step(mesh), recomputes)
+            except (CaptureError, InputError) as error:
+                return f"{_FAILS} {str(error).splitlines()[0]}"
+            captured = _Captured.of(found, self._goal, self._card)
+            del found
+        return captured
+
+    def _judged(self, candidate: tuple[Mesh, bool], found: _Captured | str, links: Links) -> Layout | str:
+        if isinstance(found, str):
+            return found
+        self._spent += found.operations
+        if not found.miss:
+            return self._layout(*candidate, links, found)
+        self._too_low = found.peak_bytes / max(self._least(candidate), 1)
+        return f"{found.miss}, with a peak of {format_bytes(found.peak_bytes)}."
+
+    def _layout(self, mesh: Mesh, recomputes: bool, links: Links, found: _Captured) -> Layout:
+        step = self._subject.step(mesh)
         accumulation, times = (step.trainer or step.options).accumulation, []
-        for timeline in (found.timeline, *found.alternatives):  # a pipeline's stages are among them
-            if timeline is found.timeline or not timeline.recording.premise:
-                seconds, update, passes = split_seconds(timeline.recording, self._card)
-                passes = min(accumulation, 2) if mesh.pipeline > 1 else passes
-                exchanges = [op.collective for op in timeline.operations if op.collective]
-                exchanges += self._arithmetic(recomputes).unrecorded(mesh) * (1 if mesh.no_sync else passes)
-                turns = max(accumulation / passes, 1)
-                times.append(links.step_seconds(mesh, sum(seconds), update, exchanges, turns))
+        for (seconds, update, passes), recorded in found.ranks:
+            passes = min(accumulation, 2) if mesh.pipeline > 1 else passes
+            unrecorded = self._arithmetic(recomputes).unrecorded(mesh) * (1 if mesh.no_sync else passes)
+            turns = max(accumulation / passes, 1)
+            times.append(links.step_seconds(mesh, sum(seconds), update, [*recorded, *unrecorded], turns))
         samples = step.trainer.batch_size if step.trainer else batch_size(step.example_input) or 1
         return Layout(
             parallel=mesh,

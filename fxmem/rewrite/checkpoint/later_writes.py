@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.cuda import no_function_modes
 from fxmem._utils.bytecode import mentions
 from fxmem.errors import RewriteError
 from fxmem.rewrite.checkpoint.held_tensors import Input, Slot
@@ -173,5 +174,5 @@ def _address(tensor: torch.Tensor) -> int | None:
     """Return where a plain tensor's storage begins."""
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
         return None
-    with private.without_function_modes():
+    with no_function_modes():
         return tensor.untyped_storage().data_ptr()

@@ -13,7 +13,8 @@ from functools import partial
 import torch
 
 from fxmem._torch import autograd as private
-from fxmem._torch.rewrite import without_dispatch, without_function_modes
+from fxmem._torch.cuda import no_function_modes
+from fxmem._torch.rewrite import without_dispatch
 from fxmem.rewrite.state.uncounted import Checksums, unobserved
 
 _ACROSS, _DOWN = 8, 4  # values along the last dimension, and along the second
@@ -33,7 +34,7 @@ def sample(tensor: torch.Tensor) -> Values | None:
     """
     if type(tensor) is not torch.Tensor or not tensor.requires_grad or tensor.dtype not in _EPSILONS:
         return None
-    with without_function_modes(), without_dispatch():
+    with no_function_modes(), without_dispatch():
         is_dense = not tensor.is_nested and tensor.layout is torch.strided
         if not is_dense or not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
             return None

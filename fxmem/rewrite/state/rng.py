@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxmem._torch.rewrite import without_dispatch, without_function_modes
+from fxmem._torch.cuda import no_function_modes
+from fxmem._torch.rewrite import without_dispatch
 
 
 class Source(NamedTuple):
@@ -73,7 +74,7 @@ class Draws:
 
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, torch.Tensor):
-        with without_function_modes(), without_dispatch():  # bookkeeping, which is no part of the step
+        with no_function_modes(), without_dispatch():  # bookkeeping, which is no part of the step
             return torch.equal(first, second)
     if isinstance(first, dict):
         return all(_same(value, second[key]) for key, value in first.items())

@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fxmem._torch import rewrite as private
+from fxmem._torch.cuda import no_function_modes
 from fxmem.rewrite.state.effects import draws_in_cudnn
 
 # The methods that hand out a tensor's memory, and all names by which code gets at that.
@@ -28,7 +29,7 @@ updated_in_backward: set[int] = set()
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Hide bookkeeping from modes and from autograd."""
-    with private.without_function_modes(), private.without_dispatch(), torch.no_grad():
+    with no_function_modes(), private.without_dispatch(), torch.no_grad():
         yield
 
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from benchmarks.workloads import llama_model
 from fxmem.capture import record
-from fxmem.capture.repeats import optimizer_state, passes
+from fxmem.capture.cuda import optimizer_state
+from fxmem.capture.repeats import passes
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite.graph_module import apply
 from fxmem.step import Step
