@@ -91,6 +91,7 @@ def requests_in(
     step: Schedule, card: Card | None, *, worst: bool, warmup: Sequence[Operation] | None = None
 ) -> Requests:
     """Return the requests of a steady step, or of a `warmup` before it. All its histories share them."""
+    worst = worst and any(op.scratch.unknown for op in (step.operations if warmup is None else warmup))
     key = card and card.capability, worst, warmup if warmup is None else tuple(warmup)
     if key not in step.requests:
         operations, placeholders = (step.operations, step.placeholders) if warmup is None else (warmup, None)

@@ -112,7 +112,7 @@ class Timeline:
         at_peak = self._demands[self._worst_at.index(self.replayed_bound_bytes)].bound(
             self.replayed_bound_bytes
         )
-        pairs = zip(self._demands, self._worst_at, strict=True)
+        pairs = dict.fromkeys(zip(self._demands, self._worst_at, strict=True))
         near = ((demand.bound(level), demand) for demand, level in pairs if demand.most_bytes >= at_peak)
         return max(near, key=lambda pair: pair[0])
 

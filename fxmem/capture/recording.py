@@ -159,7 +159,7 @@ def _record_with(step: Step, guesser: Guesser, install: Install) -> Captures:
         loop.build_optimizer()
         run.turn = install(recorder, compiler)
         if run.turn is not contextlib.nullcontext:
-            Passes(run)
+            Passes.install(run)
         recorder.autograd_info = AutogradInfo(recorder.call_stack) if step.options.step else None
         # The first step creates the optimizer's state and leaves its output behind for the second.
         driver.step()

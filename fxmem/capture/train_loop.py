@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class Loop:
         self.sandbox = sandbox
         self.output: Any = None
         self.loss: Any = None
-        self.passes = self._passes  # forward and backward, of every micro-batch of a step
+        self.next_passes: Callable[[], None] | None = None  # the next step calls it in place of `passes`
         self._rank: Rank | None = None
 
         _, example_input, target, self._loss_function, self._step_function, *_ = sandbox.protect(
@@ -153,14 +153,16 @@ class Loop:
             elif not options.training:
                 self._pass()
             else:
-                self.passes()
+                passes, self.next_passes = self.next_passes or self.passes, None
+                passes()
                 if self.optimizer is not None:
                     self.optimizer.step()
                 (self.model if self.optimizer is None else self.optimizer).zero_grad()
         if self._rank is not None:
             self._rank.end_step()
 
-    def _passes(self) -> None:
+    def passes(self) -> None:
+        """Run forward and backward for each micro-batch."""
         for around in self._micro_batches():
             with around:
                 self._pass()

@@ -173,7 +173,7 @@ def _listen(
             attributes = vars(step.model.get_submodule(path))
             attributes[dispatch.CALL_OVERRIDE] = listener.around(path, attributes[dispatch.CALL_OVERRIDE])
         is_early = listener.may_start_early and run.turn is not contextlib.nullcontext
-        with listener.listening(run) if is_early and Passes(run).is_installed else contextlib.nullcontext():
+        with listener.listening(run) if is_early and Passes.install(run) else contextlib.nullcontext():
             driver.step()
         recorder.start_step(build_graph=True)
         assert recorder.builder is not None

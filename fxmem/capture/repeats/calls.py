@@ -67,6 +67,7 @@ class Group:
     backward: Backward | None = None
     run: list[Call] = field(default_factory=list)
     copied: list[Call] = field(default_factory=list)
+    has_copies: bool = False  # the two lists are emptied when the turn ends
     is_open: bool = True  # its first call still holds the arguments that all share
 
 

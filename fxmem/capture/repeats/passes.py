@@ -38,12 +38,18 @@ class Passes:
     """Takes the place of the built-in loop's passes in its first two steps."""
 
     def __init__(self, run: CaptureContext) -> None:
-        self._recorder, self._loop, self._run = run.recorder, run.loop, run.loop.passes
-        options = run.loop.options
+        self._recorder, self._loop = run.recorder, run.loop
+
+    @classmethod
+    def install(cls, run: CaptureContext) -> bool:
+        """Say whether the step is of a kind that may be copied. A model that reaches its optimizer is not."""
+        loop, options = run.loop, run.loop.options
         is_built_in = options.step is None and options.parallel is None and options.training
-        self.is_installed = is_built_in and isinstance(run.loop.optimizer, torch.optim.Optimizer)
-        if self.is_installed:
-            run.loop.passes = self._first
+        held = {type(item) for _, item in loop.sandbox.reachable.places}
+        is_apart = not any(issubclass(kind, torch.optim.Optimizer) for kind in held)
+        if is_built_in and is_apart and isinstance(loop.optimizer, torch.optim.Optimizer):
+            loop.next_passes = cls(run)._first
+        return loop.next_passes is not None
 
     def _state(self) -> Any:
         """Return all that the passes can depend on, beside values. It holds no tensor."""
@@ -75,33 +81,15 @@ class Passes:
 
     def _first(self) -> None:
         recorder, loop, tracker = self._recorder, self._loop, self._recorder.tracker
-        loop.passes = self._run
         try:
             self._before = self._state()
         except Incomparable:
-            self._run()
+            loop.passes()
             return
         tracker.settle()
         residents, first, asked = set(tracker.alive), len(tracker.operations), recorder.guesser.asked
         values = self._values()
-        self._builder = recorder.builder = GraphBuilder(tracker.alive, recorder.handle_of)
-        # Their releases show where the loop lets go of the step before's output and loss.
-        self._probes = {
-            Storage(0, Category.INPUTS, _NOTHING, Site(), name): name for name in ("output", "loss")
-        }
-        for probe, name in self._probes.items():
-            setattr(loop, name, recorder.allocate(probe, HOST, None))
-        try:
-            self._run()
-        finally:
-            recorder.builder = None
-            tracker.settle()
-            self._operations = tracker.operations[first:]
-            self._ends: dict[Operation, list[str]] = {}
-            for op in self._operations:
-                if not self._probes.keys().isdisjoint(op.releases):
-                    self._ends[op] = [name for probe, name in self._probes.items() if probe in op.releases]
-                    op.releases = tuple([each for each in op.releases if each not in self._probes])
+        self._take_down(first)
         with no_function_modes():
             trained = [p for group in loop.optimizer.param_groups for p in group["params"]]
             gradients: list[Any] = [(p, p.grad) for p in trained if p.grad is not None]
@@ -114,11 +102,28 @@ class Passes:
         self._made = [storage for storage in tracker.alive if storage not in residents]
         self._read, self._phase = values * (recorder.guesser.asked != asked), recorder.call_stack.outside
         if residents <= tracker.alive.keys() and not tracker.operations[first - 1].empties_cache:
-            loop.passes = self._second
+            loop.next_passes = self._second
+
+    def _take_down(self, first: int) -> None:
+        """Run the passes. Two probes show where the loop lets go of its last output and its last loss."""
+        recorder, tracker = self._recorder, self._recorder.tracker
+        self._builder = recorder.builder = GraphBuilder(tracker.alive, recorder.handle_of)
+        probes = [Storage(0, Category.INPUTS, _NOTHING, Site(), name) for name in ("output", "loss")]
+        for probe in probes:
+            setattr(self._loop, probe.name, recorder.allocate(probe, HOST, None))
+        try:
+            self._loop.passes()
+        finally:
+            recorder.builder = None
+            tracker.settle()
+            self._operations, is_apart = tracker.operations[first:], set(probes).isdisjoint
+            self._ends: dict[Operation, list[str]] = {}
+            for op in [op for op in self._operations if not is_apart(op.releases)]:
+                self._ends[op] = [probe.name for probe in probes if probe in op.releases]
+                op.releases = tuple([each for each in op.releases if each not in probes])
 
     def _second(self) -> None:
         loop, tracker = self._loop, self._recorder.tracker
-        loop.passes = self._run
         last = self._operations[-1]
         gradients = {storage for _, storage, *_ in self._gradients}
         left = [storage for storage in self._made if storage not in gradients]
@@ -131,7 +136,7 @@ class Passes:
         if is_same and all(each.category in _PASSING and each in tracker.alive for each in left):
             self._write({storage: replace(storage) for storage in left})
         else:
-            self._run()
+            loop.passes()
 
     def _write(self, twins: dict[Storage, Storage]) -> None:
         recorder, loop, tracker = self._recorder, self._loop, self._recorder.tracker

@@ -226,6 +226,8 @@ class Repeats:
                 raise Unlike("the step fails") from error
             raise
         finally:
+            for group in self._groups:  # in a cycle, the weights' hooks would outlast a collection
+                group.run, group.copied = [], []
             self._books, self._groups, self._last_output = None, [], None
 
     def _compiles_across_blocks(self) -> bool:
@@ -308,7 +310,7 @@ class Repeats:
         for storage in call.weights:
             if self._owners.setdefault(storage, block) is not block:
                 raise Unlike("blocks share a weight")
-        self.has_intervened = True
+        self.has_intervened = group.has_copies = True
         group.copied.append(call)
         for notes, learnt in zip(like.notes, group.learns, strict=True):
             notes.update(learnt)

@@ -33,9 +33,9 @@ class AlikeBlocks(Repeats):
     def check(self, hazards: Hazards) -> None:
         """Raise unless the verdicts on each group's first call hold for its copies."""
         for group, calls in self._calls.items():
-            if group.copied and len({event.has_a_spoiler() for event, _ in calls}) > 1:
+            if group.has_copies and len({event.has_a_spoiler() for event, _ in calls}) > 1:
                 raise Unlike("only some blocks have an effect")
-            if group.copied and not all(hazards.spares(*call) for call in calls):
+            if group.has_copies and not all(hazards.spares(*call) for call in calls):
                 raise Unlike("a block's tensor is written later, or is part of the logits")
 
     def _may_follow(self, block: nn.Module) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import gc
 import itertools
 import random
 
@@ -13,6 +14,7 @@ from torch import nn
 from benchmarks.workloads import llama_model
 from fxmem.capture import record
 from fxmem.capture.cuda import optimizer_state
+from fxmem.capture.recorder.dispatch_mode import Recorder
 from fxmem.capture.repeats import passes
 from fxmem.recipes import Recipe, Region
 from fxmem.rewrite.graph_module import apply
@@ -169,6 +171,23 @@ STATEFUL = {
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_first_step_that_changes_something_is_not_copied(name):
     assert not runs_once(STATEFUL[name], optimizer="sgd")
+
+
+def test_a_model_that_reads_its_optimizer():
+    model = Around(lambda model, loss: larger(loss) if model.optimizer.state else loss)
+    model.optimizer = torch.optim.Adam(model.parameters())
+    assert not runs_once(lambda: model, optimizer=model.optimizer)
+
+
+@pytest.mark.parametrize("name", [None, "kept tensor"])
+def test_nothing_of_the_capture_stays_alive(name):
+    def recorders():
+        gc.collect()
+        return sum(type(each) is Recorder for each in gc.get_objects())
+
+    before = recorders()
+    record(Step.parse(STATEFUL.get(name, Model)(), X, {"device": "cuda"}))
+    assert recorders() <= before
 
 
 def test_gradients_that_no_optimizer_clears_are_summed():
