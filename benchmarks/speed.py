@@ -1,6 +1,6 @@
 """How long fxmem's answers take on Llama 3 shapes, beside PyTorch's MemTracker and an earlier fxmem.
 
-    python -m benchmarks.speed [--no-baseline] [--beside CHECKOUT]
+    python -m benchmarks.speed [--no-baseline] [--beside CHECKOUT] [--rounds N]
 
 CHECKOUT is a folder with commit 459f16b, as `git worktree add CHECKOUT 459f16b` makes it.
 Each row runs in a process of its own, so that its first call and its memory are those of a fresh script.
@@ -10,7 +10,10 @@ Times are CPU seconds and leave out imports and building the model. Exits with 1
 import argparse
 import functools
 import gc
+import itertools
 import multiprocessing
+import operator
+import os
 import platform
 import resource
 import statistics
@@ -29,6 +32,7 @@ from benchmarks.workloads import MIB, llama3_shape
 
 DEVICES = ("cuda", "cpu")
 REPEATS = 3
+EARLIER = ", earlier fxmem"
 SIZES = ("8B", "405B")
 LEAST_SPEEDUP, LEAST_GAIN, MOST_MEMORY, MOST_GROWTH = 100, 3, 300 * MIB, 2
 QUESTIONS = {  # each with its least gain over the earlier fxmem
@@ -138,44 +142,55 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--no-baseline", action="store_true", help="skip MemTracker, which takes minutes")
     parser.add_argument("--beside", type=Path, metavar="CHECKOUT", help="time the fxmem in this folder too")
+    parser.add_argument("--rounds", type=int, default=3, help="of all rows in turn; the fastest run counts")
     options = parser.parse_args()
     if options.beside and not (options.beside / "fxmem").is_dir():
         parser.error(f"{options.beside} holds no fxmem.")
-    rows, checks = [], []
+    os.environ["FXMEM_PROCESSES"] = "1"  # the clock would miss what workers spend
+    jobs = {}
+    for device in DEVICES:
+        jobs |= {(f"analyze, {size}", device): (analyze_llama, size, device) for size in SIZES}
+        jobs["analyze, one small layer", device] = analyze_linear, device
+    jobs |= {(f"{question}, 8B", "cuda"): (answer, question) for question in QUESTIONS}
+    rows, checks = {}, []
 
-    def row(name, device, function, *args, checkout=None):
-        figures = in_own_process(function, *args, checkout=checkout)
-        rows.append([name + ", earlier fxmem" * bool(checkout), device, *figures])
-        print(*rows[-1][:3], file=sys.stderr)
-        return figures
+    def run(name, device, function, *args, checkout=None):
+        figures, key = in_own_process(function, *args, checkout=checkout), (name, device)
+        rows[key] = min(rows.get(key, figures), figures, key=operator.itemgetter(0))
+        print(name, device, figures[0], file=sys.stderr)
 
     def faster(name, before, now, least):
         checks.append([f"{name} (at least {least})", before / now, before / now >= least])
 
-    baseline = None if options.no_baseline else row("MemTracker, 8B", "cpu", track_llama, "8B")
+    if not options.no_baseline:
+        run("MemTracker, 8B", "cpu", track_llama, "8B")
+    for _, ((name, device), job) in itertools.product(range(options.rounds), jobs.items()):
+        run(name, device, *job)
+        if options.beside and name.endswith("8B"):
+            run(name + EARLIER, device, *job, checkout=options.beside)
+
     for device in DEVICES:
-        small, large = (row(f"analyze, {size}", device, analyze_llama, size, device) for size in SIZES)
-        row("analyze, one small layer", device, analyze_linear, device)
+        small, large = (rows[f"analyze, {size}", device] for size in SIZES)
         checks.append([f"{device}: MiB added by the 8B", small[2] / MIB, small[2] < MOST_MEMORY])
         for index, call in enumerate(("first", "repeated")):
             growth = large[index] / small[index]
             checks.append([f"{device}, {call} call: 405B over 8B", growth, growth <= MOST_GROWTH])
-            if baseline:
+            if baseline := rows.get(("MemTracker, 8B", "cpu")):
                 faster(f"{device}, {call} call: MemTracker over it", baseline[0], small[index], LEAST_SPEEDUP)
-        if options.beside:
-            earlier = row("analyze, 8B", device, analyze_llama, "8B", device, checkout=options.beside)
-            faster(f"{device}, analyze: earlier over now", earlier[0], small[0], LEAST_GAIN)
-    for question, (_, least) in QUESTIONS.items():
-        now = row(f"{question}, 8B", "cuda", answer, question)
-        if options.beside:
-            earlier = row(f"{question}, 8B", "cuda", answer, question, checkout=options.beside)
-            faster(f"{question}: earlier over now", earlier[0], now[0], least)
+    for (name, device), now in rows.items():
+        if earlier := rows.get((name + EARLIER, device)):
+            least = QUESTIONS.get(name.partition(",")[0], (None, LEAST_GAIN))[1]
+            faster(f"{device}, {name}: earlier over now", earlier[0], now[0], least)
     starts = command_seconds("-c", "import torch"), command_seconds("-m", "fxmem", "--help")
     faster("`import torch`, {:.2f} s, over `fxmem --help`, {:.2f} s".format(*starts), *starts, 10)
 
     print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}\n")
     headers = ["", "Target", "First call (s)", "Repeated (s)", "Added memory (MiB)"]
-    print(tabulate([[*row[:-1], row[-1] // MIB] for row in rows], headers, "github", floatfmt=".2f"))
+    print(
+        tabulate(
+            [[*key, *row[:2], row[2] // MIB] for key, row in rows.items()], headers, "github", floatfmt=".2f"
+        )
+    )
     print()
     verdicts = [[name, figure, "yes" if met else "NO"] for name, figure, met in checks]
     print(tabulate(verdicts, ["Target", "Measured", "Met"], "github", floatfmt=".1f"))

@@ -6,6 +6,7 @@ to zero.json, which `accuracy` and the tests compare with the model of it.
 
 import bisect
 import contextlib
+import dataclasses
 import datetime
 import gc
 import itertools
@@ -16,6 +17,7 @@ import sys
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 import fxmem
 from benchmarks.tables import run_tables
 from benchmarks.workloads import MIB, Case, build, language_model, llama_model
+from fxmem.devices.cpu.machine import Machine
 
 MEASURED = Path(__file__).with_suffix(".json")
 RANKS, LIMIT = 2, 0.03
@@ -133,7 +136,10 @@ def predicted_peaks(case):
     """Return the peak of forward and backward, and that of the optimizer's step."""
     made, parallel = build(MODELS[case[0]]), fxmem.ZeRO(RANKS, config=config_of(case))
     step = {**made.step, "optimizer": fused_adam, "device": "cpu", "parallel": parallel}
-    peaks = fxmem.analyze(made.model, made.inputs, **step).to_dict()["phase_peaks"]
+    facts = json.loads(MEASURED.read_text())["machine"]  # its kernels' scratch is in the true peaks
+    machine = Machine(**facts | {"onednn": frozenset(getattr(torch, name) for name in facts["onednn"])})
+    with mock.patch.object(Machine, "current", lambda: machine):
+        peaks = fxmem.analyze(made.model, made.inputs, **step).to_dict()["phase_peaks"]
     update = peaks.pop("optimizer")
     return max(peaks.values()), update
 
@@ -221,7 +227,10 @@ def measure():
     found = on_gloo_ranks(RANKS, _true_peaks, CASES)
     versions = {name: metadata.version(name) for name in ("deepspeed", "torch", "transformers", "peft")}
     rows = ",\n".join(f"  {json.dumps(name)}: {[each[name] for each in found]}" for name in found[0])
-    MEASURED.write_text(f'{{\n "versions": {json.dumps(versions)},\n "peaks": {{\n{rows}\n }}\n}}\n')
+    facts = dataclasses.asdict(Machine.current()) | {"threads": 1}
+    facts["onednn"] = sorted(str(dtype).removeprefix("torch.") for dtype in facts["onednn"])
+    about = f' "versions": {json.dumps(versions)},\n "machine": {json.dumps(facts)}'
+    MEASURED.write_text(f'{{\n{about},\n "peaks": {{\n{rows}\n }}\n}}\n')
     return []
 
 
