@@ -27,6 +27,7 @@ def analysis(*arguments, **keywords):
 
 
 def main():
+    timed(analysis, 1)  # after a first backward on a mesh, autograd refuses forks
     timed(analysis, 1, parallel=fxmem.Mesh(shard=2, tensor=2))  # imports
     alone = timed(analysis, 80)[1]
     print(f"One analysis on one GPU: {alone:.1f} s", flush=True)

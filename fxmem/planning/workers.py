@@ -87,7 +87,7 @@ class Workers(Generic[_K, _T]):
             done = self._busy.pop(worker)
             self._results[done] = []
             with contextlib.suppress(EOFError, OSError):
-                self._results[done] = [worker.recv()]
+                self._results[done] = worker.recv()
                 self._idle.append(worker)
             self.start(keys)
         return found[0] if (found := self._results.get(key)) else self._function(key)
@@ -103,7 +103,7 @@ class Workers(Generic[_K, _T]):
 
 
 def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Connection]) -> NoReturn:
-    """Any error ends the worker. The parent then meets it too, with its traceback."""
+    """No error is sent back. The parent tries for itself, since the fork may be the cause."""
     try:
         gc.freeze()  # the parent's garbage may delete files
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -112,8 +112,16 @@ def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Conn
         logging.disable()  # a handler may open its file late
         _write_nowhere(but=parent.fileno())
         torch.set_num_threads(1)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):  # it raises if the parent's autograd has threads
+            torch.ones((), device="cpu", requires_grad=True).backward()
         while True:
-            parent.send(function(parent.recv()))
+            key, found = parent.recv(), []
+            with contextlib.suppress(Exception):
+                found.append(function(key))
+            parent.send(found)
     finally:
         os._exit(0)
 

@@ -76,6 +76,25 @@ def test_layouts_and_advice_are_the_same_in_one_process_and_in_several():
     run(program)
 
 
+def test_a_fork_that_autograd_refuses_leaves_the_work_to_the_parent():
+    program = """
+        import contextlib, os, torch
+        from torch._subclasses import FakeTensorMode
+        from fxmem.planning.workers import Workers
+
+        def works(_):
+            with contextlib.suppress(RuntimeError):
+                return torch.ones((), requires_grad=True).backward() is None
+
+        with FakeTensorMode():  # it gives autograd a device, and so a thread
+            pass
+        assert works(0)
+        with contextlib.closing(Workers(works, 2)) as pool:
+            assert pool.result(0, [1]) and pool.result(1)
+    """
+    run(program)
+
+
 def test_a_step_that_reaches_an_open_file_stays_in_one_process(monkeypatch):
     monkeypatch.setattr(workers.threading, "active_count", lambda: 1)
     monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8))

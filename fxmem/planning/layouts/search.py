@@ -218,10 +218,7 @@ class _Search:
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
             if candidate not in self._tried:
                 ahead = [] if in_doubt else [each for each in likely if each not in self._tried]
-                captured = self.workers.result(
-                    self._key(candidate), map(self._key, ahead[: wanted - len(found)])
-                )
-                self._tried[candidate] = self._judged(candidate, captured, links)
+                self._tried[candidate] = self._judged(candidate, ahead[: wanted - len(found)], links)
             if isinstance(layout := self._tried[candidate], Layout):
                 found.append(layout)
                 continue
@@ -244,21 +241,22 @@ class _Search:
         mesh, recomputes = candidate
         return mesh.world_size, self._meshes_of(mesh.world_size).index(mesh), recomputes
 
-    def _capture(self, key: tuple[int, int, bool]) -> _Captured | str:
+    def _capture(self, key: tuple[int, int, bool]) -> _Captured:
         """It may run in a worker, so it changes nothing."""
         mesh, recomputes = self._meshes_of(key[0])[key[1]], key[2]
         with collecting_after():
-            try:
-                found = self._whole_run(self._subject.step(mesh), recomputes)
-            except (CaptureError, InputError) as error:
-                return f"{_FAILS} {str(error).splitlines()[0]}"
+            found = self._whole_run(self._subject.step(mesh), recomputes)
             captured = _Captured.of(found, self._goal, self._card)
             del found
         return captured
 
-    def _judged(self, candidate: tuple[Mesh, bool], found: _Captured | str, links: Links) -> Layout | str:
-        if isinstance(found, str):
-            return found
+    def _judged(
+        self, candidate: tuple[Mesh, bool], ahead: list[tuple[Mesh, bool]], links: Links
+    ) -> Layout | str:
+        try:
+            found = self.workers.result(self._key(candidate), map(self._key, ahead))
+        except (CaptureError, InputError) as error:
+            return f"{_FAILS} {str(error).splitlines()[0]}"
         self._spent += found.operations
         if not found.miss:
             return self._layout(*candidate, links, found)
