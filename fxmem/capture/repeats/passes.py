@@ -9,6 +9,7 @@ from __future__ import annotations
 import gc
 import itertools
 import operator
+import types
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,7 @@ from fxmem.capture.repeats.likeness import (
     hides_state,
     modes_and_switches,
 )
-from fxmem.capture.sandbox.reachable import CONTAINERS, addresses_in
+from fxmem.capture.sandbox.reachable import CONTAINERS, Reachable, addresses_in
 from fxmem.capture.tensors.standin import HOST, StandIn, laid_out
 from fxmem.graph import Category, Operation, Site, Storage
 
@@ -45,9 +46,8 @@ class Passes:
         """Say whether the step is of a kind that may be copied. A model that reaches its optimizer is not."""
         loop, options = run.loop, run.loop.options
         is_built_in = options.step is None and options.parallel is None and options.training
-        held = {type(item) for _, item in loop.sandbox.reachable.places}
-        is_apart = not any(issubclass(kind, torch.optim.Optimizer) for kind in held)
-        if is_built_in and is_apart and isinstance(loop.optimizer, torch.optim.Optimizer):
+        has_optimizer = isinstance(loop.optimizer, torch.optim.Optimizer)
+        if is_built_in and has_optimizer and not _holds_an_optimizer(loop.sandbox.reachable):
             loop.next_passes = cls(run)._first
         return loop.next_passes is not None
 
@@ -181,6 +181,14 @@ def _among(objects: list[Any], kinds: set[type], classes: Any) -> list[Any]:
     return [each for each in objects if type(each) in wanted]
 
 
+def _holds_an_optimizer(reachable: Reachable) -> bool:
+    """Look at what is held now, since the function that made the optimizer may have kept it."""
+    objects = reachable.objects
+    holders = _among(objects, {*map(type, objects)}, (*CONTAINERS, tuple, types.MethodType))
+    held = *gc.get_referents(*holders), *(variable.get() for variable in reachable.variables)
+    return any(issubclass(kind, torch.optim.Optimizer) for kind in {*map(type, held)})
+
+
 def _parts_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
     return vars(optimizer), optimizer.state, *optimizer.state.values(), *optimizer.param_groups
 
@@ -188,12 +196,14 @@ def _parts_of(optimizer: torch.optim.Optimizer) -> Iterable[Any]:
 def _facts(tensor: StandIn) -> tuple[Any, ...]:
     handle = tensor._fxmem
     storage = handle.allocation.storage
-    attributes = [object.__hash__(item) for item in vars(tensor).values() if item is not handle]
+    attributes = [item for item in vars(tensor).values() if item is not handle]
+    containers = [item for item in attributes if issubclass(type(item), CONTAINERS)]
     return (
         storage,
         storage.counted,
         handle.layout.exact,
         tensor.requires_grad,
         dispatch.count_gradient_hooks(tensor),
-        attributes,
+        [*map(object.__hash__, attributes)],
+        containers and addresses_in(containers),
     )

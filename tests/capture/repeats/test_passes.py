@@ -173,6 +173,34 @@ def test_a_first_step_that_changes_something_is_not_copied(name):
     assert not runs_once(STATEFUL[name], optimizer="sgd")
 
 
+def test_a_list_on_a_weight():
+    def make():
+        model = Around(lambda m, loss: larger(loss) if (log := m.head.weight.log) else log.append(1) or loss)
+        model.head.weight.log = []
+        return model
+
+    assert not runs_once(make)
+
+
+def test_a_loss_that_is_bound_to_the_optimizer():
+    def penalized(optimizer, loss):
+        return loss + sum((state["exp_avg_sq"] * p**2).sum() for p, state in optimizer.state.items())
+
+    model = Model(depth=6)
+    optimizer = torch.optim.Adam(model.parameters())
+    assert not runs_once(lambda: model, optimizer=optimizer, loss=functools.partial(penalized, optimizer))
+
+
+def test_a_model_that_makes_and_keeps_its_optimizer():
+    class Configured(Around):
+        def configure(self, parameters):
+            self.optimizer = torch.optim.Adam(parameters)
+            return self.optimizer
+
+    model = Configured(lambda model, loss: larger(loss) if model.optimizer.state else loss)
+    assert not runs_once(lambda: model, optimizer=model.configure)
+
+
 def test_a_model_that_reads_its_optimizer():
     model = Around(lambda model, loss: larger(loss) if model.optimizer.state else loss)
     model.optimizer = torch.optim.Adam(model.parameters())
