@@ -43,8 +43,14 @@ class Job:
             raise InputError("This build of torch has no torch.distributed, which this parallel= needs.")
         self.recorder, self._points = recorder, private.patch_points()
         self._world, self._meshes = _world(size, rank)
-        self._names: dict[str, str] = {}  # of the mesh's dimensions, by group
         recorder.exits.enter_context(self._world.entered())
+        # The mesh's dimensions, by group. DTensor's caches may hand back an equal part of an earlier mesh.
+        self._names: dict[str, str] = {
+            mesh.get_group(name).group_name: name
+            for sizes, mesh in self._meshes.items()
+            for name, count in sizes
+            if 1 < count < size
+        }
         recorder.distributed = _on_dtensors
         recorder.opened |= {"c10d": self._collective, "_c10d_functional": dispatch.run_cpu_kernel}
         for point in ("submesh", "propagate", "global_shape"):  # their tensors are no part of the step

@@ -298,3 +298,13 @@ def test_an_impossible_layout_gets_one_line(mesh, text):
 def test_a_mesh_refuses_what_no_model_could_use(options, text):
     with pytest.raises(InputError, match=text):
         dataclasses.replace(Mesh(), **options)
+
+
+def test_an_exchange_is_named_alike_after_a_capture_of_another_mesh():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, **sizes))
+    batch = {"input_ids": TOKENS, "labels": TOKENS}
+    for other in ("shard", "pipeline"):
+        report = fxmem.analyze(model, batch, parallel=Mesh(tensor=2, **{other: 2}))
+        assert {each.group for each in collectives(report)} == {"tensor", other}
