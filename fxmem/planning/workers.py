@@ -33,7 +33,7 @@ def cores_for(step: Step) -> int:
     if not asked.isdecimal():
         raise InputError(f"FXMEM_PROCESSES={asked!r} must be a whole number.")
     # A fork loses the other threads and the process group. Beside a GPU, CUDA and autograd refuse it.
-    is_forkable = sys.platform == "linux" and threading.active_count() == 1
+    is_forkable = sys.platform == "linux" and threading.active_count() == 1 + len(_bar_classes())
     if not is_forkable or torch.accelerator.is_available() or step.trainer is not None:
         return 1
     if torch.distributed.is_available() and torch.distributed.is_initialized():
@@ -45,6 +45,11 @@ def cores_for(step: Step) -> int:
     # Among these are open files, whose position a fork shares.
     kinds = {kind for kind in map(type, Reachable(roots).objects) if not kind.__module__.startswith("fxmem.")}
     return 1 if any(map(hides_state, kinds)) else max(min(int(asked), len(os.sched_getaffinity(0))), 1)
+
+
+def _bar_classes() -> list[Any]:
+    """Every tqdm bar leaves its class a thread, which works only while it holds that class's lock."""
+    return [vars(thread)["tqdm_cls"] for thread in threading.enumerate() if "tqdm_cls" in vars(thread)]
 
 
 class Workers(Generic[_K, _T]):
@@ -59,7 +64,11 @@ class Workers(Generic[_K, _T]):
 
     def _fork(self) -> None:
         count, self._count = self._count, 0
-        with contextlib.suppress(OSError), warnings.catch_warnings():
+        with contextlib.suppress(OSError), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+            for kind in _bar_classes():
+                stack.enter_context(kind.get_lock())
+            blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
             warnings.simplefilter("ignore", DeprecationWarning)  # Python counts OpenMP's idle threads
             for _ in range(count):
                 ours, theirs = Pipe()
@@ -106,7 +115,11 @@ def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Conn
     """No error is sent back. The parent tries for itself, since the fork may be the cause."""
     try:
         gc.freeze()  # the parent's garbage may delete files
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)):  # the user's may save a checkpoint
+                signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         for other in others:
             other.close()
         logging.disable()  # a handler may open its file late

@@ -17,25 +17,26 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are for
 
 def run(program, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
 def test_workers_deliver_or_leave_the_work_to_the_parent_and_write_nothing(tmp_path):
     program = """
-        import contextlib, os, sys, time
+        import contextlib, os, signal, sys, time
         from fxmem.planning.workers import Workers
 
         log, parent = open(sys.argv[1], "w"), os.getpid()
         log.write("once")
         print("once")
+        signal.signal(signal.SIGTERM, lambda *_: os.mkdir(sys.argv[1] + "2"))
 
         def work(key):
             if os.getpid() != parent:
                 log.flush(), sys.stdout.flush()
                 if key == "dies":
-                    os.kill(os.getpid(), 9)
+                    signal.raise_signal(signal.SIGTERM)
                 time.sleep(600 * (key == "unwanted"))
             return 1 / 0 if key == "raises" else os.getpid() != parent
 
@@ -49,7 +50,7 @@ def test_workers_deliver_or_leave_the_work_to_the_parent_and_write_nothing(tmp_p
         log.close()
     """
     assert run(program, tmp_path / "log") == "once\n"
-    assert (tmp_path / "log").read_text() == "once"
+    assert (tmp_path / "log").read_text() == "once" and len([*tmp_path.iterdir()]) == 1
 
 
 def test_layouts_and_advice_are_the_same_in_one_process_and_in_several():
@@ -95,8 +96,27 @@ def test_a_fork_that_autograd_refuses_leaves_the_work_to_the_parent():
     run(program)
 
 
+def test_a_progress_bar_does_not_keep_the_work_in_one_process():
+    pytest.importorskip("tqdm")
+    program = """
+        import contextlib, os, threading, torch, tqdm
+        from fxmem.planning.workers import Workers, cores_for
+        from fxmem.step import Step
+
+        os.sched_getaffinity, os.environ["FXMEM_PROCESSES"] = lambda _: {0, 1}, "2"
+        model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in tqdm.trange(50)))
+        assert threading.active_count() == 2
+        assert cores_for(Step.parse(model, None, {})) == 2 - torch.accelerator.is_available()
+        with contextlib.closing(Workers(lambda _: sum(tqdm.trange(3)) and os.getpid(), 1)) as pool:
+            assert pool.result(0) != os.getpid() or torch.accelerator.is_available()
+        assert sum(tqdm.trange(3)) == 3
+    """
+    run(program)
+
+
 def test_a_step_that_reaches_an_open_file_stays_in_one_process(monkeypatch):
-    monkeypatch.setattr(workers.threading, "active_count", lambda: 1)
+    monkeypatch.setattr(workers.threading, "active_count", lambda: 1 + len(workers._bar_classes()))
+    monkeypatch.setattr(workers.torch.distributed, "is_initialized", lambda: False, raising=False)
     monkeypatch.setattr(workers.os, "sched_getaffinity", lambda _: range(8))
     monkeypatch.setattr(workers.torch.accelerator, "is_available", lambda: False)
     monkeypatch.setenv("FXMEM_PROCESSES", " 3 ")

@@ -71,6 +71,8 @@ class Passes:
             tensors = [_facts(each) for each in sandbox.replacements if type(each) is StandIn]
         # The sandbox holds what was there at first, so nothing else gets one of these addresses.
         addresses = addresses_in([*containers, *classes, keys, variables])
+        if any(object.__hash__(each.state) in addresses for each in sandbox.optimizers):
+            raise Incomparable
         unrepeated = len(recorder.tracker.loading.allocates), recorder.first_uses, recorder.tracker.readings
         return addresses, tensors, notes, unrepeated, generators(), modes_and_switches()
 

@@ -168,8 +168,10 @@ class Variant:
 
     @cached_property
     def prediction(self) -> Prediction:
-        # Liger warns as it loads its kernels, and transformers as checkpointing turns its cache off.
+        # Liger warns as it loads its kernels, transformers as checkpointing turns its cache off, and Dynamo
+        # at its limit of recompilations.
         is_loud = self.script is not None and (self.script.liger or self.script.recomputes)
+        is_loud |= self.step.options.compile != self.facts.step.options.compile
         with self.patches.applied(), unheard() if is_loud else contextlib.nullcontext():
             step = self.cached or self.step
             return predict(step) if self.recipe is None else prove(step, self.recipe)

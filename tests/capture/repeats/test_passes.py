@@ -218,6 +218,13 @@ def test_nothing_of_the_capture_stays_alive(name):
     assert recorders() <= before
 
 
+def test_a_model_that_holds_only_the_state_of_its_optimizer():
+    model = Around(lambda model, loss: larger(loss) if model.moments else loss)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.moments = optimizer.state
+    assert not runs_once(lambda: model, optimizer=optimizer)
+
+
 def test_gradients_that_no_optimizer_clears_are_summed():
     assert not runs_once(Model, optimizer=lambda parameters: torch.optim.SGD(parameters[2:]))
 
