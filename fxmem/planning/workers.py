@@ -125,10 +125,8 @@ def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Conn
         logging.disable()  # a handler may open its file late
         _write_nowhere(but=parent.fileno())
         torch.set_num_threads(1)
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):  # it raises if the parent's autograd has threads
+        # This raises if the parent's autograd has threads.
+        with torch.inference_mode(False), torch.enable_grad():
             torch.ones((), device="cpu", requires_grad=True).backward()
         while True:
             key, found = parent.recv(), []
