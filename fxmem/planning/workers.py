@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -10,7 +11,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, Generic, NoReturn, TypeVar
 
@@ -53,65 +54,62 @@ def _bar_classes() -> list[Any]:
 
 
 class Workers(Generic[_K, _T]):
-    """Calls `function` in `count` copies of this process, made at first use. Keys and results are pickled."""
+    """Calls `function` on `cores` cores, here and in forks of this process. Its results are pickled."""
 
-    def __init__(self, function: Callable[[_K], _T], count: int) -> None:
-        self._function, self._count = function, count
-        self._processes: dict[Connection, int] = {}
-        self._idle: list[Connection] = []
-        self._busy: dict[Connection, _K] = {}
+    def __init__(self, function: Callable[[_K], _T], cores: int) -> None:
+        self._function, self._cores = function, cores
+        self._running: dict[_K, tuple[Connection, int]] = {}
         self._results: dict[_K, list[_T]] = {}  # empty where a worker has failed
 
-    def _fork(self) -> None:
-        count, self._count = self._count, 0
-        with contextlib.suppress(OSError), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+    def start(self, keys: Iterable[_K], *, is_idle: bool = False) -> None:
+        """Work on the first keys that have no result, and on no others. An idle parent lends its core."""
+        wanted = [key for key in dict.fromkeys(keys) if key not in self._results][: self._cores - 1 + is_idle]
+        for key in [key for key in self._running if key not in wanted]:
+            self._end(key)
+        for key in [key for key in wanted if key not in self._running]:
+            with contextlib.suppress(OSError):  # no memory for it
+                self._fork(key)
+
+    def result(self, key: _K, likely_next: Sequence[_K] = ()) -> _T:
+        """What no worker has begun is computed here, so that later forks find the libraries' caches warm."""
+        while key in self._running:
+            self.start([key, *likely_next], is_idle=True)
+            pipes: dict[Any, _K] = {pipe: each for each, (pipe, _) in self._running.items()}
+            pipe: Any = wait(pipes)[0]
+            self._results[pipes[pipe]] = []
+            with contextlib.suppress(EOFError, OSError):
+                self._results[pipes[pipe]].append(pipe.recv())
+            self._end(pipes[pipe])
+        if found := self._results.get(key):
+            return found[0]
+        self.start(likely_next)
+        return self._function(key)
+
+    def close(self) -> None:
+        self.start(())
+
+    def _fork(self, key: _K) -> None:
+        with warnings.catch_warnings(), contextlib.ExitStack() as stack:
             for kind in _bar_classes():
                 stack.enter_context(kind.get_lock())
             blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
             warnings.simplefilter("ignore", DeprecationWarning)  # Python counts OpenMP's idle threads
-            for _ in range(count):
-                ours, theirs = Pipe()
+            ours, theirs = Pipe()
+            with theirs:
                 if not (process := os.fork()):
-                    _serve(self._function, theirs, [ours, *self._processes])
-                theirs.close()
-                self._processes[ours] = process
-                self._idle.append(ours)
+                    _work(functools.partial(self._function, key), theirs)
+            self._running[key] = ours, process
 
-    def start(self, keys: Iterable[_K]) -> None:
-        """Give each idle worker the first of these keys that none has had."""
-        if self._count:
-            self._fork()
-        for key in keys:
-            if self._idle and key not in self._results and key not in self._busy.values():
-                with contextlib.suppress(OSError):  # the worker has ended
-                    (worker := self._idle.pop()).send(key)
-                    self._busy[worker] = key
-
-    def result(self, key: _K, likely_next: Iterable[_K] = ()) -> _T:
-        keys = [key, *likely_next]
-        self.start(keys)
-        while key not in self._results and self._busy:
-            worker: Any = wait(self._busy)[0]
-            done = self._busy.pop(worker)
-            self._results[done] = []
-            with contextlib.suppress(EOFError, OSError):
-                self._results[done] = worker.recv()
-                self._idle.append(worker)
-            self.start(keys)
-        return found[0] if (found := self._results.get(key)) else self._function(key)
-
-    def close(self) -> None:
-        for worker, process in self._processes.items():
-            worker.close()
-            if worker in self._busy:
-                os.kill(process, signal.SIGINT)  # its sandbox cleans up as after Ctrl-C
-        for process in self._processes.values():
-            with contextlib.suppress(ChildProcessError):  # the program reaps its children itself
-                os.waitpid(process, 0)
+    def _end(self, key: _K) -> None:
+        pipe, process = self._running.pop(key)
+        pipe.close()
+        with contextlib.suppress(ProcessLookupError, ChildProcessError):  # the program has reaped it itself
+            os.kill(process, signal.SIGINT)  # its sandbox cleans up as after Ctrl-C
+            os.waitpid(process, 0)
 
 
-def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Connection]) -> NoReturn:
+def _work(function: Callable[[], Any], parent: Connection) -> NoReturn:
     """No error is sent back. The parent tries for itself, since the fork may be the cause."""
     try:
         gc.freeze()  # the parent's garbage may delete files
@@ -120,19 +118,13 @@ def _serve(function: Callable[[Any], Any], parent: Connection, others: list[Conn
                 signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        for other in others:
-            other.close()
         logging.disable()  # a handler may open its file late
         _write_nowhere(but=parent.fileno())
         torch.set_num_threads(1)
         # This raises if the parent's autograd has threads.
         with torch.inference_mode(False), torch.enable_grad():
             torch.ones((), device="cpu", requires_grad=True).backward()
-        while True:
-            key, found = parent.recv(), []
-            with contextlib.suppress(Exception):
-                found.append(function(key))
-            parent.send(found)
+        parent.send(function())
     finally:
         os._exit(0)
 

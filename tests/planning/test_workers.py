@@ -41,8 +41,9 @@ def test_workers_deliver_or_leave_the_work_to_the_parent_and_write_nothing(tmp_p
             return 1 / 0 if key == "raises" else os.getpid() != parent
 
         with contextlib.closing(Workers(work, 4)) as pool:
-            assert pool.result("first", ["unwanted", "second"]) and pool.result("second")
-            assert not pool.result("dies") and pool.result("third")
+            assert not pool.result("first", ["unwanted", "second", "dies"])
+            assert pool.result("second", ["dies", "third", "raises"])
+            assert not pool.result("dies", ["third", "raises"]) and pool.result("third", ["raises"])
             with contextlib.suppress(ZeroDivisionError):
                 sys.exit(f"It gave {pool.result('raises')}.")
         with contextlib.suppress(ChildProcessError):
@@ -107,7 +108,8 @@ def test_a_progress_bar_does_not_keep_the_work_in_one_process():
         model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in tqdm.trange(50)))
         assert threading.active_count() == 2
         assert cores_for(Step.parse(model, None, {})) == 2 - torch.accelerator.is_available()
-        with contextlib.closing(Workers(lambda _: sum(tqdm.trange(3)) and os.getpid(), 1)) as pool:
+        with contextlib.closing(Workers(lambda _: sum(tqdm.trange(3)) and os.getpid(), 2)) as pool:
+            pool.start([0])
             assert pool.result(0) != os.getpid() or torch.accelerator.is_available()
         assert sum(tqdm.trange(3)) == 3
     """

@@ -51,7 +51,7 @@ class Adviser:
             return Advice(notes=(f"Nothing was simulated. {error}",), loader=self._loader)
         # The search for more GPUs is long, and needs nothing of the other remedies.
         is_wanted = base.step.card is not None and base.step.options.training and not base.facts.fits
-        workers = Workers[None, Any](lambda _: _spread(base), int(is_wanted and cores_for(base.step) > 1))
+        workers = Workers[None, Any](lambda _: _spread(base), cores_for(base.step) if is_wanted else 1)
         with contextlib.closing(workers), contextlib.closing(Progress(None)) as progress:
             workers.start([None])
             trials = _Trials(base, progress)

@@ -143,8 +143,7 @@ class _Search:
         self._sums: dict[bool, Arithmetic] = {}
         self._tried: dict[tuple[Mesh, bool], Layout | str] = {}  # or why it is not listed
         self._rivals: list[tuple[Mesh, bool]] = []  # checkpointed, and faster than the plain ones that fit
-        cores = cores_for(self._alone)
-        self.workers = Workers(self._capture, cores * (cores > 1))
+        self.workers = Workers(self._capture, cores_for(self._alone))
 
     @functools.cached_property
     def _recipe(self) -> Recipe:
@@ -170,11 +169,8 @@ class _Search:
     def _least(self, candidate: tuple[Mesh, bool]) -> float:
         return self._arithmetic(candidate[1]).least_bytes(candidate[0])
 
-    def _meshes_of(self, count: int) -> list[Mesh]:
-        return list(self._meshes.of(count, Links(self._cluster, self._card, count).per_machine))
-
     def _candidates(self, count: int, ways: list[bool]) -> list[tuple[Mesh, bool]]:
-        meshes = self._meshes_of(count)
+        meshes = list(self._meshes.of(count, Links(self._cluster, self._card, count).per_machine))
         return [(mesh, way) for way in ways if not way or self._recipe.regions for mesh in meshes]
 
     def fewest(self, ways: list[bool]) -> int | None:
@@ -217,8 +213,10 @@ class _Search:
             done = _BAR * len(found) // min(wanted, len(found) + len(queue) + 1)
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
             if candidate not in self._tried:
-                ahead = [] if in_doubt else [each for each in likely if each not in self._tried]
-                self._tried[candidate] = self._judged(candidate, ahead[: wanted - len(found)], links)
+                ahead = [each for each in likely if each not in self._tried and each != candidate] * (
+                    not in_doubt
+                )
+                self._tried[candidate] = self._judged(candidate, ahead[: wanted - len(found) - 1], links)
             if isinstance(layout := self._tried[candidate], Layout):
                 found.append(layout)
                 continue
@@ -236,14 +234,9 @@ class _Search:
         found = predict(step)
         return found.with_run(self._subject.stages(step)) if self._goal.passes(found) else found
 
-    def _key(self, candidate: tuple[Mesh, bool]) -> tuple[int, int, bool]:
-        """Name a candidate to a worker. A mesh may hold the user's objects, which a pickle would copy."""
-        mesh, recomputes = candidate
-        return mesh.world_size, self._meshes_of(mesh.world_size).index(mesh), recomputes
-
-    def _capture(self, key: tuple[int, int, bool]) -> _Captured:
+    def _capture(self, candidate: tuple[Mesh, bool]) -> _Captured:
         """It may run in a worker, so it changes nothing."""
-        mesh, recomputes = self._meshes_of(key[0])[key[1]], key[2]
+        mesh, recomputes = candidate
         with collecting_after():
             found = self._whole_run(self._subject.step(mesh), recomputes)
             captured = _Captured.of(found, self._goal, self._card)
@@ -254,7 +247,7 @@ class _Search:
         self, candidate: tuple[Mesh, bool], ahead: list[tuple[Mesh, bool]], links: Links
     ) -> Layout | str:
         try:
-            found = self.workers.result(self._key(candidate), map(self._key, ahead))
+            found = self.workers.result(candidate, ahead)
         except (CaptureError, InputError) as error:
             return f"{_FAILS} {str(error).splitlines()[0]}"
         self._spent += found.operations
