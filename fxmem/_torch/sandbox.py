@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Iterator
 from types import CodeType
@@ -25,18 +26,26 @@ IMPORTER = (sys.modules["_frozen_importlib"], "_find_and_load")
 def marked(mark: object) -> Iterator[None]:
     """Mark this thread, and autograd's device threads while they run a backward call of this one."""
     before = current_mark()
-    _C._stash_obj_in_tls(_KEY, mark)
+    _stash(mark)
     try:
         yield
     finally:
         if before is None and hasattr(_C, "_remove_obj_from_tls"):
             _C._remove_obj_from_tls(_KEY)
         else:
-            _C._stash_obj_in_tls(_KEY, before)
+            _stash(before)
+
+
+def _stash(mark: object) -> None:
+    box = [mark]
+    references = sys.getrefcount(box)
+    _C._stash_obj_in_tls(_KEY, box)
+    if sys.getrefcount(box) == references:  # torch 2.11 gives up a reference that it never took
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 def current_mark() -> Any:
-    return _C._get_obj_in_tls(_KEY) if _C._is_key_in_tls(_KEY) else None
+    return _C._get_obj_in_tls(_KEY)[0] if _C._is_key_in_tls(_KEY) else None
 
 
 def is_importing(code: CodeType) -> bool:

@@ -30,6 +30,7 @@ import torch
 from torch import nn
 
 import fxmem
+from fxmem._torch.sandbox import current_mark, marked
 from fxmem.capture.sandbox import files, threads
 
 
@@ -368,3 +369,12 @@ def test_planning_changes_no_file_and_no_counter(folder):
     fxmem.fit(model, x, budget=budget, device="cpu")
     fxmem.optimize(model, sample_input=x, budget=budget, device="cpu")
     assert Logging.calls == 0
+
+
+def test_marking_a_thread_leaves_the_count_of_references_right():
+    mark = object()
+    spare = [mark] * 4  # so that a lost one fails here, and crashes nothing
+    before = sys.getrefcount(mark)
+    with marked(mark), marked(mark):
+        assert current_mark() is mark
+    assert sys.getrefcount(mark) == before and current_mark() is None, spare
