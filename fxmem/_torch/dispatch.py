@@ -119,10 +119,6 @@ def gradient_hooks(tensor: Any) -> list[str]:
     return [getattr(getattr(hook, "func", hook), "__name__", "") for hook in hooks]
 
 
-def count_gradient_hooks(tensor: Any) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
-
-
 def run_gradient_hooks(tensor: Any) -> None:
     """Do what autograd does once it has accumulated the tensor's gradient."""
     for hook in (tensor._post_accumulate_grad_hooks or {}).values():

@@ -205,7 +205,7 @@ def _facts(tensor: StandIn) -> tuple[Any, ...]:
         storage.counted,
         handle.layout.exact,
         tensor.requires_grad,
-        dispatch.count_gradient_hooks(tensor),
+        dispatch.gradient_hooks(tensor),
         [*map(object.__hash__, attributes)],
         containers and addresses_in(containers),
     )

@@ -213,10 +213,9 @@ class _Search:
             done = _BAR * len(found) // min(wanted, len(found) + len(queue) + 1)
             self._shown(f"[{'#' * done:-<{_BAR}}] {count} GPUs, {name_of(mesh)}")
             if candidate not in self._tried:
-                ahead = [each for each in likely if each not in self._tried and each != candidate] * (
-                    not in_doubt
-                )
-                self._tried[candidate] = self._judged(candidate, ahead[: wanted - len(found) - 1], links)
+                untried = [each for each in likely if each not in self._tried and each != candidate]
+                ahead = [] if in_doubt else untried[: wanted - len(found) - 1]
+                self._tried[candidate] = self._judged(candidate, ahead, links)
             if isinstance(layout := self._tried[candidate], Layout):
                 found.append(layout)
                 continue

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import sys
 import types
@@ -13,6 +12,7 @@ from typing import Any
 
 from fxmem._torch import rewrite as private
 from fxmem._utils.bytecode import unpatched
+from fxmem._utils.garbage import collector_paused
 from fxmem.rewrite.state.bytecode_refs import is_library, is_trusted
 from fxmem.rewrite.tracer import huggingface
 from fxmem.rewrite.tracer.graph_builder import GraphBuilder
@@ -52,19 +52,17 @@ class Watcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        previous, collects = sys.getprofile(), gc.isenabled()
-        gc.disable()  # the finalizers of unrelated objects would pass for the forward's code
-        self._builder.watch = self._watch
-        sys.setprofile(self._builder.watch)
-        try:
-            yield
-        finally:
-            self._builder.watch = None
-            sys.setprofile(previous if callable(previous) else None)
-            if hasattr(previous, "enable"):  # cProfile, before Python 3.12
-                previous.enable()  # type: ignore[union-attr]
-            if collects:
-                gc.enable()
+        previous = sys.getprofile()
+        with collector_paused():  # the finalizers of unrelated objects would pass for the forward's code
+            self._builder.watch = self._watch
+            sys.setprofile(self._builder.watch)
+            try:
+                yield
+            finally:
+                self._builder.watch = None
+                sys.setprofile(previous if callable(previous) else None)
+                if hasattr(previous, "enable"):  # cProfile, before Python 3.12
+                    previous.enable()  # type: ignore[union-attr]
 
     def _watch(self, frame: types.FrameType, event: str, function: Any) -> None:
         if self._builder.busy or self.objection is not None:

@@ -15,7 +15,7 @@ from benchmarks.workloads import llama_model
 from fxmem.analysis.roofline import costs
 from fxmem.capture import record_all
 from fxmem.capture.models.liger import GlobalPatches
-from fxmem.capture.repeats import stacks
+from fxmem.capture.repeats import passes, stacks
 from fxmem.graph import operation, operations_of
 from fxmem.parallel import Mesh
 from fxmem.recipes import Recipe, Region
@@ -65,6 +65,8 @@ def copies_in(make, example, **keywords):
         patch.setattr(stacks.Repeats, "_copy", lambda *args: copies.append(None) or copy_call(*args))
         patch.setattr(stacks.Repeats, "__init__", lambda *args: copies.clear() or start(*args))
         patch.setattr(stacks.logger, "debug", lambda *args: copies.clear() or print(*args))
+        write = passes.Passes._write  # the second step then has the first one's copies
+        patch.setattr(passes.Passes, "_write", lambda *args: write(*args) or copies.extend([*copies]))
         for fewest in (stacks.FEWEST_BLOCKS, 10**6):
             patch.setattr(stacks, "FEWEST_BLOCKS", fewest)
             captures = record_all(Step.parse(make(), example, keywords))
@@ -133,7 +135,7 @@ def test_alike_blocks_are_copied(seed):
     draw, body = random.Random(seed), list(BODIES.values())[seed]
     between = draw.choice([None, lambda block, x, *_: block(x)])
     keywords = {"device": draw.choice(["cpu", "cuda"]), "optimizer": "sgd", **LOOPS[seed]}
-    assert copies_in(lambda: Model(body, between), X, **keywords) >= 3
+    assert copies_in(lambda: Model(body, between), X, **keywords) >= 6
 
 
 def changed(change, **keywords):
